@@ -1,0 +1,40 @@
+"""Finds what slows or endangers a job. A rule is one public function in one of this package's modules."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from yolotune.advice.doctor import container, environment, job, storage, topology
+from yolotune.advice.doctor.case import Case, Diagnosis
+from yolotune.advice.recommend import starting_settings
+from yolotune.domain.job import Context
+from yolotune.domain.result import Finding
+from yolotune.domain.trial import Trial
+
+# A rule's id is its function's name, which must therefore never change.
+RULES: dict[str, Callable[[Case], Diagnosis]] = {
+    name.replace("_", "-"): rule
+    for module in (environment, container, storage, topology, job)
+    for name, rule in vars(module).items()
+    if inspect.isfunction(rule) and rule.__module__ == module.__name__ and not name.startswith("_")
+}
+
+
+def examine(
+    context: Context, trials: Sequence[Trial] = (), myths: Mapping[str, str] | None = None, blank_device: bool = False
+) -> tuple[Finding, ...]:
+    # A GPU that was asked for and is not there is a finding, and the other rules then look at the CPU.
+    named = context.job.device
+    absent = named if named and named[0].isdigit() and not context.machine.gpus else None
+    if absent:
+        context = replace(context, job=replace(context.job, device="cpu"))
+    case = Case(
+        **{name: getattr(context, name) for name in Context.__dataclass_fields__},
+        settings=starting_settings(context),
+        trials=tuple(trials),
+        myths=dict(myths or {}),
+        blank_device=blank_device,
+        absent_device=absent,
+    )
+    findings = [Finding(name, *found) for name, rule in RULES.items() if (found := rule(case))]
+    return tuple(sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity)))

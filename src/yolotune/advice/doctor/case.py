@@ -1,0 +1,46 @@
+"""What a rule may look at."""
+
+import shlex
+from dataclasses import dataclass, field
+
+from yolotune.domain.job import Context
+from yolotune.domain.machine import Gpu
+from yolotune.domain.result import Severity
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Telemetry, Trial
+
+Diagnosis = tuple[Severity, str, str] | None
+"""The severity, the evidence and the fix; or None when the rule does not apply."""
+
+
+@dataclass(frozen=True)
+class Case(Context):
+    settings: Settings = field(default_factory=Settings)
+    """What plain Ultralytics would run."""
+    trials: tuple[Trial, ...] = ()
+    myths: dict[str, str] = field(default_factory=dict)
+    blank_device: bool = False
+    absent_device: str | None = None
+
+    @property
+    def cards(self) -> tuple[Gpu, ...]:
+        return self.gpus(self.settings.devices)
+
+    @property
+    def under_load(self) -> list[Telemetry]:
+        return [trial.telemetry for trial in self.trials if trial.telemetry]
+
+    @property
+    def pip(self) -> str:
+        return shlex.join([self.software.executable, "-m", "pip"])
+
+    def command(self, name: str, *extra: str) -> str:
+        """A yolotune command for this job."""
+        job = self.job
+        return shlex.join(
+            ["yolotune", name, job.data or "DATA", "--model", job.model, "--imgsz", str(job.imgsz), *extra]
+        )
+
+    @property
+    def stage_command(self) -> str:
+        return self.command("stage", "--out", f"{self.staging.path or 'staged'}/{self.job.imgsz}")

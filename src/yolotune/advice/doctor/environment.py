@@ -1,0 +1,124 @@
+"""Rules about Python, torch, the driver and OpenCV."""
+
+import re
+import shlex
+
+from yolotune.advice.doctor.case import Case, Diagnosis
+
+_WHEELS = "https://download.pytorch.org/whl"
+
+
+def _version(text: str | None) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", text or "")[:2])
+
+
+def _reinstall(case: Case) -> str:
+    """torch's CUDA builds run on any driver of the same major version or later."""
+    build = {11: "cu118", 12: "cu126"}.get((case.machine.driver_cuda or (13,))[0], "cu130")
+    return f"{case.pip} install --force-reinstall torch torchvision --index-url {_WHEELS}/{build}"
+
+
+def torch_broken(case: Case) -> Diagnosis:
+    if error := case.software.import_errors.get("torch"):
+        return "error", f"torch does not import: {error}", f"{case.pip} install --force-reinstall torch torchvision"
+    return None
+
+
+def torch_cpu_build(case: Case) -> Diagnosis:
+    if case.machine.driver and case.software.torch_cuda == "":
+        message = (
+            f"There is an NVIDIA driver ({case.machine.driver}), "
+            f"but torch {case.software.torch} was built without CUDA."
+        )
+        return "error", message, _reinstall(case)
+    return None
+
+
+def driver_too_old(case: Case) -> Diagnosis:
+    built, driver = _version(case.software.torch_cuda), case.machine.driver_cuda
+    if built and driver and driver[0] < built[0]:
+        message = f"torch needs CUDA {case.software.torch_cuda}, and the driver stops at {driver[0]}.{driver[1]}."
+        return "error", message, _reinstall(case)
+    return None
+
+
+def cuda_unusable(case: Case) -> Diagnosis:
+    software = case.software
+    if case.absent_device and not case.machine.driver:
+        return (
+            "error",
+            f"The job asks for the GPU {case.absent_device}, and there is no NVIDIA driver.",
+            "nvidia-smi  # in Docker, add --gpus all",
+        )
+    wanted = case.machine.gpus or case.absent_device or "torch cannot" in case.machine.gpu_source
+    if wanted and software.torch_cuda and software.cuda_available is False and not driver_too_old(case):
+        message = f"torch {software.torch} has CUDA and the driver is {case.machine.driver}, but torch finds no GPU."
+        return "error", message, 'nvidia-smi; echo "$CUDA_VISIBLE_DEVICES"'
+    return None
+
+
+def torchvision_mismatch(case: Case) -> Diagnosis:
+    software = case.software
+    torch, vision = _version(software.torch), _version(software.torchvision)
+    error = software.import_errors.get("torchvision") if "torch" not in software.import_errors else None
+    # torch 2.N is released together with torchvision 0.(N + 15).
+    if torch[:1] == (2,) and (error or (vision[:1] == (0,) and vision[1] != torch[1] + 15)):
+        message = f"torch {software.torch} does not go with torchvision {software.torchvision}. {error or ''}".strip()
+        return (
+            "error",
+            message,
+            f"{case.pip} install --force-reinstall 'torch=={torch[0]}.{torch[1]}.*' 'torchvision==0.{torch[1] + 15}.*'",
+        )
+    return None
+
+
+def other_interpreter(case: Case) -> Diagnosis:
+    active, software = case.software.active_environment, case.software
+    if active and active != software.prefix:
+        message = f"The active environment is {active}, but yolotune runs in {software.prefix}, with that one's torch."
+        return (
+            "warning",
+            message,
+            shlex.join([f"{active}/bin/python", "-m", "yolotune", "doctor"]) + "  # install it there first",
+        )
+    return None
+
+
+def opencv_broken(case: Case) -> Diagnosis:
+    if error := case.software.import_errors.get("cv2"):
+        headless = "libGL" in error or "libglib" in error or "libxcb" in error
+        fix = f"{case.pip} uninstall -y opencv-python && {case.pip} install opencv-python-headless"
+        return (
+            "error",
+            f"OpenCV does not import: {error}",
+            fix if headless else f"{case.pip} install --force-reinstall opencv-python",
+        )
+    return None
+
+
+def bf16_unused(case: Case) -> Diagnosis:
+    if case.settings.kind == "cpu" and case.machine.cpu.bf16 and not case.trials:
+        return "info", "This CPU has bf16 instructions, which plain Ultralytics never uses.", case.command("sweep")
+    return None
+
+
+def bf16_unsupported(case: Case) -> Diagnosis:
+    if case.job.arg("amp") == "bf16" and not (
+        case.cards and all(g.bf16 for g in case.cards) and "bf16" in case.software.features
+    ):
+        return (
+            "error",
+            "amp=bf16 needs a GPU of compute capability 8.0 and a recent Ultralytics.",
+            "yolo train amp=True ...",
+        )
+    return None
+
+
+def fp16_faulty(case: Case) -> Diagnosis:
+    if card := next((gpu for gpu in case.cards if not gpu.fp16), None):
+        return (
+            "info",
+            f"fp16 gives NaN losses on the {card.name}, so it trains in fp32, with more memory.",
+            "yolo train amp=False ...",
+        )
+    return None

@@ -1,0 +1,114 @@
+"""Rules about the dataset and the job's arguments."""
+
+import shlex
+from dataclasses import replace
+
+from yolotune.advice.doctor.case import Case, Diagnosis
+from yolotune.search import footprint, knobs
+from yolotune.search.space import requested_cache
+
+
+def oversized_images(case: Case) -> Diagnosis:
+    if case.dataset and case.staged_share < 0.1:
+        message = (
+            f"Images are about {case.data.long_side:.0f} pixels long; "
+            f"training keeps {case.staged_share:.1%} of the pixels it decodes."
+        )
+        return "warning", message, case.stage_command
+    return None
+
+
+def leftover_npy(case: Case) -> Diagnosis:
+    data = case.data
+    if data.npy_files and requested_cache(case) != "disk":
+        message = (
+            f"{data.npy_files} of {data.sampled} sampled images have a .npy file, "
+            "which Ultralytics reads in every cache mode."
+        )
+        return (
+            "warning",
+            message,
+            shlex.join(["find", case.storage.path, "-name", "*.npy"]) + "  # add -delete if they are its cache",
+        )
+    return None
+
+
+def dense_labels(case: Case) -> Diagnosis:
+    data = case.data
+    if data.max_labels > 300:
+        message = (
+            f"One image has {data.max_labels} labels (the mean is {data.mean_labels:.0f}). "
+            "Memory peaks with the densest batch."
+        )
+        return "warning", message, f"{case.command('sweep')}  # it soaks the densest images; batch=-1 does not"
+    return None
+
+
+def corrupt_images(case: Case) -> Diagnosis:
+    data = case.data
+    if data.corrupt:
+        message = (
+            f"{data.corrupt} of {data.sampled} sampled images, or their labels, are corrupt. Ultralytics skips them."
+        )
+        return "warning", message, "yolo train epochs=1 ... 2>&1 | grep 'ignoring corrupt'"
+    return None
+
+
+def cache_declined(case: Case) -> Diagnosis:
+    asked = replace(case.settings, cache=requested_cache(case))
+    if case.dataset and (reason := footprint.cache_declined(case, asked)):
+        return "warning", f"Ultralytics would turn cache={asked.cache} off: {reason}.", case.stage_command
+    return None
+
+
+def effective_batch(case: Case) -> Diagnosis:
+    batch, nbs = knobs.job_batch(case), case.job.arg("nbs")
+    if case.job.arg("batch") >= 1 and (effective := knobs.effective_batch(case, batch)) != nbs:
+        nearest = max(b for b in range(1, min(batch, nbs) + 1) if nbs % b == 0)
+        message = (
+            f"batch={batch} trains as {effective} images a step, not nbs={nbs}, "
+            f"with {effective / nbs:.2f}× the weight decay."
+        )
+        return "warning", message, f"yolo train batch={nearest} ..."
+    return None
+
+
+def unknown_argument(case: Case) -> Diagnosis:
+    if case.myths:
+        return (
+            "error",
+            " ".join(f"{key} is not an Ultralytics argument. {fix}" for key, fix in case.myths.items()),
+            "yolo cfg  # lists the real ones",
+        )
+    return None
+
+
+def blank_device(case: Case) -> Diagnosis:
+    if case.blank_device and len(case.machine.gpus) > 1:
+        everything = ",".join(str(gpu.index) for gpu in case.machine.gpus)
+        message = "An empty device, or None, means GPU 0: it neither picks the freest GPU nor uses them all."
+        return "warning", message, f"yolo train device=-1 ...  # the freest; device={everything} for all"
+    return None
+
+
+def mosaic_closed(case: Case) -> Diagnosis:
+    last, epochs = case.job.args.get("close_mosaic"), case.job.epochs
+    if last and last > 10 and case.job.task != "classify":
+        message = (
+            f"close_mosaic={last} turns mosaic off for the last {min(last, epochs)} of {epochs} epochs, "
+            f"not after the first {last}."
+        )
+        return "info", message, f"yolo train close_mosaic={max(0, epochs - last)} ...  # if you meant the latter"
+    return None
+
+
+def workers_ignored(case: Case) -> Diagnosis:
+    asked, real = case.job.args.get("workers"), case.settings.workers
+    if asked and asked > real and not case.trials:
+        why = (
+            f"ignores workers on {case.settings.kind}"
+            if case.settings.kind != "cuda"
+            else "caps them by cores, GPUs and batches"
+        )
+        return "info", f"workers={asked} runs as {real}: Ultralytics {why}.", case.command("sweep")
+    return None

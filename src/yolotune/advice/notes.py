@@ -1,0 +1,88 @@
+"""What a reader of a sweep's verdict must also know."""
+
+from collections.abc import Iterator
+
+from yolotune.domain.job import Context
+from yolotune.domain.machine import Cpu, Machine
+from yolotune.domain.protocol import Survey
+from yolotune.domain.result import Result
+from yolotune.domain.units import size
+from yolotune.search import footprint, knobs
+
+
+def on_setup(context: Context, survey: Survey, probed: Machine) -> Iterator[str]:
+    if survey.simulated:
+        yield "SIMULATED: this job's trainer stands in for a device. No figure here is of real hardware."
+    if survey.model.endswith(".yaml") and context.job.model.endswith(".pt"):
+        yield (
+            f"{context.job.model} is not on this machine, so the sweep trained its architecture, {survey.model}, "
+            "untrained. Validation may take a different time with the weights; --download fetches them."
+        )
+    if probed.gpus and not survey.gpus and context.job.device is None:
+        yield "There is a GPU, but torch cannot use it, so this is a sweep of the CPU. `yolotune doctor` says why."
+    if survey.unsupported:
+        yield (
+            f"This Ultralytics release gives no way to apply {', '.join(survey.unsupported)}; the plan leaves them out."
+        )
+
+
+def on_load(busy: float, cpu: Cpu) -> Iterator[str]:
+    if busy > max(0.6, 0.25 * cpu.usable):
+        yield f"The machine is busy: others were using {busy:.1f} of its {cpu.usable} cores. Timings will be noisy."
+
+
+def _on_learning(result: Result) -> Iterator[str]:
+    assert result.baseline and result.config and result.plan
+    said = []
+    for name, answer in (("config", result.config), ("plan", result.plan)):
+        for knob, value in answer.settings.differences(result.baseline.settings).items():
+            if (effect := knobs.BY_NAME[knob].learning(result, answer.settings)) and (knob, effect) not in said:
+                said.append((knob, effect))
+                yield f"Learning, with the {name}'s {knob}={value}: {effect}."
+
+
+def _on_comparisons(result: Result) -> Iterator[str]:
+    assert result.plan
+    best, top = result.plan.settings, knobs.job_effective_batch(result)
+    timed = [trial for trial in result.trials if trial.ok and trial.purpose != "soak"]
+
+    def fastest(**values: object) -> float:
+        alike = (t for t in timed if all(getattr(t.requested, k) == v for k, v in values.items()))
+        return max((t.images_per_second or 0.0 for t in alike), default=0.0)
+
+    ranks = max((trial.requested.ranks for trial in timed), default=1)
+    if best.kind == "cuda" and ranks > 1 and (one := fastest(ranks=1)):
+        ratio = fastest(ranks=ranks) / one
+        yield f"{ranks} GPUs trained {ratio:.2f}× as fast as one: a scaling efficiency of {ratio / ranks:.0%}."
+    if (cpu := fastest(device="cpu")) and (mps := fastest(device="mps")):
+        yield f"MPS trained at {mps:.1f} images/s and the CPU at {cpu:.1f}."
+    if best.batch <= top and (large := fastest(batch=2 * top)) and result.plan.images_per_second:
+        yield (
+            f"batch={2 * top} ran at {large / result.plan.images_per_second:.2f}× the plan's rate in one trial. "
+            "It would "
+            "double the effective batch and weight decay, so only --large-batch lets it be chosen."
+        )
+
+
+def on_result(result: Result) -> Iterator[str]:
+    if reused := sum(trial.reused for trial in result.trials):
+        yield (
+            f"{reused} of {len(result.trials)} trials come from the journal of an earlier run; "
+            "--fresh measures them anew."
+        )
+    baseline = result.baseline
+    if baseline and baseline.status not in {"ok", "budget"}:
+        failed = next((t for t in result.trials if t.requested == baseline.settings and not t.ok), None)
+        misfit = footprint.misfit(result, baseline.settings, result.headroom, result.trials)
+        why = f"{failed.message} {failed.remedy}" if failed else f"{misfit[1]}." if misfit else ""
+        yield f"Your own settings are not safe here ({baseline.status}): {why}"
+    if not (result.config and result.plan):
+        return
+    yield from _on_learning(result)
+    yield from _on_comparisons(result)
+    for settings in dict.fromkeys((result.config.settings, result.plan.settings)):
+        if settings.cache == "disk" and not settings.staged:
+            need = size(footprint.npy_bytes(result, settings))
+            yield f"With cache=disk, real training writes about {need} of .npy files beside your images."
+    if result.plan.settings.staged:
+        yield f"The plan stages about {size(footprint.staged_bytes(result))} in {result.staging.path} on first use."

@@ -1,0 +1,67 @@
+"""The entry point: gathers the commands, and turns errors and signals into exit codes."""
+
+import io
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from yolotune.cli import advise, results, run, sweep
+from yolotune.domain import VERSION
+from yolotune.domain.errors import YolotuneError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(advise.probe)
+app.command()(advise.recommend)
+app.command()(sweep.sweep)
+app.command()(run.train)
+app.command()(run.stage)
+app.command(context_settings={"ignore_unknown_options": True})(advise.doctor)  # it explains flags that do not exist
+app.command()(results.report)
+app.command()(results.compare)
+app.command()(results.export)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"yolotune {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Make Ultralytics YOLO training as fast as this machine allows."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a legacy code page must not turn "×" into a crash
+            stream.reconfigure(errors="backslashreplace")
+    owner = os.getpid()
+
+    def terminate(number: int, frame: object) -> None:
+        if os.getpid() != owner:  # a forked loader worker
+            os._exit(128 + number)
+        sys.exit(128 + number)  # unwinding ends the children and clears the scratch folder
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        app(prog_name="yolotune")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (YolotuneError, OSError) as error:
+        if os.environ.get("YOLOTUNE_DEBUG"):
+            raise
+        from yolotune.report.words import printable
+
+        known = (
+            error
+            if isinstance(error, YolotuneError)
+            else YolotuneError(f"{error}.", "Check that path, its permissions and its disk.")
+        )
+        print(*map(printable, f"Error: {known}".split("\n")), sep="\n", file=sys.stderr)
+        sys.exit(known.exit_code)

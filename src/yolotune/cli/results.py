@@ -1,0 +1,82 @@
+"""The commands that work on a sweep's files: report, compare and export."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from yolotune.cli.common import Force, Json, print_json
+from yolotune.domain.errors import InputError, YolotuneError
+
+
+def report(
+    result: Annotated[Path, Argument(help="A sweep's .json file.")],
+    out: Annotated[Path | None, Option(help="The page; beside the result by default.")] = None,
+    force: Force = False,
+) -> None:
+    """Write a sweep's result as one self-contained HTML page."""
+    from yolotune.inputs.saved import read_result
+    from yolotune.report.files import check_writable
+    from yolotune.report.page import render
+    from yolotune.report.terminal import Screen
+    from yolotune.storage import write_atomically
+
+    page, out = render(read_result(result)), out or result.with_suffix(".html")
+    check_writable(out, force, (".html", ".htm"))
+    write_atomically(out, page)
+    Screen().line(f"Wrote {out}")
+
+
+def compare(
+    results: Annotated[list[Path], Argument(help="Sweeps' .json files. The first is the reference.")],
+    price: Annotated[
+        list[str] | None, Option(help="One for each result: 2.5/h for an hour, 1600/buy for a purchase.")
+    ] = None,
+    min_ratio: Annotated[
+        float | None, Option(help="Exit 1 if any throughput is below this share of the first.")
+    ] = None,
+    form: Annotated[str, Option("--format", help="table, markdown, csv or json.")] = "table",
+    json: Json = False,
+) -> None:
+    """Set results from several machines side by side."""
+    from yolotune.inputs.saved import read_result
+    from yolotune.report import compare as comparison
+    from yolotune.report.terminal import Screen
+
+    if form not in {"table", "markdown", "csv", "json"}:
+        raise InputError(f"{form!r} is not a format.", "Choose among table, markdown, csv and json.")
+    if min_ratio is not None and (len(results) < 2 or not min_ratio > 0):
+        raise InputError(
+            "--min-ratio needs two results and a ratio above 0.", "Write: compare stored.json new.json --min-ratio 0.9"
+        )
+    loaded = [read_result(path) for path in results]
+    names = [path.stem if len({p.stem for p in results}) == len(results) else str(path) for path in results]
+    rows = comparison.rows(list(zip(names, loaded, strict=True)), comparison.hourly_prices(price or [], len(results)))
+    warnings = comparison.differences(loaded)
+    for warning in warnings:
+        Screen(stderr=True).line(warning, "yellow")
+    if json or form == "json":
+        print_json({"results": rows, "warnings": warnings})
+    elif form == "table":
+        header, *lines = comparison.grid(rows)
+        Screen().table(header, lines)
+    else:
+        sys.stdout.write((comparison.as_csv if form == "csv" else comparison.as_markdown)(rows))
+    if min_ratio and (slow := next((row for row in rows[1:] if (row.ratio or 0) < min_ratio), None)):
+        cause = (
+            f"{slow.name} reaches {slow.ratio or 0:.2f}× the throughput of {rows[0].name}, "
+            f"below --min-ratio {min_ratio:g}."
+        )
+        raise YolotuneError(cause, "Compare the two reports, and run `yolotune doctor`.")
+
+
+def export(
+    file: Annotated[Path, Argument(help="A config or a plan.")],
+    to: Annotated[str, Option(help="yolo, python, yolov5, yolov9, docker or slurm.")],
+) -> None:
+    """Print a config or a plan as a command or a script."""
+    from yolotune.inputs.saved import read_plan
+    from yolotune.report import export as forms
+
+    sys.stdout.write(forms.export(read_plan(file), file, to))

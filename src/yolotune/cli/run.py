@@ -1,0 +1,67 @@
+"""The commands that act on a sweep's advice: train and stage."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from yolotune.cli.common import Json, Model, print_json
+from yolotune.domain.errors import YolotuneError
+
+
+def train(
+    file: Annotated[Path, Argument(help="A config or a plan.")],
+    words: Annotated[
+        list[str] | None, Argument(metavar="[key=value]...", help="Ultralytics arguments that override it.")
+    ] = None,
+    stage_dir: Annotated[Path | None, Option(help="Where a plan that stages keeps its copy.")] = None,
+) -> None:
+    """Run ordinary Ultralytics training with a config or a plan."""
+    from yolotune import launch
+    from yolotune.domain.trial import REMEDIES
+    from yolotune.inputs.arguments import parse_pairs
+    from yolotune.measure.causes import diagnose
+
+    args = parse_pairs(words or [])
+    try:
+        launch.train(file, stage_dir=stage_dir, **args)
+    except YolotuneError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        known = diagnose(cause)
+        fix = REMEDIES[known[0]] if known else "Set YOLOTUNE_DEBUG=1 and run it again to see the traceback."
+        raise YolotuneError(f"Training failed. {cause}", fix) from error
+
+
+def stage(
+    data: Annotated[str, Argument(help="A data.yaml or a dataset folder.")],
+    imgsz: Annotated[int, Option(help="The image size that you will train at.")],
+    out: Annotated[Path, Option(help="A new folder, or an earlier copy to refresh.")],
+    model: Model = None,
+    lossless: Annotated[bool, Option("--lossless", help="Store PNG instead of JPEG at quality 95.")] = False,
+    json: Json = False,
+) -> None:
+    """Write a copy of a dataset, resized to what training needs."""
+    import shlex
+
+    from yolotune.dataset import stage as staging
+    from yolotune.dataset.layout import resolve
+    from yolotune.inputs.arguments import build_job
+    from yolotune.prepare import job_arguments
+    from yolotune.probe import probe_machine
+    from yolotune.report.staging import staging_progress, staging_summary
+    from yolotune.report.terminal import Screen
+
+    job = build_job(data, job_arguments({}, model=model, imgsz=imgsz))
+    with staging_progress() as progress:
+        staged = staging.stage(resolve(data, job.task), job, out, probe_machine().cpu.usable, lossless, progress)
+    screen = Screen(stderr=json)
+    for problem in staged.examples:
+        screen.line(f"Unreadable: {problem}", "yellow")
+    screen.line(staging_summary(staged.images, staged.written, staged.bytes, staged.seconds, staged.unreadable, out))
+    if staged.psnr:
+        screen.line(f"JPEG at quality 95 measured {staged.psnr:.1f} dB (PSNR) against a --lossless copy.")
+    screen.line(f"Train with {shlex.quote(f'data={staged.data}')} imgsz={job.imgsz}")
+    if json:
+        print_json(staged)

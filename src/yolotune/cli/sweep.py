@@ -1,0 +1,103 @@
+"""The sweep command."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from yolotune.cli.common import Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
+from yolotune.domain.errors import InputError
+
+_LISTS, _SEARCH = "Candidates (a comma list; one value pins the knob)", "The search"
+
+
+def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[str, dict[str, Any]]:
+    """The generated dataset, which is kept so that the config can be trained, and a job that suits any CPU."""
+    from filelock import FileLock
+
+    from yolotune import storage
+    from yolotune.dataset.demo import generate
+    from yolotune.inputs import models
+
+    if data or "data" in args:
+        raise InputError("--demo brings its own dataset.", "Drop --demo, or drop the dataset.")
+    args = {"model": "yolo11n.yaml", "imgsz": 128, "epochs": 30} | args
+    task = models.guess_task(models.resolve_model(model or args["model"])) or "detect"
+    folder = storage.cache_dir() / f"demo-{task}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "complete").exists():
+            generate(folder, task)
+            (folder / "complete").touch()
+    return str(folder), args
+
+
+def sweep(
+    words: Words = None,
+    demo: Annotated[bool, Option("--demo", help="Sweep a small generated dataset, for 90 s at most.")] = False,
+    model: Model = None,
+    imgsz: Imgsz = None,
+    epochs: Epochs = None,
+    device: Device = None,
+    trainer: Annotated[str | None, Option(help="Your own trainer, as module:Class.", rich_help_panel="The job")] = None,
+    workers: Annotated[str | None, Option(help="Such as 2,4,8.", rich_help_panel=_LISTS)] = None,
+    batch: Annotated[str | None, Option(help="Such as 16,32.", rich_help_panel=_LISTS)] = None,
+    cache: Annotated[str | None, Option(help="Of none,ram,disk.", rich_help_panel=_LISTS)] = None,
+    amp: Annotated[str | None, Option(help="Of off,fp16,bf16.", rich_help_panel=_LISTS)] = None,
+    ranks: Annotated[str | None, Option(help="Training processes, such as 1,2.", rich_help_panel=_LISTS)] = None,
+    preset: Annotated[str, Option(help="smoke, default, thorough or a file.", rich_help_panel=_SEARCH)] = "default",
+    budget: Annotated[str | None, Option(help="Such as 90s; 5m by default.", rich_help_panel=_SEARCH)] = None,
+    headroom: Annotated[
+        float | None, Option(help="Share of memory and disk left free; 0.15 by default.", rich_help_panel=_SEARCH)
+    ] = None,
+    stock_only: Annotated[
+        bool, Option("--stock-only", help="Only what plain Ultralytics can apply.", rich_help_panel=_SEARCH)
+    ] = False,
+    large_batch: Annotated[
+        bool, Option("--large-batch", help="Allow batches above nbs, which change the recipe.", rich_help_panel=_SEARCH)
+    ] = False,
+    nondeterministic: Annotated[
+        bool, Option("--nondeterministic", help="Allow deterministic=False.", rich_help_panel=_SEARCH)
+    ] = False,
+    fresh: Annotated[
+        bool, Option("--fresh", help="Ignore the journal of earlier trials.", rich_help_panel=_SEARCH)
+    ] = False,
+    download: Annotated[
+        bool, Option("--download", help="Fetch missing weights, and run the dataset's download: entry.")
+    ] = False,
+    stage_dir: Annotated[
+        Path | None, Option(help="Where the plan keeps a staged copy; the user cache by default.")
+    ] = None,
+    out: Annotated[Path, Option(help="The config. Its plan, JSON and HTML go beside it.")] = Path("yolotune.yaml"),
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Time short bursts of real training, and write the fastest stable config and plan."""
+    from yolotune.report.files import Outputs
+    from yolotune.report.terminal import Screen, TerminalProgress
+    from yolotune.sweep import SweepFailed, SweepInterrupted
+    from yolotune.sweep import sweep as run
+
+    data, args = split_words(words)
+    if demo:
+        data, args = _demo(data, args, model)
+        preset = "demo" if preset == "default" else preset
+    screen, progress = Screen(stderr=json), TerminalProgress()
+    try:
+        with progress:
+            result = run(
+                data, model=model, imgsz=imgsz, epochs=epochs, device=device, args=args, trainer=trainer,
+                workers=workers, batch=batch, cache=cache, amp=amp, ranks=ranks,
+                preset=preset, budget=budget, headroom=headroom, stock_only=stock_only, large_batch=large_batch,
+                nondeterministic=nondeterministic, fresh=fresh, download=download, stage_dir=stage_dir,
+                out=out, force=force, progress=progress,
+            )  # fmt: skip
+    except (SweepFailed, SweepInterrupted) as stopped:
+        screen.verdict(stopped.result, progress.said)
+        if json:
+            print_json(stopped.result)
+        raise
+    screen.verdict(result, progress.said)
+    screen.next_steps(result, Outputs.beside(out).paths)
+    if json:
+        print_json(result)

@@ -1,0 +1,183 @@
+"""Resolves `data.yaml`, or a classification folder, to the places that Ultralytics would read."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain.errors import InputError
+from yolotune.inputs import installed
+from yolotune.inputs.yaml_file import is_utf16, read_bytes, read_mapping
+
+
+class NotDownloaded(InputError):
+    """The dataset is missing, and Ultralytics knows how to fetch it."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    data: Path
+    """What to pass as `data=`."""
+    root: Path
+    splits: dict[str, tuple[Path, ...]]
+    names: dict[int, str]
+    classify: bool = False
+    extra: dict[str, Any] = field(default_factory=dict)
+    """`kpt_shape` and the other keys that training reads."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def unsplit(self) -> bool:
+        """Class folders with no train and val above them, which Ultralytics splits 80 to 20."""
+        return self.classify and self.splits["train"] == (self.root,)
+
+
+def _find_file(data: str) -> Path:
+    path = Path(data).expanduser()
+    if os.path.isdir(path):
+        patterns = ("*.yaml", "*.yml")
+        found = next((f for p in patterns if (f := sorted(path.glob(p)) or sorted(path.rglob(p)))), [])
+        chosen = found if len(found) == 1 else [f for f in found if f.stem == path.resolve().stem]
+        if len(chosen) != 1:
+            held = ", ".join(f.name for f in found[:5]) or "no YAML file"
+            raise InputError(f"{path} holds {held}.", "Name the data.yaml itself; for class folders, use a -cls model.")
+        return chosen[0].absolute()
+    for name in (str(path), f"{path}.yaml", f"{path}.yml"):
+        if file := Path(name) if os.path.isfile(name) else installed.bundled("datasets").get(name):
+            if file.suffix.lower() not in {".yaml", ".yml"}:
+                raise InputError(
+                    f"{file} is not a .yaml file.", "Unpack or convert the dataset, and name its data.yaml."
+                )
+            return file.absolute()
+    raise InputError(f"There is no dataset at {path.absolute()}.", "Give the path of a data.yaml, or try --demo.")
+
+
+def _names(spec: dict[Any, Any], file: Path) -> dict[int, str]:
+    names, count = spec.get("names"), spec.get("nc")
+    if count is not None:
+        if not re.fullmatch(r"[0-9]{1,6}(\.0)?", str(count).strip()):
+            raise InputError(f"In {file}, nc is {count!r}.", "Give the number of classes as a whole number.")
+        count = int(float(count))
+    if names is None and count:
+        return {index: f"class_{index}" for index in range(count)}
+    if not names or not isinstance(names, list | dict):
+        raise InputError(f"{file} has no list of class names.", "Add `names: [cat, dog]`, or `nc:` with their number.")
+    if count is not None and count != len(names):
+        raise InputError(f"{file} says nc: {count} but has {len(names)} names.", "Correct nc, or remove it.")
+    pairs = list(enumerate(names) if isinstance(names, list) else names.items())
+    if sorted(str(key) for key, _ in pairs) != sorted(map(str, range(len(pairs)))):
+        raise InputError(
+            f"In {file}, the names are numbered {pairs[0][0]} to {pairs[-1][0]}.",
+            f"Number them from 0 to {len(pairs) - 1}, as the labels must be.",
+        )
+    return {int(key): str(name) for key, name in pairs}
+
+
+def _check_path(key: str, value: Any, file: Path) -> None:
+    if not isinstance(value, str):
+        raise InputError(
+            f"In {file}, `{key}` is {value!r}, which is not a path.", "Write a path, in quotes if need be."
+        )
+    if re.search(r"[\x00-\x1f\x85\xa0]", value):
+        raise InputError(
+            f"In {file}, `{key}` reads as {value!r}: inside double quotes, \\t and its like are escapes.",
+            "Use forward slashes or single quotes.",
+        )
+    if not value.isascii() and is_utf16(read_bytes(file)):
+        raise InputError(f"{file} is UTF-16, in which Ultralytics misreads {value!r}.", "Save the file as UTF-8.")
+
+
+def _missing(key: str, entry: str, tried: Path, spec: dict[Any, Any], file: Path) -> InputError:
+    root = str(spec.get("path") or "")
+    cause = f"The `{key}` images of {file} are not at {tried}."
+    if os.name != "nt" and (windows := next((p for p in (root, entry) if re.search(r"\\|^[A-Za-z]:/", p)), None)):
+        return InputError(f"{cause} {windows} is a Windows path.", "Write this machine's path, with forward slashes.")
+    if root and os.path.exists(beside := file.parent / root / entry):
+        return InputError(
+            f"{cause} They are at {beside.resolve()}, but Ultralytics reads a relative `path:` from the current "
+            "folder and then from its datasets folder, never from the file's.",
+            f"Write `path: {(file.parent / root).resolve()}`.",
+        )
+    if spec.get("download"):
+        return NotDownloaded(cause, "Add --download to run the file's `download:` entry, if you trust it.")
+    return InputError(cause, f"Correct `{key}:` or `path:` in that file.")
+
+
+def _detection(data: str, val_split: str) -> Layout:
+    file = _find_file(data)
+    spec = read_mapping(file)
+    if "val" not in spec and "validation" in spec:
+        spec["val"] = spec["validation"]
+    for key in dict.fromkeys(("train", "val", val_split)):
+        if not spec.get(key) and (key != "val" or key not in spec or val_split == "val"):
+            fix = "Rename `valid:` to `val:`." if key == "val" and "valid" in spec else f"Add `{key}: images/{key}`."
+            raise InputError(f"{file} has no `{key}:` entry.", fix)
+    names = _names(spec, file)
+    notes = []
+    if spec.get("path") is not None:
+        _check_path("path", spec["path"], file)
+    root = Path(spec.get("path") or file.parent)
+    if not root.is_absolute():
+        if os.path.exists(root):
+            notes.append(f"`path: {root}` in {file.name} is read from the current folder, so train from here too.")
+        else:
+            root = installed.folders()["datasets_dir"] / root
+    splits = {}
+    for key in ("train", "val", "test"):
+        value, places = spec.get(key) or [], []
+        for entry in value if isinstance(value, list) else [value]:
+            if key == "test" and val_split != "test" and not isinstance(entry, str):
+                continue
+            _check_path(key, entry, file)
+            place = Path(os.path.realpath(root / entry))
+            if not os.path.exists(place) and isinstance(value, str) and entry.startswith("../"):
+                place = Path(os.path.realpath(root / entry[3:]))
+            if os.path.exists(place):
+                places.append(place)
+            elif key in {"train", val_split}:
+                raise _missing(key, entry, place, spec, file)
+        if places:
+            splits[key] = tuple(places)
+    extra = {
+        key: spec[key] for key in ("kpt_shape", "flip_idx", "kpt_names", "kpt_oks_sigmas", "channels") if key in spec
+    }
+    return Layout(file, root.resolve(), splits, names, extra=extra, notes=tuple(notes))
+
+
+def _classification(data: str, val_split: str) -> Layout:
+    root = Path(data).expanduser()
+    if os.path.isfile(root):
+        raise InputError(f"{root} is a file, and classification takes a folder.", "Name the folder that holds train/.")
+    if not os.path.isdir(root) and not os.path.isdir(root := installed.folders()["datasets_dir"] / root):
+        raise NotDownloaded(
+            f"There is no dataset at {Path(data).absolute()} or {root}.", "Check it, or add --download."
+        )
+    root = root.resolve()
+    folders = {"train": ("train",), "val": ("val", "validation", "valid", "test"), "test": ("test",)}
+    found = {key: next((root / n for n in names if (root / n).is_dir()), None) for key, names in folders.items()}
+    splits: dict[str, tuple[Path, ...]] = {key: (path,) for key, path in found.items() if path}
+    notes: tuple[str, ...] = ()
+    if "train" not in splits:
+        splits = {"train": (root,), "val": (root,)}
+        notes = (f"{root} has no train folder, so real training will first copy it to {root.name}_split.",)
+    if val_split not in splits:
+        raise InputError(f"{root} has no {val_split} folder.", f"Add {val_split}/, with a folder for each class.")
+    names = sorted(entry.name for entry in splits["train"][0].iterdir() if entry.is_dir())
+    return Layout(root, root, splits, dict(enumerate(names)), classify=True, notes=notes)
+
+
+def resolve(data: str, task: str, val_split: str = "val") -> Layout:
+    try:
+        layout = (_classification if task == "classify" else _detection)(data, val_split)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+    shape = layout.extra.get("kpt_shape")
+    valid = isinstance(shape, list) and len(shape) == 2 and isinstance(shape[0], int) and shape[1] in (2, 3)
+    if (task == "pose" or shape is not None) and not valid:
+        raise InputError(
+            f"{layout.data} has no valid `kpt_shape`.", "A pose dataset needs one, like `kpt_shape: [17, 3]`."
+        )
+    return layout

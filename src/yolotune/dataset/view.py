@@ -1,0 +1,60 @@
+"""A scratch dataset of sampled images, in which Ultralytics may write whatever it likes."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from yolotune.dataset import listing
+from yolotune.dataset.layout import Layout
+from yolotune.dataset.sample import Sample, npy_path
+from yolotune.dataset.verify import Item
+from yolotune.inputs.yaml_file import dump
+
+
+def _would_be_rewritten(path: str) -> bool:
+    """Ultralytics re-encodes, through any link, a JPEG that does not end in its end marker."""
+    with open(path, "rb") as file:
+        start = file.read(2)
+        file.seek(-2, os.SEEK_END)
+        return start == b"\xff\xd8" and file.read() != b"\xff\xd9"
+
+
+def _place(source: str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not _would_be_rewritten(source):
+        with contextlib.suppress(OSError):  # Windows allows links only to some users
+            target.symlink_to(source)
+            return
+    shutil.copyfile(source, target)
+
+
+def data_yaml(layout: Layout, root: Path | None, splits: Sequence[str]) -> str:
+    """Without a root, Ultralytics reads the splits from the file's own folder, wherever that is moved."""
+    spec = {"path": str(root)} if root else {}
+    return dump(spec | {split: f"images/{split}" for split in splits} | {"names": layout.names, **layout.extra})
+
+
+def build_view(sample: Sample, train: Sequence[Item], val: Sequence[Item], folder: Path, npy: bool = False) -> str:
+    """Returns what to pass as `data=`. With `npy`, the user's disk-cache files come along as copies."""
+    layout = sample.layout
+    for split, source_split, items in (("train", "train", train), ("val", sample.val_split, val)):
+        if layout.classify:
+            for name in layout.names.values():
+                (folder / split / name).mkdir(parents=True)
+        for index, item in enumerate(items):
+            home = Path(split, listing.class_folder(layout, source_split, item.path)) if layout.classify else None
+            target = folder / (home or Path("images", split)) / f"{index:05}{Path(item.path).suffix}"
+            _place(item.path, target)
+            if npy and os.path.exists(npy_path(item.path)):
+                shutil.copyfile(npy_path(item.path), target.with_suffix(".npy"))
+            if not layout.classify:
+                label = Path(listing.label_path(str(target)))
+                label.parent.mkdir(parents=True, exist_ok=True)
+                if item.label != "missing":
+                    shutil.copyfile(listing.label_path(item.path), label)
+    if layout.classify:
+        return str(folder)
+    (folder / "data.yaml").write_text(data_yaml(layout, folder, ("train", "val")), encoding="utf-8")
+    return str(folder / "data.yaml")

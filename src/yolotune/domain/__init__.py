@@ -1,0 +1,4 @@
+"""Frozen types that every other part shares."""
+
+VERSION = "0.1.0"
+SCHEMA = 1

@@ -1,0 +1,133 @@
+"""What the user will train, and on what."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from yolotune.domain.machine import Gpu, Machine, Software, Storage
+
+TASKS = ("detect", "segment", "pose", "obb", "classify")
+
+# The Ultralytics defaults that our arithmetic depends on. A test holds them against the installed release.
+DEFAULTS: dict[str, Any] = {
+    "imgsz": 640,
+    "epochs": 100,
+    "batch": 16,
+    "workers": 8,
+    "cache": False,
+    "amp": True,
+    "nbs": 64,
+    "close_mosaic": 10,
+    "val": True,
+    "split": "val",
+    "fraction": 1.0,
+    "compile": False,
+    "deterministic": True,
+    "single_cls": False,
+    "rect": False,
+    "scale": 0.5,
+}
+
+
+def buffer_length(images: int, batch: int) -> int:
+    """How many decoded images each loader process keeps for mosaic."""
+    return min(images, 8 * batch, 1000)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    data: str | None = None
+    task: str = "detect"
+    imgsz: int = 640
+    epochs: int = 100
+    device: str | None = None
+    """As the user named it: `cpu`, `mps`, `0` or `0,1`; None leaves the choice to us."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Every other Ultralytics argument that the user set."""
+    trainer: str | None = None
+    """A custom trainer class, as `module:Class`."""
+
+    def arg(self, name: str) -> Any:
+        return self.args.get(name, DEFAULTS[name])
+
+    @property
+    def sizing(self) -> "Sizing":
+        if self.task == "classify":  # the smallest random crop, at its most oblong, must still have imgsz pixels
+            scale = self.arg("scale")
+            smallest = max(0.08, 1 - scale if isinstance(scale, int | float) else scale[0])
+            return Sizing(math.ceil(self.imgsz / math.sqrt(0.75 * smallest)), "short")
+        return Sizing(self.imgsz, "short" if "rtdetr" in self.model.lower() else "long")
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The most pixels that a job can use of an image: so many along its long or its short side."""
+
+    pixels: int
+    side: Literal["long", "short"]
+
+    def scale(self, long_side: float, short_side: float) -> float:
+        return min(1.0, self.pixels / (long_side if self.side == "long" else short_side))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Counts are exact. The other figures come from a sample of `sampled` training images."""
+
+    train_images: int
+    val_images: int
+    root: str = ""
+    train: tuple[str, ...] = ()
+    val: tuple[str, ...] = ()
+    classes: int = 1
+    fingerprint: str = ""
+    sampled: int = 0
+    corrupt: int = 0
+    missing_labels: int = 0
+    empty_labels: int = 0
+    npy_files: int = 0
+    long_side: float = 640
+    fill: float = 0.75
+    """The short side over the long one."""
+    mean_pixels: float = 640 * 480
+    mean_file_bytes: float = 160_000
+    mean_labels: float = 7
+    max_labels: int = 50
+    read_seconds: float = 0.0002
+    decode_seconds: float = 0.003
+
+    @property
+    def images(self) -> int:
+        return self.train_images + self.val_images
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that is known before anything is trained."""
+
+    machine: Machine
+    job: Job
+    dataset: Dataset | None = None
+    parameters: int = 2_600_000
+    software: Software = field(default_factory=Software)
+    storage: Storage = field(default_factory=Storage)
+    staging: Storage = field(default_factory=Storage)
+    """Where a staged copy would go."""
+
+    @property
+    def data(self) -> Dataset:
+        """The dataset, or a typical one when none was given."""
+        return self.dataset or Dataset(train_images=10_000, val_images=1_000)
+
+    def gpus(self, device: str) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.machine.gpus if str(gpu.index) in device.split(","))
+
+    def resident(self, batch: int) -> bool:
+        """Whether the whole dataset stays in the mosaic buffer, which then acts as a RAM cache."""
+        return self.job.task != "classify" and self.data.train_images <= buffer_length(self.data.train_images, batch)
+
+    @property
+    def staged_share(self) -> float:
+        """The share of an image's pixels that a staged copy keeps."""
+        return self.job.sizing.scale(self.data.long_side, self.data.long_side * self.data.fill) ** 2

@@ -1,0 +1,28 @@
+"""How a sweep is steered."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    """A preset file holds these same keys."""
+
+    budget: float = 300.0
+    window: float = 2.5
+    """Seconds of steady training that a burst times, at least."""
+    screen_share: float = 0.25
+    """The share of the budget after which screening stops."""
+    patience: float = 0.005
+    """Screening stops when no trial is expected to gain this share of the job's time."""
+    exhaustive: bool = False
+    """Try every value of every knob once, even where the rate model expects nothing of it."""
+    max_pairs: int = 6
+    headroom: float = 0.15
+    stall: float = 60.0
+    """Seconds without progress after which a burst counts as hung."""
+    stock_only: bool = False
+    large_batch: bool = False
+    nondeterministic: bool = False
+    candidates: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """The user's values for a knob. A single one pins it."""

@@ -1,0 +1,40 @@
+"""Which GPUs and cores a job runs on."""
+
+from yolotune.domain.errors import InputError
+from yolotune.domain.machine import Machine
+from yolotune.domain.settings import Settings
+
+
+def choose_device(machine: Machine, named: str | None) -> str:
+    """The named device, with the freest GPU in place of each -1 or when none is named."""
+    if named == "mps" and not machine.mps:
+        raise InputError("The device mps needs a Mac with Apple silicon.", "Use --device cpu, or a GPU's index.")
+    if named in {"cpu", "mps"} or (not machine.gpus and named in {None, "-1"}):
+        return named if named == "mps" else "cpu"
+    parts = (named or "-1").split(",")
+    present = [str(gpu.index) for gpu in sorted(machine.gpus, key=lambda g: (-(g.free_bytes or 0), g.index))]
+    if set(parts) - {"-1", *present} or len(parts) > len(present):
+        have = f"the GPUs {', '.join(sorted(present))}" if present else "no CUDA GPU"
+        raise InputError(
+            f"The device {named} does not exist: this process sees {have} ({machine.gpu_source}).",
+            "Use --device cpu or an index that `yolotune probe` lists; `yolotune doctor` checks the driver.",
+        )
+    spare = (index for index in present if index not in parts)
+    return ",".join(next(spare) if part == "-1" else part for part in parts)
+
+
+def rank_cores(machine: Machine, settings: Settings) -> tuple[tuple[int, ...], ...]:
+    """The cores that `pin` gives each rank: its GPU's NUMA node, or for CPU ranks an equal share, node by node."""
+    cpu = machine.cpu
+    if not settings.pin or not cpu.affinity:
+        return ()
+    nodes = {node: tuple(c for c in cores if c in cpu.affinity) for node, cores in cpu.numa.items()}
+    if settings.kind == "cuda":
+        homes = {str(gpu.index): gpu.numa_node for gpu in machine.gpus}
+        wanted = (homes.get(index) for index in settings.devices.split(","))
+        return tuple((nodes.get(node) if node is not None else None) or cpu.affinity for node in wanted)
+    # Linux numbers a core's second hyper-thread `physical` places on, and both should go to the same rank.
+    node_of = {core: node for node, cores in nodes.items() for core in cores}
+    ordered = sorted(cpu.affinity, key=lambda core: (node_of.get(core, 0), core % (cpu.physical or cpu.logical)))
+    share = len(ordered) // settings.ranks
+    return tuple(tuple(ordered[rank * share : (rank + 1) * share]) or cpu.affinity for rank in range(settings.ranks))

@@ -1,0 +1,72 @@
+"""What crosses the process boundary between the supervisor and the trainer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from yolotune.domain.job import Job
+from yolotune.domain.machine import Gpu
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Request
+
+
+@dataclass(frozen=True)
+class BurstSpec:
+    request: Request
+    job: Job
+    """The job, pointed at a scratch view of the dataset."""
+    train_images: int
+    val_images: int
+    cold: bool = False
+    """The real dataset will not fit the page cache, so the sample must not stay in it."""
+    gpu_bytes: int | None = None
+    """The most that this burst may take of a GPU."""
+    cores: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class BurstReport:
+    """One rank's measurements. Seconds are totals over the timed window unless named otherwise."""
+
+    effective: Settings
+    images: int
+    steps: int
+    seconds: float
+    wait: float
+    transfer: float
+    cpu: float
+    load: float
+    augment: float
+    window: tuple[float, float]
+    """Its start and end, by the wall clock."""
+    startup: float
+    cache_per_image: float
+    full_val_seconds: float
+    gap: float
+    closed_augment_per_image: float | None
+    ram_bytes: int
+    gpu_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What only a process with torch can tell."""
+
+    gpus: tuple[Gpu, ...] = ()
+    task: str = "detect"
+    model: str = ""
+    """The model that bursts train: the job's, or its untrained architecture."""
+    parameters: int = 0
+    stride: int = 32
+    simulated: bool = False
+    unsupported: tuple[str, ...] = ()
+    """Knobs that this Ultralytics release gives no way to apply."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """One piece of work for a child process. It reports in `folder`, one file of events for each rank."""
+
+    action: str
+    folder: str
+    payload: dict[str, Any] = field(default_factory=dict)
+    ranks: int = 1

@@ -1,0 +1,114 @@
+"""What yolotune concludes."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from yolotune.domain import VERSION
+from yolotune.domain.job import Context
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Status, Trial
+
+Verdict = Literal["baseline", "faster", "unconfirmed", "keep", "noisy", "pinned", "rescued"]
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes that the full job needs. RAM includes shared memory and every rank; GPU memory is for one GPU."""
+
+    ram_bytes: int
+    shm_bytes: int
+    gpu_bytes: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    settings: Settings
+    verdict: Verdict
+    status: Status = "ok"
+    images_per_second: float | None = None
+    epoch_seconds: float | None = None
+    job_seconds: float | None = None
+    setup_seconds: float | None = None
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    pairs: int = 0
+    soaked: bool = False
+    limit: str | None = None
+    """The limiting stage: loader, device or validation."""
+    wait_share: float | None = None
+    ceiling: float | None = None
+    """Images/s with a perfect loader."""
+    split: dict[str, float] = field(default_factory=dict)
+    closed_split: dict[str, float] = field(default_factory=dict)
+    """An estimate of the split in the last epochs, which have no mosaic."""
+    footprint: Footprint | None = None
+
+
+@dataclass(frozen=True)
+class Result(Context):
+    trials: tuple[Trial, ...] = ()
+    baseline: Answer | None = None
+    config: Answer | None = None
+    plan: Answer | None = None
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    headroom: float = 0.15
+    budget_seconds: float = 0.0
+    elapsed_seconds: float = 0.0
+    simulated: bool = False
+    interrupted: bool = False
+    created: str = ""
+    version: str = VERSION
+
+
+@dataclass(frozen=True)
+class Recommendation(Context):
+    """Settings from arithmetic alone."""
+
+    settings: Settings = field(default_factory=Settings)
+    reasons: dict[str, str] = field(default_factory=dict)
+    footprint: Footprint | None = None
+    estimate: bool = True
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The conditions under which a plan was measured."""
+
+    cpu: str | None = None
+    cpus: int | None = None
+    gpus: tuple[str, ...] = ()
+    ultralytics: str | None = None
+    torch: str | None = None
+    model: str | None = None
+    imgsz: int | None = None
+    data: str | None = None
+    folders: tuple[str, ...] = ()
+    """Where the dataset lies."""
+    train_images: int | None = None
+    images_per_second: float | None = None
+    wait_share: float | None = None
+    ram_bytes: int | None = None
+    shm_bytes: int | None = None
+    job_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A config or a plan, as `yolotune train` runs it. A config has no `settings`."""
+
+    train: dict[str, Any]
+    settings: Settings | None = None
+    trainer: str | None = None
+    stage_dir: str | None = None
+    measured: Measured = field(default_factory=Measured)

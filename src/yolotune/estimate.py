@@ -1,0 +1,91 @@
+"""The answers that need no training and no torch: `recommend` and `doctor`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from yolotune.advice import doctor as rules
+from yolotune.advice.recommend import recommendation
+from yolotune.domain.errors import InputError
+from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm
+from yolotune.domain.result import Finding, Recommendation
+from yolotune.domain.units import parse_size
+from yolotune.inputs.arguments import build_job, folklore
+from yolotune.prepare import job_arguments, prepare
+from yolotune.probe import probe_machine
+from yolotune.probe.software import with_imports_checked
+from yolotune.report import files
+
+_DESCRIBED = "as described"
+
+
+def described_machine(
+    cpus: int | None, ram: str | None, shm: str | None, gpus: int | None, gpu_memory: str | None
+) -> Machine:
+    """This machine, with the given parts replaced."""
+    machine = probe_machine()
+    if (cpus is not None and cpus < 1) or (gpus is not None and not 0 <= gpus <= 64):
+        raise InputError("--cpus or --gpus is out of range.", "Give at least 1 CPU, and 0 to 64 GPUs.")
+    if cpus:
+        machine = dataclasses.replace(machine, cpu=Cpu(cpus, cpus, _DESCRIBED))
+    if ram:
+        count = parse_size(ram, "--ram")
+        half = Shm(count // 2, count // 2, "half of RAM, Linux's default")
+        machine = dataclasses.replace(machine, memory=Memory(count, count, count, _DESCRIBED), shm=half)
+    if shm:
+        count = parse_size(shm, "--shm")
+        machine = dataclasses.replace(machine, shm=Shm(count, count, _DESCRIBED))
+    if gpus is not None or gpu_memory:
+        if gpus and not gpu_memory:
+            raise InputError("--gpus does not say how large they are.", "Add --gpu-memory, such as 24G.")
+        count = parse_size(gpu_memory, "--gpu-memory") if gpu_memory else 0
+        cards = tuple(Gpu(index, total_bytes=count, free_bytes=count) for index in range(1 if gpus is None else gpus))
+        machine = dataclasses.replace(machine, gpus=cards, gpu_source=_DESCRIBED, system="Linux")
+    return machine
+
+
+def recommend(
+    data: str | Path | None = None,
+    *,
+    model: str | Path | None = None,
+    imgsz: int | None = None,
+    epochs: int | None = None,
+    device: str | int | Sequence[int] | None = None,
+    args: dict[str, Any] | None = None,
+    cpus: int | None = None,
+    ram: str | None = None,
+    shm: str | None = None,
+    gpus: int | None = None,
+    gpu_memory: str | None = None,
+    out: str | Path | None = None,
+    force: bool = False,
+) -> Recommendation:
+    """Estimate workers, batch, cache and AMP without training. The arguments are those of `yolotune recommend`."""
+    job = build_job(data, job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device))
+    if gpus and gpus > 1 and job.device is None:
+        job = dataclasses.replace(job, device=",".join(map(str, range(gpus))))
+    if out:
+        files.check_writable(Path(out), force, (".yaml", ".yml"))
+    advice = recommendation(prepare(job, described_machine(cpus, ram, shm, gpus, gpu_memory), seconds=0.1)[0])
+    if out:
+        files.write_recommendation(Path(out), advice)
+    return advice
+
+
+def doctor(
+    data: str | Path | None = None,
+    *,
+    model: str | Path | None = None,
+    imgsz: int | None = None,
+    epochs: int | None = None,
+    device: str | int | Sequence[int] | None = None,
+    args: dict[str, Any] | None = None,
+) -> tuple[Finding, ...]:
+    """Find what slows or endangers this job on this machine. The arguments are those of `yolotune doctor`."""
+    typed = job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device)
+    myths = {key: fix for key in typed if (fix := folklore(key))}
+    job = build_job(data, {key: value for key, value in typed.items() if key not in myths})
+    context = prepare(job, probe_machine(), seconds=1.0)[0]
+    context = dataclasses.replace(context, software=with_imports_checked(context.software))
+    return rules.examine(context, myths=myths, blank_device="device" in typed and job.device is None)

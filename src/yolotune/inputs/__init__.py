@@ -1,0 +1,1 @@
+"""Reads what users type and write: YAML files, Ultralytics arguments, presets and plans."""

@@ -1,0 +1,64 @@
+"""What can be learned of the installed Ultralytics without importing it, which costs seconds and rewrites settings."""
+
+import functools
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain.errors import YolotuneError
+from yolotune.inputs.yaml_file import read_mapping
+
+
+@functools.cache
+def package_dir() -> Path:
+    spec = importlib.util.find_spec("ultralytics")
+    if spec is None or spec.origin is None:
+        raise YolotuneError("Ultralytics is not installed.", f"{sys.executable} -m pip install ultralytics")
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def default_args() -> dict[str, Any]:
+    return read_mapping(package_dir() / "cfg" / "default.yaml")
+
+
+def features() -> tuple[str, ...]:
+    """The optional keys that this release has."""
+    lines = (package_dir() / "cfg" / "default.yaml").read_text(encoding="utf-8").splitlines()
+    present = {
+        "bf16": any(line.startswith("amp:") and "bf16" in line for line in lines),
+        "channels_last": "channels_last" in default_args(),
+    }
+    return tuple(name for name, there in present.items() if there)
+
+
+def bundled(kind: str) -> dict[str, Path]:
+    """The `models` or `datasets` files that Ultralytics finds by name."""
+    return {path.name: path for path in (package_dir() / "cfg" / kind).rglob("*.yaml")}
+
+
+def _config_dir() -> Path:
+    if named := os.environ.get("YOLO_CONFIG_DIR"):
+        return Path(named).expanduser()
+    bases = {"win32": "AppData/Roaming", "darwin": "Library/Application Support"}
+    if sys.platform in bases:
+        return Path.home() / bases[sys.platform]
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def folders() -> dict[str, str]:
+    """The user's `datasets_dir` and `weights_dir`, or those that Ultralytics would choose on its first run."""
+    repository = next((parent for parent in package_dir().parents if (parent / ".git").exists()), None)
+    found = {
+        "datasets_dir": (repository.parent if repository else Path()) / "datasets",
+        "weights_dir": (repository or Path()) / "weights",
+    }
+    try:
+        saved = json.loads((_config_dir() / "Ultralytics" / "settings.json").read_text(encoding="utf-8"))
+        found |= {name: Path(saved[name]) for name in found if name in saved}
+    except (OSError, ValueError, TypeError):
+        pass
+    return {name: str(path.absolute()) for name, path in found.items()}

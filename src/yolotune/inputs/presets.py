@@ -1,0 +1,72 @@
+"""Sweep presets, and the lists of candidates that options and presets give."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, get_args
+
+from yolotune import storage
+from yolotune.domain.errors import InputError
+from yolotune.domain.options import Options
+from yolotune.domain.settings import CORE, Amp, Cache
+from yolotune.domain.units import parse_duration
+from yolotune.inputs.yaml_file import read_mapping
+
+_RANGES = {
+    "budget": (1, 1e7),
+    "window": (0.05, 3600),
+    "screen_share": (0, 1),
+    "patience": (0, 1),
+    "max_pairs": (0, 6),
+    "headroom": (0, 0.9),
+    "stall": (1, 1e7),
+}
+
+
+def _bundled() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def parse_candidates(knob: str, given: Any) -> tuple[Any, ...]:
+    """A comma list, a sequence or one value."""
+    items = given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
+    words = [str(item).strip().lower() for item in items]
+    allowed = {"cache": get_args(Cache), "amp": get_args(Amp)}.get(knob)
+    if allowed:  # YAML reads a bare `off` as false
+        words = [allowed[0] if word == "false" else word for word in words]
+    least = 0 if knob == "workers" else 1
+    for word in words or [""]:
+        if allowed and word not in allowed:
+            raise InputError(f"{word!r} is not a value of --{knob}.", f"Choose among {','.join(allowed)}.")
+        if not allowed and not (word.isascii() and word.isdigit() and len(word) < 6 and int(word) >= least):
+            raise InputError(f"{word!r} is not a value of --{knob}.", f"Give whole numbers from {least}, like 4,8,16.")
+    return tuple(dict.fromkeys(word if allowed else int(word) for word in words))
+
+
+def checked(options: Options, source: str = "") -> Options:
+    for name, (low, high) in _RANGES.items():
+        if not low <= getattr(options, name) <= high:
+            raise InputError(f"{source}{name} is {getattr(options, name)}.", f"Give a value from {low} to {high:g}.")
+    return options
+
+
+def load_preset(name: str | Path) -> Options:
+    bundled = _bundled()
+    path = bundled.get(str(name)) or Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no preset {str(name)!r}.", f"Use {', '.join(bundled)}, or the path of a YAML file.")
+    data = {"schema": 1} | read_mapping(path)
+    storage.check_schema(data, str(path))
+    del data["schema"]
+    candidates = {knob: parse_candidates(knob, data.pop(knob)) for knob in CORE if knob in data}
+    keys = [field.name for field in dataclasses.fields(Options) if field.name != "candidates"]
+    for key in data.keys() - keys:
+        close = difflib.get_close_matches(str(key), [*keys, *CORE], 1)
+        fix = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join([*keys, *CORE])}."
+        raise InputError(f"In {path}, {key!r} is not a preset key.", fix)
+    for key in data.keys() & {"budget", "window", "stall"}:
+        data[key] = parse_duration(str(data[key]), f"In {path}, {key}")
+    return checked(storage.load(Options, data | {"candidates": candidates}, str(path)), f"In {path}, ")

@@ -1,0 +1,99 @@
+"""The one reader of YAML files: any common encoding, bounded work, and errors that name the line."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from yolotune.domain.errors import InputError
+
+# ImageNet-21k's class list is about 1 MB and 43,000 nodes, and model files nest five deep.
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 32
+MAX_NODES = 300_000
+
+_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+
+
+def is_utf16(raw: bytes) -> bool:
+    return raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\x00" in raw[:2]
+
+
+def _decode(raw: bytes) -> str:
+    encoding = "utf-8-sig"
+    if is_utf16(raw):
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le" if raw[1:2] == b"\x00" else "utf-16"
+    return _CONTROL.sub("", raw.decode(encoding, errors="replace"))
+
+
+def _check(text: str, path: Path) -> None:
+    """Count nodes as they would be after expanding aliases, without building any."""
+    sizes: dict[str, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    nodes = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise InputError(f"{path} has an alias that contains itself.", "Write the value out in full.")
+            nodes += sizes.get(str(event.anchor), 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, nodes))
+            nodes += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            if anchor:
+                sizes[anchor] = nodes - before
+        elif isinstance(event, yaml.ScalarEvent):
+            weight = 1 + len(event.value) // 64
+            nodes += weight
+            if event.anchor:
+                sizes[event.anchor] = weight
+            if "\ufffd" in event.value:
+                raise InputError(
+                    f"{path}, line {event.start_mark.line + 1 if event.start_mark else '?'}, is not UTF-8 text; "
+                    "it may be GBK or a Windows code page. Ultralytics would drop those characters.",
+                    "Save the file as UTF-8.",
+                )
+        if len(opened) > MAX_DEPTH:
+            raise InputError(f"{path} nests deeper than {MAX_DEPTH} levels.", "Check that this is the right file.")
+        if nodes > MAX_NODES:
+            raise InputError(
+                f"{path} holds more than {MAX_NODES:,} values once its aliases are expanded.",
+                "Remove the aliases, or list the images in a text file instead.",
+            )
+
+
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+    if len(raw) > limit:
+        raise InputError(f"{path} is larger than {limit >> 20} MiB.", "Check that this is the right file.")
+    return raw
+
+
+def read_mapping(path: Path) -> dict[Any, Any]:
+    text = _decode(read_bytes(path))
+    try:
+        _check(text, path)
+        data = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        fix = "Correct that line. Indent with spaces, and put a space after each colon."
+        if "escape" in str(problem) or "hexdecimal" in str(problem):
+            fix = "Backslashes are escapes inside double quotes. Use forward slashes or single quotes."
+        where = f", line {mark.line + 1}," if mark else ""
+        raise InputError(f"{path}{where} is not valid YAML: {problem}.", fix) from None
+    if not isinstance(data, dict) or not data:
+        problem = "does not hold `key: value` lines" if data else "is empty"
+        raise InputError(f"{path} {problem}.", "Check that this is the right file, with a space after each colon.")
+    return {key: None if value == "None" else value for key, value in data.items()}
+
+
+def dump(data: dict[str, Any]) -> str:
+    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=10_000)

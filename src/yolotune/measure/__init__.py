@@ -1,0 +1,1 @@
+"""Runs bursts in supervised children, and remembers them."""

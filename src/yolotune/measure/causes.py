@@ -1,0 +1,52 @@
+"""Names the cause of a failure from what the child printed."""
+
+import re
+
+from yolotune.domain.trial import Status
+
+# In order. Running out of open files also mentions shared memory, and a full /dev/shm also says "No space left".
+_SIGNS: tuple[tuple[Status, str], ...] = (
+    ("open_files", r"Too many open files|received 0 items of ancdata"),
+    ("shm", r"unable to allocate shared memory|insufficient shared memory|Bus error|unable to \w+ (to )?file </torch_"),
+    ("disk_full", r"No space left on device|Disk quota exceeded|not enough space on the disk"),
+    ("host_oom", r"DefaultCPUAllocator|\bMemoryError|Cannot allocate memory|bad_alloc|paging file is too small"),
+    (
+        "host_oom",
+        r"Unable to allocate [\d.]+ \w+ for an array|\(-4:Insufficient memory\)|Couldn't open shared file map",
+    ),
+    ("gpu_oom", r"BatchHalved|OutOfMemoryError|(CUDA|MPS backend|error:) out of memory|CUBLAS_STATUS_ALLOC_FAILED"),
+    ("worker_killed", r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
+    ("bad_loss", r"BadLoss"),
+)
+_PATTERNS = [(status, re.compile(sign)) for status, sign in _SIGNS]
+# A worker prints these and carries on, while the trainer waits for ever or pretends that all is well.
+_NEVER_RECOVERS = {"open_files", "shm", "disk_full", "gpu_oom"}
+
+
+def _line(text: str, match: re.Match[str]) -> str:
+    line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.rpartition("\r")[2] or line).strip()[:300]
+
+
+def diagnose(text: str) -> tuple[Status, str] | None:
+    """The cause, and the line that shows it."""
+    for status, pattern in _PATTERNS:
+        if match := pattern.search(text):
+            return status, _line(text, match)
+    return None
+
+
+def fatal(log: str) -> tuple[Status, str] | None:
+    """A cause for which a burst that is still running must be ended."""
+    found = diagnose(log)
+    return found if found and found[0] in _NEVER_RECOVERS else None
+
+
+def of_failure(log: str, error: str | None, code: int | None, open_files: int | None) -> tuple[Status, str]:
+    if found := diagnose(f"{error or ''}\n{log}"):
+        return found
+    if error and error.startswith(("EOFError", "ConnectionResetError")):  # a worker's pipe, cut with no word of why
+        return ("open_files" if open_files and open_files <= 256 else "worker_killed"), error
+    if error is None and code == -9:
+        return "host_oom", "The trainer was killed, as the kernel does when memory runs out."
+    return "crash", (error or f"The trainer ended with code {code}.").strip()[:300]

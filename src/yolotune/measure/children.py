@@ -1,0 +1,164 @@
+"""Starts, follows and ends the processes that import torch."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from yolotune import storage
+from yolotune.domain.protocol import Order
+from yolotune.inputs import installed
+
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def sealed_environment(scratch: Path) -> dict[str, str]:
+    """Ultralytics gets settings of its own, so the user's are never rewritten and their trackers never start."""
+    config = scratch / "config" / "Ultralytics"
+    config.mkdir(parents=True, exist_ok=True)
+    env = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES and not k.startswith("ULTRALYTICS_API")}
+    env |= {"YOLO_CONFIG_DIR": str(config.parent), "YOLO_AUTOINSTALL": "false", "YOLOTUNE_WORKDIR": os.getcwd()}
+    env |= {"YOLOTUNE_FOLDERS": json.dumps(installed.folders()), "NO_ALBUMENTATIONS_UPDATE": "1"}
+    if paths := env.get("PYTHONPATH"):  # children run in another folder
+        env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths.split(os.pathsep))
+    return env
+
+
+def _end(pid: int) -> None:
+    family = []
+    with contextlib.suppress(psutil.Error):
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            if "resource_tracker" not in " ".join(process.cmdline()):  # that one frees semaphores, then leaves
+                process.kill()
+    deadline = time.monotonic() + 5
+    while time.monotonic() < deadline and any(map(_running, family)):  # the next trial needs their memory back
+        time.sleep(0.005)
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)  # workers whose parent died first are no longer in the tree
+        for process in family:
+            for leftover in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+                with contextlib.suppress(OSError):
+                    leftover.unlink()
+
+
+def _running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Child:
+    """The processes that carry out one order."""
+
+    def __init__(self, order: Order, processes: list["subprocess.Popen[str]"], forked: bool) -> None:
+        self.folder = Path(order.folder)
+        self.states: list[dict[str, Any]] = [{} for _ in range(order.ranks)]
+        """Each rank's events so far, merged: pid, then result, error or exit."""
+        self.log = ""
+        self._processes, self._forked = processes, forked
+        self._read: dict[str, int] = {}
+
+    def _new_lines(self, name: str) -> str:
+        try:
+            with (self.folder / name).open("rb") as file:
+                file.seek(self._read.get(name, 0))
+                new = file.read()
+        except OSError:
+            return ""
+        new = new[: new.rfind(b"\n") + 1]
+        self._read[name] = self._read.get(name, 0) + len(new)
+        return new.decode(errors="replace")
+
+    def poll(self) -> bool:
+        """Take in what has happened, and return whether any rank showed progress."""
+        progress = False
+        for rank, state in enumerate(self.states):
+            code = self._processes[0 if self._forked else rank].poll()
+            for line in self._new_lines(f"events-{rank}").splitlines():
+                with contextlib.suppress(ValueError):  # a full disk can tear a line
+                    state |= json.loads(line)
+                progress = True
+            if code is not None:
+                state.setdefault("exit", code)
+        self.log = (self.log + self._new_lines("log"))[-200_000:]
+        return progress
+
+    @property
+    def succeeded(self) -> bool:
+        return all("result" in state for state in self.states)
+
+    @property
+    def failures(self) -> list[dict[str, Any]]:
+        return [state for state in self.states if "result" not in state and state.keys() & {"error", "exit"}]
+
+    def end(self) -> None:
+        self.poll()
+        pids = [state["pid"] for state in self.states if "pid" in state]
+        for pid in pids:
+            _end(pid)
+        if not self._forked or len(pids) < len(self.states):
+            for process in self._processes:
+                _stop(process)
+
+
+def _stop(process: "subprocess.Popen[str]") -> None:
+    if process.poll() is None:
+        _end(process.pid)
+    with contextlib.suppress(OSError):
+        assert process.stdin
+        process.stdin.close()
+    process.wait()
+
+
+class Children:
+    """Where forking is safe, one host imports torch at once and forks each trial. Elsewhere each starts anew."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._env = sealed_environment(scratch) | {"YOLO_OFFLINE": "true", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+        if len(str(scratch)) < 64:  # workers put sockets there, and a socket's path has at most 104 bytes
+            self._env["TMPDIR"] = str(scratch)
+        self._forks = sys.platform == "linux" and os.environ.get("YOLOTUNE_START_METHOD", "fork") == "fork"
+        self._host = self._launch() if self._forks else None
+        self._count = 0
+
+    def _launch(self, *rank: int) -> "subprocess.Popen[str]":
+        command = [sys.executable, "-m", "yolotune.training.host", *map(str, (os.getpid(), *rank))]
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd=self._scratch,
+            env=self._env,
+            text=True,
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+
+    def start(self, action: str, payload: Any, ranks: int = 1) -> Child:
+        self._count += 1
+        folder = self._scratch / f"{action}-{self._count}"
+        folder.mkdir()
+        order = Order(action, str(folder), storage.plain(payload), ranks)
+        if self._host and self._host.poll() is not None:
+            self._host = self._launch()
+        processes = [self._host] if self._host else [self._launch(rank) for rank in range(ranks)]
+        for process in processes:
+            with contextlib.suppress(OSError):  # one that has died shows as such in `poll`
+                print(json.dumps(storage.plain(order)), file=process.stdin, flush=True)
+        return Child(order, processes, forked=self._forks)
+
+    def close(self) -> None:
+        if self._host:
+            _stop(self._host)

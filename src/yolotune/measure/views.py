@@ -1,0 +1,52 @@
+"""Chooses, and builds once, the scratch dataset that a request trains on."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from yolotune.dataset.sample import Sample
+from yolotune.dataset.view import build_view
+from yolotune.domain.job import Context
+from yolotune.domain.trial import Request
+from yolotune.domain.units import GIB
+
+_MOST, _FEWEST = 256, 8
+_DECODE_SECONDS = 1.5
+Stage = Callable[[str, Path], tuple[str, float]]
+
+
+class Views:
+    """A burst repeats its view up to the real dataset's length, so a view need only be typical, not large."""
+
+    def __init__(self, context: Context, sample: Sample, scratch: Path, stage: Stage) -> None:
+        self._context, self._sample, self._scratch, self._stage = context, sample, scratch, stage
+        self._built: dict[str, str] = {}
+        self.staging_per_image = 0.0
+
+    def data(self, request: Request) -> str:
+        settings, dataset = request.settings, self._sample.dataset
+        cached_already = 2 * dataset.npy_files > dataset.sampled and not settings.staged
+        count = _MOST
+        if settings.cache != "none" or settings.staged or cached_already or self._context.resident(settings.rank_batch):
+            # Every image is decoded or copied before the first step.
+            affordable = min(
+                _DECODE_SECONDS / (dataset.decode_seconds + dataset.read_seconds), GIB / 6 / dataset.mean_pixels
+            )
+            count = max(_FEWEST, min(_MOST, int(affordable)))
+        dense = request.purpose == "soak"
+        name = f"view-{count}" + "-dense" * dense + "-staged" * settings.staged + "-disk" * (settings.cache == "disk")
+        if name not in self._built:
+            folder = self._scratch / name
+            shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that filled the disk
+            train = (self._sample.densest if dense else self._sample.train)[:count]
+            if not any(item.labels for item in train):
+                train = (*train, self._sample.densest[0])
+            val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
+            data = build_view(self._sample, train, val[: count // 2], folder / "plain", npy=cached_already)
+            if settings.staged:
+                data, self.staging_per_image = self._stage(data, folder / "staged")
+            self._built[name] = data
+        if settings.cache == "disk" and not cached_already:  # each trial pays for building its own
+            for file in (self._scratch / name).rglob("*.npy"):
+                file.unlink()
+        return self._built[name]

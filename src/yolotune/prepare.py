@@ -1,0 +1,42 @@
+"""Gathers what every command needs before it can reason about a job."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from yolotune import storage
+from yolotune.dataset.layout import resolve
+from yolotune.dataset.sample import Sample, describe
+from yolotune.domain.job import Context, Job
+from yolotune.domain.machine import Machine
+from yolotune.inputs import models
+from yolotune.probe.software import probe_software
+from yolotune.probe.storage import probe_storage
+
+
+def job_arguments(args: dict[str, Any], **named: Any) -> dict[str, Any]:
+    """The options `--model`, `--imgsz` and their like win over the same `key=value`."""
+    return args | {
+        key: str(value) if isinstance(value, Path) else value for key, value in named.items() if value is not None
+    }
+
+
+def staging_home(named: str | Path | None = None) -> Path:
+    return Path(named).expanduser().absolute() if named else storage.cache_dir() / "staged"
+
+
+def prepare(
+    job: Job, machine: Machine, seconds: float = 2.0, stage_dir: str | Path | None = None
+) -> tuple[Context, Sample | None]:
+    """The job in the context comes back with an absolute `data`."""
+    context = Context(machine, job, None, models.estimate_parameters(job.model), probe_software())
+    if job.data is None:
+        return context, None
+    sample = describe(resolve(job.data, job.task, job.arg("split")), job, seconds)
+    return dataclasses.replace(
+        context,
+        job=dataclasses.replace(job, data=str(sample.layout.data)),
+        dataset=sample.dataset,
+        storage=probe_storage(Path(sample.train[0].path).parent),
+        staging=probe_storage(staging_home(stage_dir)),
+    ), sample

@@ -1,0 +1,61 @@
+"""Usable RAM and shared memory."""
+
+import contextlib
+import ctypes
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from yolotune.domain.machine import Memory, Shm
+from yolotune.domain.units import MIB
+from yolotune.probe import sysfs
+from yolotune.probe.cgroup import Cgroups
+
+
+def _commit_free() -> int | None:
+    """Windows refuses allocations past its commit limit, however much RAM is free."""
+    if sys.platform != "win32":
+        return None
+    # MEMORYSTATUSEX: two DWORDs, the first its own length, then total and available physical memory and commit.
+    status = (ctypes.c_uint64 * 8)(64)
+    return int(status[4]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None
+
+
+def _slurm(env: Mapping[str, str]) -> int | None:
+    if per_node := sysfs.number(env.get("SLURM_MEM_PER_NODE", "")):
+        return per_node * MIB
+    cpus = sysfs.number(env.get("SLURM_CPUS_ON_NODE", env.get("SLURM_CPUS_PER_TASK", "1"))) or 1
+    return (sysfs.number(env.get("SLURM_MEM_PER_CPU", "")) or 0) * cpus * MIB or None
+
+
+def probe_memory(cgroups: Cgroups, env: Mapping[str, str]) -> Memory:
+    host = psutil.virtual_memory()
+    limits = [(host.total, host.available, "host")]
+    if cgroup := cgroups.memory():
+        limits.append(cgroup)
+    if granted := _slurm(env):
+        limits.append((granted, granted, "Slurm"))
+    if commit := _commit_free():
+        limits.append((host.total, commit, "Windows commit limit"))
+    _, available, source = min(limits, key=lambda limit: limit[1])
+    swap = None
+    with contextlib.suppress(OSError, RuntimeError):
+        swap = psutil.swap_memory().used
+    return Memory(min(limit[0] for limit in limits), available, host.available, source, swap, commit)
+
+
+def available_now(cgroups: Cgroups) -> int:
+    """Cheap enough to call many times a second."""
+    cgroup, host = cgroups.memory(), int(psutil.virtual_memory().available)
+    return min(host, cgroup[1] if cgroup else host, _commit_free() or host)
+
+
+def probe_shm(root: Path = Path("/")) -> Shm:
+    try:
+        usage = shutil.disk_usage(root / "dev/shm")
+    except OSError:
+        return Shm()
+    return Shm(usage.total, usage.free, "/dev/shm") if usage.total else Shm()

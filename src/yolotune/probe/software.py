@@ -1,0 +1,59 @@
+"""The versions in use, read without importing them."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from yolotune.domain.machine import Software
+from yolotune.inputs import installed
+from yolotune.probe import sysfs
+
+_IMPORT_CHECK = """
+import importlib, json, sys
+errors = {}
+for name in ("cv2", "torch", "torchvision"):
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        errors[name] = str(error)
+print(json.dumps([errors, "torch" not in errors and sys.modules["torch"].cuda.is_available()]))
+"""
+
+
+def _assigned(package: str, file: str, name: str) -> str | None:
+    """A string that a package's file assigns to `name`; empty when it assigns None."""
+    spec = importlib.util.find_spec(package)
+    source = sysfs.text(Path(spec.origin).with_name(file)) if spec and spec.origin else ""
+    match = re.search(rf"""^{name}\b[^=\n]*= (?:None|["']([^"']*)["'])""", source, re.MULTILINE)
+    return (match[1] or "") if match else None
+
+
+def probe_software() -> Software:
+    return Software(
+        python=platform.python_version(),
+        executable=sys.executable,
+        prefix=os.path.realpath(sys.prefix),
+        active_environment=(active := os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None)
+        and os.path.realpath(active),
+        torch=_assigned("torch", "version.py", "__version__"),
+        torchvision=_assigned("torchvision", "version.py", "__version__"),
+        ultralytics=_assigned("ultralytics", "__init__.py", "__version__"),
+        torch_cuda=_assigned("torch", "version.py", "cuda"),
+        features=installed.features(),
+    )
+
+
+def with_imports_checked(software: Software) -> Software:
+    """Import OpenCV, torch and torchvision in a child, where a broken one cannot take us down."""
+    try:
+        child = subprocess.run([sys.executable, "-c", _IMPORT_CHECK], capture_output=True, text=True, timeout=120)
+        errors, cuda = json.loads(child.stdout.splitlines()[-1])
+    except (subprocess.SubprocessError, IndexError, ValueError):
+        errors, cuda = {"torch": "the process died or hung while importing it"}, None
+    return dataclasses.replace(software, import_errors=errors, cuda_available=cuda)

@@ -1,0 +1,131 @@
+"""The files that a sweep leaves: config, plan, JSON and HTML."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from yolotune import storage
+from yolotune.domain import SCHEMA, VERSION
+from yolotune.domain.errors import InputError
+from yolotune.domain.result import Answer, Measured, Recommendation, Result
+from yolotune.domain.settings import ultralytics_args
+from yolotune.domain.units import duration
+from yolotune.inputs.yaml_file import dump
+from yolotune.report import words
+
+# How each kind of file that we write begins.
+_OURS = (b"# Written by yolotune", b'{\n  "generator": "yolotune"', b"<!doctype html>\n<!-- Written by yolotune")
+
+
+def check_writable(path: Path, force: bool, suffixes: tuple[str, ...]) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"The output {path} does not end in {suffixes[0]}.", f"Name it like yolotune{suffixes[0]}.")
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if os.path.isdir(path) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot write {path}.", "Give --out a file in a folder that you may write to.")
+    if os.path.exists(path) and not force:
+        try:
+            with path.open("rb") as file:
+                ours = file.read(64).replace(b"\r\n", b"\n").startswith(_OURS)
+        except OSError:
+            ours = False
+        if not ours:
+            raise InputError(f"{path} exists, and yolotune did not write it.", "Choose another --out, or add --force.")
+
+
+def _commented(kind: str, comments: list[str], body: str) -> str:
+    lines = [f"Written by yolotune {VERSION} ({kind} format {SCHEMA}).", *comments]
+    return "".join(f"# {words.printable(line)}\n" for line in lines) + body
+
+
+def _evidence(result: Result, answer: Answer) -> list[str]:
+    return [
+        f"{'Simulated' if result.simulated else 'Measured'} {result.created} on {result.machine.label}:",
+        f"{answer.images_per_second:.1f} images/s, limited by the {answer.limit}; {words.gain(answer)}.",
+        f"Projected: {duration(answer.epoch_seconds)} an epoch, {duration(answer.job_seconds)} in all.",
+        "It passed the soak." if answer.soaked else "It was NOT soaked: the budget ran out.",
+    ]
+
+
+def _measured(result: Result, answer: Answer) -> Measured:
+    job, data, machine = result.job, result.data, result.machine
+    outside = [place for place in (*data.train, *data.val, str(job.data)) if not Path(place).is_relative_to(data.root)]
+    return Measured(
+        cpu=machine.cpu.name,
+        cpus=machine.cpu.usable,
+        gpus=tuple(str(gpu.name) for gpu in machine.gpus) if answer.settings.kind == "cuda" else (),
+        ultralytics=result.software.ultralytics,
+        torch=result.software.torch,
+        model=job.model,
+        imgsz=job.imgsz,
+        data=job.data,
+        folders=tuple(dict.fromkeys((data.root, *outside))),
+        train_images=data.train_images,
+        images_per_second=round(answer.images_per_second or 0, 2),
+        wait_share=round(answer.wait_share or 0, 3),
+        ram_bytes=answer.footprint and answer.footprint.ram_bytes,
+        shm_bytes=answer.footprint and answer.footprint.shm_bytes,
+        job_seconds=round(answer.job_seconds or 0),
+    )
+
+
+def config_text(result: Result) -> str:
+    assert result.config
+    comments = ["Run it with `yolo train cfg=THIS_FILE`.", *_evidence(result, result.config)]
+    comments.append(f"measured: {json.dumps(storage.plain(_measured(result, result.config)))}")
+    return _commented("config", comments, dump(ultralytics_args(result.job, result.config.settings)))
+
+
+def plan_text(result: Result, stage_dir: str | None = None) -> str:
+    assert result.plan
+    plan = {
+        "schema": SCHEMA,
+        "train": ultralytics_args(result.job, result.plan.settings),
+        "settings": result.plan.settings,
+        "trainer": result.job.trainer,
+        "stage_dir": stage_dir,
+        "measured": _measured(result, result.plan),
+    }
+    comments = ["Run it with `yolotune train THIS_FILE`.", *_evidence(result, result.plan)]
+    return _commented("plan", comments, dump({key: storage.plain(value) for key, value in plan.items() if value}))
+
+
+def write_recommendation(path: Path, advice: Recommendation) -> None:
+    comments = [
+        "An estimate, not a measurement: `yolotune sweep` measures.",
+        *(f"{k}: {v}" for k, v in advice.reasons.items()),
+    ]
+    storage.write_atomically(path, _commented("config", comments, dump(ultralytics_args(advice.job, advice.settings))))
+
+
+@dataclass(frozen=True)
+class Outputs:
+    config: Path
+    plan: Path
+    json: Path
+    html: Path
+
+    @classmethod
+    def beside(cls, config: Path) -> "Outputs":
+        return cls(config, *(config.parent / (config.stem + end) for end in (".plan.yaml", ".json", ".html")))
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.config, self.plan, self.json, self.html
+
+    def check(self, force: bool) -> None:
+        for path, suffixes in zip(self.paths, ((".yaml", ".yml"), (".yaml",), (".json",), (".html",)), strict=True):
+            check_writable(path, force, suffixes)
+
+    def write(self, result: Result, stage_dir: str | None = None) -> None:
+        """A sweep that found nothing leaves only its evidence, and never over that of one that found something."""
+        from yolotune.report.page import render
+
+        if result.config and result.plan:
+            storage.write_atomically(self.config, config_text(result))
+            storage.write_atomically(self.plan, plan_text(result, stage_dir))
+        elif self.config.exists():
+            return
+        storage.write_atomically(self.json, storage.to_json(result))
+        storage.write_atomically(self.html, render(result))

@@ -1,0 +1,20 @@
+"""A sweep's result as one HTML page, with no scripts and nothing to fetch."""
+
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from yolotune.domain.result import Result
+from yolotune.domain.units import duration
+from yolotune.report import charts, words
+
+
+def render(result: Result) -> str:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("page.html").render(result=result, words=words, charts=charts, duration=duration)

@@ -1,0 +1,186 @@
+"""The sentences of a verdict, shared by the terminal, the config's comments and the HTML page."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from yolotune.domain.job import Context
+from yolotune.domain.machine import Machine
+from yolotune.domain.result import Answer, Result
+from yolotune.domain.trial import Trial
+from yolotune.domain.units import duration, size
+from yolotune.search.rates import one_off_seconds
+
+TRIAL_COLUMNS = (
+    "#",
+    "purpose",
+    "workers",
+    "batch",
+    "cache",
+    "amp",
+    "ranks",
+    "also",
+    "images/s",
+    "waiting",
+    "RAM",
+    "shm",
+    "GPU",
+    "status",
+)
+ANSWER_COLUMNS = ("", "images/s", "epoch", "whole job", "against the baseline")
+
+
+def printable(text: object) -> str:
+    """One line, in which no character can end a comment or steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def _known(value: object) -> str:
+    return "unknown" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
+
+
+def machine_rows(machine: Machine) -> list[tuple[str, str, str]]:
+    """What, how much, and where the limit came from."""
+    cpu, memory, shm = machine.cpu, machine.memory, machine.shm
+    rows = [
+        ("System", f"{machine.system} {machine.arch}, {_known(cpu.name)}", ""),
+        ("CPUs", f"{cpu.usable} usable, of {cpu.logical} logical and {_known(cpu.physical)} physical", cpu.source),
+        ("NUMA nodes", _known(len(cpu.numa) or None), ""),
+        ("CPU bf16", _known(cpu.bf16), ""),
+        ("RAM", f"{size(memory.available_bytes)} available of {size(memory.total_bytes)}", memory.source),
+        ("Shared memory", f"{size(shm.free_bytes)} free of {size(shm.total_bytes)}", shm.source),
+        ("Open files", _known(machine.open_files), "ulimit -n"),
+    ]
+    for gpu in machine.gpus:
+        pool = ", shared with RAM" * gpu.unified
+        rows.append(
+            (
+                f"GPU {gpu.index}",
+                f"{_known(gpu.name)}, {size(gpu.free_bytes)} free of {size(gpu.total_bytes)}{pool}",
+                machine.gpu_source,
+            )
+        )
+    return rows if machine.gpus else [*rows, ("GPU", "Apple MPS" if machine.mps else "none", machine.gpu_source)]
+
+
+def job_lines(context: Context) -> list[str]:
+    job, data = context.job, context.dataset
+    lines = [f"Job: {job.model} ({job.task}), imgsz {job.imgsz}, {job.epochs} epochs, on {context.machine.label}"]
+    if data:
+        checked = "all" if data.sampled == data.train_images else "a sample of"
+        lines += [
+            f"Train: {data.train_images} images in {', '.join(data.train)}",
+            f"Val: {data.val_images} images in {', '.join(data.val)}",
+            f"Of {checked} {data.sampled} training images: {data.corrupt} corrupt, "
+            f"{data.missing_labels} without labels, "
+            f"{data.empty_labels} with empty labels",
+        ]
+    return lines
+
+
+def trial_row(number: int, trial: Trial) -> tuple[str, ...]:
+    s, timed = trial.requested, trial.ok and trial.purpose != "soak"
+    peaks = (size(peak) if peak else "-" for peak in (trial.peak_ram_bytes, trial.peak_shm_bytes, trial.peak_gpu_bytes))
+    rates = (f"{trial.images_per_second:.1f}", f"{trial.wait_share:.0%}") if timed else ("-", "-")
+    extras = " ".join(filter(None, ("mps" * (s.kind == "mps"), s.extras())))
+    return (
+        *map(str, (number, trial.purpose, s.workers, s.batch, s.cache, s.amp, s.ranks)),
+        extras,
+        *rates,
+        *peaks,
+        trial.status,
+    )
+
+
+def gain(answer: Answer) -> str:
+    if answer.verdict == "baseline":
+        return "" if answer.status == "ok" else f"fails: {answer.status}"
+    fixed = {"keep": "no gain: keep your settings", "noisy": "too noisy to tell: keep your settings"}
+    if answer.verdict in fixed:
+        return fixed[answer.verdict]
+    reason = {"pinned": "as you pinned it", "rescued": "runs where yours is not safe", "unconfirmed": "unconfirmed"}
+    parts = [f"{answer.speedup:.2f}×"] if answer.speedup else []
+    if answer.interval:
+        parts.append(f"(95%: {answer.interval[0]:.2f}–{answer.interval[1]:.2f}, {answer.pairs} pairs)")
+    return " ".join([*parts, reason.get(answer.verdict, "")]).strip()
+
+
+def answers(result: Result) -> dict[str, Answer]:
+    named = {"baseline": result.baseline, "config": result.config, "plan": result.plan}
+    return {name: answer for name, answer in named.items() if answer}
+
+
+def answer_row(name: str, answer: Answer) -> tuple[str, ...]:
+    if answer.images_per_second is None:
+        return name, "-", "-", "-", gain(answer)
+    return (
+        name,
+        f"{answer.images_per_second:.1f}",
+        duration(answer.epoch_seconds),
+        duration(answer.job_seconds),
+        gain(answer),
+    )
+
+
+def headline(result: Result) -> str:
+    plan = result.plan
+    if plan is None:
+        return "Nothing stable was found."
+    if plan.verdict == "faster":
+        return (
+            f"The {'config' if plan == result.config else 'plan'} trains {plan.speedup:.2f}× as fast as your settings."
+        )
+    if plan.verdict == "unconfirmed":
+        return f"The plan looks {plan.speedup:.2f}× as fast as your settings, but that is unconfirmed."
+    return {
+        "keep": "Keep your settings: nothing was faster.",
+        "noisy": "Keep your settings: the machine is too noisy to tell a gain.",
+        "pinned": "These are the best settings within your pins.",
+    }.get(plan.verdict, "Your settings are not safe on this machine. These run.")
+
+
+def limit_lines(result: Result) -> list[str]:
+    return [
+        f"Limiting stage of the {name}: {answer.limit} ({answer.wait_share:.0%} of training waits for data; "
+        f"a perfect loader would give {answer.ceiling:.1f} images/s)."
+        for name, answer in answers(result).items()
+        if answer.limit and (name == "baseline" or (name == "plan" and answer.verdict not in {"keep", "noisy"}))
+    ]
+
+
+def split_line(split: dict[str, float]) -> str:
+    total = sum(split.values())
+    return ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in split.items() if seconds >= 0.005 * total)
+
+
+def stability(result: Result) -> str:
+    unsoaked = [name for name, answer in answers(result).items() if name != "baseline" and not answer.soaked]
+    fits = f"Memory and disk, projected to the full dataset, leave {result.headroom:.0%} headroom."
+    if unsoaked:
+        return f"NOT SOAKED: there was no time to stress the {' or the '.join(unsoaked)}; raise --budget. {fits}"
+    return (
+        "Stable means that it survived the densest labels, optimizer steps, validation, "
+        "a checkpoint and mosaic closing, "
+        f"with a finite loss. {fits} A burst cannot rule out a late NaN, a slow leak or another job taking the memory."
+    )
+
+
+def next_commands(result: Result, config: Path, plan: Path) -> list[tuple[str, list[str]]]:
+    """What to run, best first, each under a few words on when."""
+    assert result.config and result.plan
+    stock = shlex.join(["yolo", "train", f"cfg={config}"])
+    if result.plan.settings == result.config.settings:
+        return [("Next", [stock])]
+    choices = [("Next", [shlex.join(["yolotune", "train", str(plan)])]), ("Or, with plain Ultralytics", [stock])]
+    if result.plan.settings.staged:
+        job, out = result.job, Path(result.staging.path) / f"{Path(result.data.root).name}-{result.job.imgsz}"
+        stage = ["yolotune", "stage", str(job.data), "--model", job.model, "--imgsz", str(job.imgsz), "--out", str(out)]
+        data = shlex.quote(f"data={out if job.task == 'classify' else out / 'data.yaml'}")
+        cost = duration(one_off_seconds(result, replace(result.plan.settings, cache="none", compile=False)))
+        choices.append(
+            (
+                f"Plain Ultralytics on a staged copy (an estimated {cost} to make)",
+                [shlex.join(stage), f"{stock} {data}"],
+            )
+        )
+    return choices

@@ -1,0 +1,83 @@
+"""Sums up one setting's trials: its rate, where its epoch goes, and what limits it."""
+
+from collections.abc import Callable
+from statistics import fmean, geometric_mean
+
+from yolotune.domain.job import Context
+from yolotune.domain.result import Answer, Verdict
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Costs, Trial
+from yolotune.search import footprint
+from yolotune.search.confirm import Comparison
+from yolotune.search.ledger import Ledger
+from yolotune.search.rates import load_seconds
+
+_LOADER_LIMITS = 0.15  # the share of training spent waiting, above which the loader is named
+
+
+def _split(context: Context, settings: Settings, costs: Costs, wait: float) -> dict[str, float]:
+    """An epoch's training seconds. The loader's three parts share only the time that the device waited for them."""
+    images, load = context.data.train_images, costs.load
+    if context.job.task == "classify":
+        load = min(0.8 * costs.loader, load_seconds(context, settings))
+    read = min(load, context.data.read_seconds) if settings.cache == "none" and not settings.staged else 0.0
+    if settings.cache == "disk":
+        read = load
+    scale = images * wait / costs.loader if costs.loader else 0.0
+    transfer = min(costs.transfer, costs.device)
+    return {
+        "reading": scale * read,
+        "decoding": scale * (load - read),
+        "augmenting": scale * (costs.loader - load),
+        "transfer": images * transfer,
+        "compute": images * (costs.device - transfer),
+    }
+
+
+def _closed_split(context: Context, settings: Settings, costs: Costs, augment: float) -> dict[str, float]:
+    closed = Costs(costs.device, costs.transfer, costs.trainer_cpu, costs.load, min(augment, costs.augment))
+    wait = closed.loader / settings.ranks
+    if settings.workers:
+        wait = max(0.0, wait / min(settings.workers, context.machine.cpu.usable) - costs.device)
+    return _split(context, settings, closed, wait)
+
+
+def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None = None) -> Answer:
+    context, timed = ledger.context, ledger.timed(settings)
+    # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
+    trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
+    if not trials:
+        status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
+        return Answer(settings, verdict, status)
+
+    def mean(value: Callable[[Trial], float | None]) -> float:
+        return fmean(value(trial) or 0.0 for trial in trials)
+
+    costs = Costs(*(fmean(getattr(t.costs, name) for t in trials) for name in Costs.__dataclass_fields__))
+    waiting, epoch = mean(lambda t: t.wait_share), geometric_mean(t.epoch_seconds or 0.0 for t in trials)
+    rest = {"validation": mean(lambda t: t.val_seconds), "gap": mean(lambda t: t.gap_seconds)}
+    split = _split(context, settings, costs, costs.device * waiting / (1 - waiting)) | rest
+    scale = epoch / sum(split.values())
+    soak, closed = ledger.soak_of(settings), {}
+    if soak and soak.closed_augment_seconds is not None and context.job.arg("close_mosaic"):
+        closed = _closed_split(context, settings, costs, soak.closed_augment_seconds) | rest
+    against, setup = ledger.obstacle(settings), mean(lambda t: t.setup_seconds)
+    return Answer(
+        settings=settings,
+        verdict=verdict,
+        status=against[0] if against else "ok",
+        images_per_second=geometric_mean(t.images_per_second or 0.0 for t in trials),
+        epoch_seconds=epoch,
+        job_seconds=setup + context.job.epochs * epoch,
+        setup_seconds=setup,
+        speedup=comparison and comparison.speedup,
+        interval=comparison and comparison.interval,
+        pairs=comparison.pairs if comparison else 0,
+        soaked=soak is not None,
+        limit="validation" if sum(rest.values()) > epoch / 2 else "loader" if waiting > _LOADER_LIMITS else "device",
+        wait_share=waiting,
+        ceiling=1 / costs.device,
+        split={part: seconds * scale for part, seconds in split.items()},
+        closed_split={part: seconds * scale for part, seconds in closed.items()},
+        footprint=footprint.project(context, settings, ledger.trials),
+    )

@@ -1,0 +1,109 @@
+"""Screening: finds settings that run, then moves the limiting stage's knobs for as long as a trial should pay."""
+
+from collections.abc import Iterator, Sequence
+
+from yolotune.domain.settings import Settings
+from yolotune.search import footprint
+from yolotune.search.belief import Belief
+from yolotune.search.ledger import Ledger
+from yolotune.search.moves import TIE, predicted_best, step_down, with_workers
+from yolotune.search.space import Space
+
+_LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more
+_LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
+
+
+class Climb:
+    def __init__(self, ledger: Ledger, baseline: Settings) -> None:
+        self.ledger, self.baseline = ledger, baseline
+
+    def _eligible(self, space: Space) -> list[Settings]:
+        timed = dict.fromkeys(trial.requested for trial in self.ledger.timings)
+        return [settings for settings in timed if space.allows(settings) and not self.ledger.obstacle(settings)]
+
+    def belief(self) -> Belief:
+        return Belief(self.ledger.context, self.ledger.timings)
+
+    def best(self, space: Space) -> Settings | None:
+        """The fastest of what has run. A tie goes to the fewest changes, and then to the least memory."""
+        if not (eligible := self._eligible(space)):
+            return None
+        belief, context = self.belief(), self.ledger.context
+        fastest = min(map(belief.log_time, eligible))
+        tied = [settings for settings in eligible if belief.log_time(settings) <= fastest + TIE]
+        return min(tied, key=lambda s: (len(s.differences(self.baseline)), footprint.project(context, s).ram_bytes))
+
+    def find_footing(self, space: Space, start: Settings) -> bool:
+        """Step down from `start` until something in the space runs."""
+        while not self._eligible(space):
+            settings = step_down(space, start, self.ledger.obstacle)
+            if settings is None or self.ledger.cost(settings) >= self.ledger.left:
+                return False
+            if self.ledger.run(settings).status == "budget":
+                return False
+        return True
+
+    def _moves(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
+        rates, obstacle = belief.rates, self.ledger.obstacle
+        yield predicted_best(space, best, rates, obstacle, belief.log_time)
+        yield from self._eligible(space)
+        for knob, moved in space.neighbours(best):
+            for settings in dict.fromkeys((moved, with_workers(space, moved, rates, obstacle))):
+                limiting = knob.stage == "device" and not rates.loader_limited(best)
+                if limiting or rates.job_seconds(settings) < rates.job_seconds(best) * (1 - TIE):
+                    yield settings
+
+    def _owed(self, space: Space, best: Settings) -> Iterator[Settings]:
+        """Trials that are due whatever they promise: values that the user listed, and comparisons that we report."""
+        tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
+        for knob, moved in space.neighbours(best):
+            asked = options.exhaustive or knob.name in options.candidates
+            reported = knob.name == "device" or (knob.name == "ranks" and best.kind == "cuda")
+            if (asked or reported) and all(getattr(other, knob.name) != getattr(moved, knob.name) for other in tried):
+                yield moved
+
+    def _next(self, spaces: Sequence[Space]) -> Settings | None:
+        ledger, options, belief = self.ledger, self.ledger.options, self.belief()
+        leaders = [(space, best) for space in spaces if (best := self.best(space))]
+        finalists = [best for _, best in leaders]
+        room = ledger.left - ledger.soak_cost(finalists)
+        # Keep time to confirm every finalist, or failing that the last one. If neither fits, it all goes to screening.
+        costs = (3.2 * sum(map(ledger.cost, {self.baseline, *some})) for some in (finalists, finalists[-1:]))
+        reserve = next((cost for cost in costs if cost <= room and options.max_pairs >= 3), 0.0)
+
+        def affordable(settings: Settings, reserve: float) -> bool:
+            return not ledger.obstacle(settings) and ledger.cost(settings) + reserve <= room
+
+        late = ledger.spent > options.screen_share * options.budget
+        offers = []
+        for space, best in leaders:
+            for settings in dict.fromkeys(self._moves(space, best, belief)):
+                gain = belief.expected_gain(settings, best) * (0.6 if space.stock and len(spaces) > 1 else 1)
+                if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
+                    offers.append((gain, settings))
+        gain, settings = max(offers, key=lambda offer: offer[0], default=(0.0, self.baseline))
+        owed = next((s for space, best in leaders[::-1] for s in self._owed(space, best) if affordable(s, 0)), None)
+        if owed and gain < _LARGE_GAIN:
+            return owed
+        return settings if gain > max(1e-4, options.patience) * (_LATE_PATIENCE if late else 1) else None
+
+    def screen(self, spaces: Sequence[Space]) -> None:
+        while self.ledger.timings and (settings := self._next(spaces)):
+            if self.ledger.run(settings).status == "budget":
+                return
+
+    def soaked_best(self, space: Space) -> Settings | None:
+        """The best settings that pass their soak, or that the budget leaves no time to soak."""
+        ledger, last = self.ledger, space.enter(self.baseline)
+        while self.find_footing(space, last):
+            best = self.best(space)
+            assert best
+            if ledger.soak_of(best) or ledger.cost(best) > ledger.left or ledger.run(best, "soak").status == "budget":
+                return best
+            if not ledger.obstacle(best):
+                return best
+            last = best
+            lighter = step_down(space, best, ledger.obstacle)
+            if lighter and not ledger.timed(lighter) and 2.2 * ledger.cost(lighter) < ledger.left:
+                ledger.run(lighter)
+        return None

@@ -1,0 +1,136 @@
+"""Real training under a plan. The calling process is rank 0, so that its callbacks and its output stay its own.
+
+`python -m yolotune.training.run FOLDER RANK OWNER_PID` is one of the other ranks.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from ultralytics import YOLO
+from ultralytics.cfg import get_cfg
+from ultralytics.utils import SETTINGS
+from ultralytics.utils.files import get_latest_run
+
+from yolotune import storage
+from yolotune.domain.errors import InputError, YolotuneError
+from yolotune.domain.result import Plan
+from yolotune.training import apply, internals, runtime
+from yolotune.training.lifeline import die_with, exit_with_children
+from yolotune.training.pace import Pace, paced
+from yolotune.training.ranks import Group, membership
+
+_PATIENCE = 60  # seconds for rank 0 to notice a dead rank by itself; NCCL never does
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    cores: tuple[tuple[int, ...], ...] = ()
+
+
+def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
+    settings, args = run.plan.settings, apply.accepted(run.plan.train)
+    cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
+    with runtime.process_settings(settings, cores) if settings else contextlib.nullcontext(), membership(group):
+        name, task = args.pop("model", None), args.pop("task", None)
+        model = YOLO(name, task=task) if model is None else model
+        trainer = internals.trainer_class(model, run.plan.trainer)
+        # A config for several GPUs goes to Ultralytics' own launcher, which cannot take a class made here.
+        if group or "," not in str(args.get("device")):
+            if "device" in args:
+                args["device"] = runtime.claim_devices(str(args["device"]))
+            trainer = apply.with_settings(trainer, settings, group)
+            trainer = paced(trainer, pace) if pace else trainer
+        try:
+            return type(model).train(model, trainer=trainer, **args)
+        finally:
+            if group and dist.is_initialized():
+                dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[Group]:
+    with tempfile.TemporaryDirectory(prefix="yolotune-ranks-") as name:
+        folder, finished = Path(name), threading.Event()
+        (folder / "run.json").write_text(json.dumps(storage.plain(run)), encoding="utf-8")
+        env = os.environ | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true"}
+        commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
+        ranks = [subprocess.Popen(command, env=env, start_new_session=True) for command in commands]
+
+        def watch() -> None:
+            while not finished.wait(1):
+                if any(rank.poll() for rank in ranks) and not finished.wait(_PATIENCE):
+                    warn("Another rank has died, and this one cannot go on without it.")
+                    exit_with_children(1)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield Group.local(0, size, folder)
+        finally:
+            finished.set()
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):
+                        os.killpg(rank.pid, 9)
+
+
+def _checkpoint(args: dict[str, Any], model: Any) -> str:
+    """The checkpoint that `resume` means: the one named, or the latest run's."""
+    named = args["resume"] if isinstance(args["resume"], str) else getattr(model, "ckpt_path", None)
+    project = Path(args.get("project") or "")
+    latest = named or get_latest_run(str(project if project.is_dir() and project.name else SETTINGS["runs_dir"]))
+    if not latest or not Path(latest).is_file():
+        raise InputError(
+            f"There is no checkpoint to resume from{f' at {named}' * bool(named)}.", "Give resume=path/to/last.pt."
+        )
+    return str(latest)
+
+
+def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
+    plan, args = run.plan, dict(run.plan.train)
+    try:
+        get_cfg(overrides=apply.accepted(args))
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise InputError(f"Ultralytics rejects an argument: {str(error).strip()}", "Correct or drop it.") from None
+    if args.get("resume"):
+        args["model"] = args["resume"] = _checkpoint(args, model)
+    if model is None:
+        try:
+            model = YOLO(args["model"], task=args.get("task"))
+        except Exception as error:
+            raise YolotuneError(
+                f"Cannot load {args['model']}: {error}", "Give model= a file that is on this machine."
+            ) from None
+    else:
+        args["model"] = str(model.ckpt_path or model.cfg)
+    run, pace = replace(run, plan=replace(plan, train=args)), Pace(plan.measured, warn)
+    if group := Group.from_torchrun():
+        return _train(run, model, group, pace if group.rank == 0 else None)
+    if not plan.settings or plan.settings.ranks == 1:
+        return _train(run, model, None, pace)
+    with _other_ranks(run, plan.settings.ranks, warn) as group:
+        return _train(run, model, group, pace)
+
+
+def _join(folder: Path, rank: int, owner: int) -> None:
+    die_with(owner)
+    internals.cut_integrations()
+    run = storage.load(Run, json.loads((folder / "run.json").read_text(encoding="utf-8")))
+    assert run.plan.settings
+    _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), None)
+
+
+if __name__ == "__main__":
+    _join(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
