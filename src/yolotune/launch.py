@@ -69,9 +69,7 @@ def _adapted(plan: Plan, given: dict[str, Any], machine: Machine, own_model: boo
     if (device := parse_device(args.get("device"))) or plan.settings:
         # Where NVML sees no GPU, torch may still (ROCm, Jetson), so Ultralytics is left to judge.
         unseen = device and device[0].isdigit() and not machine.gpus and not plan.measured.cpu
-        args["device"] = (
-            device if unseen else choose_device(machine, device or (plan.settings and plan.settings.devices))
-        )
+        args["device"] = device if unseen else choose_device(machine, device or (plan.settings or Settings()).devices)
     settings = _followed(plan.settings, args, given) if plan.settings else None
     ranks = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else settings.ranks if settings else 1
     if ranks > 1 and (job.arg("batch") < 1 or job.arg("batch") % ranks):

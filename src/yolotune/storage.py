@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from yolotune.domain import SCHEMA
 from yolotune.domain.errors import InputError, YolotuneError
@@ -67,7 +67,7 @@ def load(kind: type[T], data: Any, source: str = "the record") -> T:
     from pydantic import ValidationError
 
     try:
-        record: T = _adapter(kind).validate_python(data)
+        record: T = _adapter(cast(Any, kind)).validate_python(data)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the top level"

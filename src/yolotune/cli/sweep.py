@@ -22,7 +22,7 @@ def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[st
     if data or "data" in args:
         raise InputError("--demo brings its own dataset.", "Drop --demo, or drop the dataset.")
     args = {"model": "yolo11n.yaml", "imgsz": 128, "epochs": 30} | args
-    task = models.guess_task(models.resolve_model(model or args["model"])) or "detect"
+    task = models.guess_task(models.resolve_model(model or str(args["model"]))) or "detect"
     folder = storage.cache_dir() / f"demo-{task}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Literal
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.listing import SUFFIXES, label_path
@@ -32,7 +32,7 @@ def image_size(path: str) -> tuple[int, int]:
         warnings.simplefilter("ignore")
         try:
             image = Image.open(path)
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             if path.lower().endswith(_NEEDS_PLUGIN):  # only the trainer has the decoder: assume a phone's photo
                 return 4032, 3024
             raise

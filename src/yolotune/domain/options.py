@@ -17,6 +17,8 @@ class Options:
     """Screening stops when no trial is expected to gain this share of the job's time."""
     exhaustive: bool = False
     """Try every value of every knob once, even where the rate model expects nothing of it."""
+    try_listed: bool = True
+    """Try every value that the user listed, and do not merely keep to them."""
     max_pairs: int = 6
     headroom: float = 0.15
     stall: float = 60.0

@@ -1,6 +1,6 @@
 """One point of the search space, and how it reads as Ultralytics arguments."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from yolotune.domain.job import Job
@@ -47,6 +47,12 @@ class Settings:
     def rank_batch(self) -> int:
         return max(1, self.batch // self.ranks)
 
+    def but(self, **changes: Any) -> "Settings":
+        """`dataclasses.replace` at a tenth of its cost: a search makes some hundred thousand of these."""
+        changed = object.__new__(Settings)
+        changed.__dict__.update(self.__dict__, **changes)
+        return changed
+
     def val_pool(self, task: str) -> tuple[int, int]:
         """Validation's workers and batch for each rank. Ultralytics doubles both, with two exceptions."""
         workers = self.workers * (1 if task == "classify" else 2)
@@ -55,7 +61,7 @@ class Settings:
 
     def differences(self, other: "Settings") -> dict[str, Any]:
         """Our values, where they are not the other's."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != getattr(other, f.name)}
+        return {name: value for name, value in vars(self).items() if value != getattr(other, name)}
 
     def extras(self) -> str:
         """The knobs beyond the core five that are not at their defaults."""

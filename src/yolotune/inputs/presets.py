@@ -9,8 +9,9 @@ from typing import Any, get_args
 from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
-from yolotune.domain.settings import CORE, Amp, Cache
+from yolotune.domain.settings import CORE, Amp, Cache, Settings
 from yolotune.domain.units import parse_duration
+from yolotune.inputs.saved import checked_settings
 from yolotune.inputs.yaml_file import read_mapping
 
 _RANGES = {
@@ -46,6 +47,13 @@ def parse_candidates(knob: str, given: Any) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(word if allowed else int(word) for word in words))
 
 
+def _preset_values(knob: str, given: Any, path: Path) -> tuple[Any, ...]:
+    if knob in CORE:
+        return parse_candidates(knob, given)
+    values = given if isinstance(given, list) and given else [given]
+    return tuple(getattr(checked_settings(storage.load(Settings, {knob: v}, str(path)), path), knob) for v in values)
+
+
 def checked(options: Options, source: str = "") -> Options:
     for name, (low, high) in _RANGES.items():
         if not low <= getattr(options, name) <= high:
@@ -61,11 +69,12 @@ def load_preset(name: str | Path) -> Options:
     data = {"schema": 1} | read_mapping(path)
     storage.check_schema(data, str(path))
     del data["schema"]
-    candidates = {knob: parse_candidates(knob, data.pop(knob)) for knob in CORE if knob in data}
+    knobs = [field.name for field in dataclasses.fields(Settings) if field.name != "device"]
+    candidates = {knob: _preset_values(knob, data.pop(knob), path) for knob in knobs if knob in data}
     keys = [field.name for field in dataclasses.fields(Options) if field.name != "candidates"]
     for key in data.keys() - keys:
-        close = difflib.get_close_matches(str(key), [*keys, *CORE], 1)
-        fix = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join([*keys, *CORE])}."
+        close = difflib.get_close_matches(str(key), [*keys, *knobs], 1)
+        fix = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join([*keys, *knobs])}."
         raise InputError(f"In {path}, {key!r} is not a preset key.", fix)
     for key in data.keys() & {"budget", "window", "stall"}:
         data[key] = parse_duration(str(data[key]), f"In {path}, {key}")

@@ -16,6 +16,13 @@ from yolotune.inputs.yaml_file import read_bytes, read_mapping
 _LEAST = {"workers": 0, "batch": 1, "ranks": 1, "threads": 1, "prefetch": 1, "val_workers": 0, "val_batch": 1}
 
 
+def checked_settings(settings: Settings, path: Path) -> Settings:
+    for name, least in _LEAST.items():
+        if (value := getattr(settings, name)) is not None and not least <= value < 100_000:
+            raise InputError(f"In {path}, {name} is {value}.", f"Give a count of {least} or more.")
+    return settings
+
+
 def _measured(path: Path) -> Measured:
     """A config may hold only Ultralytics keys, so the conditions of its sweep stand in a comment."""
     comment = re.search(rb"^# measured: (\{.*\})\s*$", read_bytes(path), re.MULTILINE)
@@ -43,9 +50,8 @@ def read_plan(path: Path) -> Plan:
             settings["amp"] = "off"
         settings["device"] = str(settings.get("device", "cpu"))
     plan = storage.load(Plan, data, str(path))
-    for name, least in _LEAST.items():
-        if (value := getattr(plan.settings, name, None)) is not None and value < least:
-            raise InputError(f"In {path}, settings.{name} is {value}.", f"Give {least} or more.")
+    if plan.settings:
+        checked_settings(plan.settings, path)
     return dataclasses.replace(plan, train=check_args(plan.train, f"In {path}, "))
 
 

@@ -29,6 +29,10 @@ def _decode(raw: bytes) -> str:
     return _CONTROL.sub("", raw.decode(encoding, errors="replace"))
 
 
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} nests deeper than {MAX_DEPTH} levels.", "Check that this is the right file.")
+
+
 def _check(text: str, path: Path) -> None:
     """Count nodes as they would be after expanding aliases, without building any."""
     sizes: dict[str, int] = {}
@@ -58,7 +62,7 @@ def _check(text: str, path: Path) -> None:
                     "Save the file as UTF-8.",
                 )
         if len(opened) > MAX_DEPTH:
-            raise InputError(f"{path} nests deeper than {MAX_DEPTH} levels.", "Check that this is the right file.")
+            raise _too_deep(path)
         if nodes > MAX_NODES:
             raise InputError(
                 f"{path} holds more than {MAX_NODES:,} values once its aliases are expanded.",
@@ -87,6 +91,8 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         fix = "Correct that line. Indent with spaces, and put a space after each colon."
         if "escape" in str(problem) or "hexdecimal" in str(problem):
             fix = "Backslashes are escapes inside double quotes. Use forward slashes or single quotes."
+        if "nesting" in str(problem):  # libyaml's own limit, which it meets while reading ahead
+            raise _too_deep(path) from None
         where = f", line {mark.line + 1}," if mark else ""
         raise InputError(f"{path}{where} is not valid YAML: {problem}.", fix) from None
     if not isinstance(data, dict) or not data:

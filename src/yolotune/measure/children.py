@@ -93,6 +93,11 @@ class Child:
         self.log = (self.log + self._new_lines("log"))[-200_000:]
         return progress
 
+    def computing(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(psutil.Process(state["pid"]).cpu_percent(0.2) > 30 for state in self.states if "pid" in state)
+        return False
+
     @property
     def succeeded(self) -> bool:
         return all("result" in state for state in self.states)

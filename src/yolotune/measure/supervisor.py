@@ -110,14 +110,14 @@ class Supervisor:
             val_seconds=val,
             gap_seconds=gap,
             epoch_seconds=data.train_images * seconds / images + val + gap,
-            setup_seconds=first.startup + data.images * one_off,
+            setup_seconds=first.startup + data.images * one_off + val,  # training ends with one more validation
             closed_augment_seconds=first.closed_augment_per_image,
             peak_ram_bytes=sum(r.ram_bytes for r in reports),
             peak_gpu_bytes=max((r.gpu_bytes for r in reports if r.gpu_bytes is not None), default=None),
         )
 
     def _failed(self, trial: Trial, status: Status, message: str, log: str) -> Trial:
-        path: Path | None = self._logs / f"{status}-{storage.digest(trial.requested, trial.purpose)}.log"
+        path: str | None = str(self._logs / f"{status}-{storage.digest(trial.requested, trial.purpose)}.log")
         try:
             storage.write_atomically(Path(str(path)), f"{trial.requested}\n{message}\n\n{log}")
         except YolotuneError:
@@ -125,7 +125,7 @@ class Supervisor:
         remedy = REMEDIES[status]
         if status == "shm":
             remedy = f"{footprint.shm_advice(self._context, trial.requested)}, or use fewer workers."
-        return dataclasses.replace(trial, status=status, message=message, remedy=remedy, log=path and str(path))
+        return dataclasses.replace(trial, status=status, message=message, remedy=remedy, log=path)
 
     def measure(self, request: Request) -> Trial:
         start, settings = time.monotonic(), request.settings

@@ -49,7 +49,9 @@ def watch(child: Child, machine: Machine, limit: float, stall: float, tick: Call
             return causes.of_failure(child.log, first.get("error"), first.get("exit"), machine.open_files)
         if ram_before - ram_least > allowed:
             return "host_oom", f"Ended at {size(ram_before - ram_least)} of RAM, with {size(room)} available."
-        if now - moved > max(stall, 5 * longest):
+        patience = max(stall, 5 * longest)
+        # One step of a large model can take minutes on a CPU. A hung GPU rank spins too, so computing only buys time.
+        if now - moved > patience and (now - moved > 10 * patience or not child.computing()):
             return causes.diagnose(child.log) or ("timeout", f"No progress for {now - moved:.0f} s.")
         return ("budget", f"Still running after {now - start:.0f} s.") if now - start > limit else None
 

@@ -1,7 +1,6 @@
 """A config or a plan, as a command or a script for somewhere else."""
 
 import math
-import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import whole_gib
+from yolotune.inputs.arguments import parse_pairs
 from yolotune.report.words import printable
 
 _HEADROOM = 0.85
@@ -24,26 +24,28 @@ def _needs_launcher(plan: Plan) -> bool:
     return bool(s.differences(stock).keys() - ({"amp", "ranks"} if s.kind == "cuda" else set()))
 
 
-def _word(key: str, value: Any) -> str:
-    """`yolo` reads each value as Python, strips it, and joins words that open a bracket, so odd text goes in escaped."""
-    if (
-        isinstance(value, str)
-        and key != "device"
-        and (
-            not re.fullmatch(r"[\w/\\][^\[\](){},=]*\S|[A-Za-z]", value)
-            or re.fullmatch(r"(?i)[\d\W_ejx]+|true|false|none", value)
-        )
-    ):
-        value = "'" + "".join(c if c.isalnum() or c in "/._- $" else f"\\U{ord(c):08x}" for c in value) + "'"
-    return f"{key}={value}"
+def _survives(key: str, value: Any) -> bool:
+    """`yolo` strips each word, joins those that open a bracket, and reads most values as Python."""
+    if not isinstance(value, str) or key == "device":
+        return True
+    whole = value == value.strip().rstrip(",=") and value.count("[") == value.count("]") and value.lower() != "none"
+    return (
+        bool(value)
+        and whole
+        and parse_pairs([f"other={value}" if key not in {"name", "project"} else f"name={value}"]).popitem()[1] == value
+    )
 
 
-def _yolo_words(plan: Plan) -> list[str]:
-    return ["yolo", "train", *(_word(key, value) for key, value in plan.train.items())]
+def _yolo_words(plan: Plan, file: Path) -> list[str]:
+    if not (odd := [key for key, value in plan.train.items() if not _survives(key, value)]):
+        return ["yolo", "train", *(f"{key}={value}" for key, value in plan.train.items())]
+    if plan.settings:
+        raise InputError(f"`yolo` would misread this plan's {odd[0]} on a command line.", "Export the config instead.")
+    return ["yolo", "train", f"cfg={file}"]
 
 
 def _command(plan: Plan, file: Path) -> str:
-    return shlex.join(["yolotune", "train", str(file)] if _needs_launcher(plan) else _yolo_words(plan))
+    return shlex.join(["yolotune", "train", str(file)] if _needs_launcher(plan) else _yolo_words(plan, file))
 
 
 def _gpus(plan: Plan) -> list[str]:
@@ -61,7 +63,7 @@ def _cpus(plan: Plan) -> int:
 
 def as_yolo(plan: Plan, file: Path) -> str:
     lost = f"# Only `yolotune train` applies all of this plan ({plan.settings}), so this will be slower.\n"
-    return lost * _needs_launcher(plan) + shlex.join(_yolo_words(plan))
+    return lost * _needs_launcher(plan) + shlex.join(_yolo_words(plan, file))
 
 
 def as_python(plan: Plan, file: Path) -> str:
@@ -83,7 +85,7 @@ def as_docker(plan: Plan, file: Path) -> str:
     if _gpus(plan):
         flags.append(f'--gpus="device={",".join(_gpus(plan))}"')
     folders = measured.folders or [str(Path(data).parent) for data in [plan.train.get("data")] if data]
-    for path in (*folders, *[str(file)] * launcher, *[model] * Path(model).is_absolute()):
+    for path in (*folders, str(file), *[model] * Path(model).is_absolute()):
         quoted = path.replace('"', '""')  # --mount reads its value as a CSV record
         flags.append(f'--mount=type=bind,"source={quoted}","target={quoted}"')
     image = '"${IMAGE:?set IMAGE to one with Ultralytics and yolotune}"'

@@ -64,8 +64,8 @@ def _measured(result: Result, answer: Answer) -> Measured:
         train_images=data.train_images,
         images_per_second=round(answer.images_per_second or 0, 2),
         wait_share=round(answer.wait_share or 0, 3),
-        ram_bytes=answer.footprint and answer.footprint.ram_bytes,
-        shm_bytes=answer.footprint and answer.footprint.shm_bytes,
+        ram_bytes=answer.footprint.ram_bytes if answer.footprint else None,
+        shm_bytes=answer.footprint.shm_bytes if answer.footprint else None,
         job_seconds=round(answer.job_seconds or 0),
     )
 

@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Verdict
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Costs, Trial
+from yolotune.domain.trial import Costs, Status, Trial
 from yolotune.search import footprint
 from yolotune.search.confirm import Comparison
 from yolotune.search.ledger import Ledger
@@ -47,7 +47,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
     # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
     trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
     if not trials:
-        status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
+        status: Status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
         return Answer(settings, verdict, status)
 
     def mean(value: Callable[[Trial], float | None]) -> float:
@@ -70,8 +70,8 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         epoch_seconds=epoch,
         job_seconds=setup + context.job.epochs * epoch,
         setup_seconds=setup,
-        speedup=comparison and comparison.speedup,
-        interval=comparison and comparison.interval,
+        speedup=comparison.speedup if comparison else None,
+        interval=comparison.interval if comparison else None,
         pairs=comparison.pairs if comparison else 0,
         soaked=soak is not None,
         limit="validation" if sum(rest.values()) > epoch / 2 else "loader" if waiting > _LOADER_LIMITS else "device",

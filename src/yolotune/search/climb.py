@@ -57,7 +57,7 @@ class Climb:
         """Trials that are due whatever they promise: values that the user listed, and comparisons that we report."""
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
-            asked = options.exhaustive or knob.name in options.candidates
+            asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
             reported = knob.name == "device" or (knob.name == "ranks" and best.kind == "cuda")
             if (asked or reported) and all(getattr(other, knob.name) != getattr(moved, knob.name) for other in tried):
                 yield moved
@@ -79,6 +79,7 @@ class Climb:
         for space, best in leaders:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
                 gain = belief.expected_gain(settings, best) * (0.6 if space.stock and len(spaces) > 1 else 1)
+                gain *= min(1.0, ledger.cost(best) / ledger.cost(settings))
                 if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
                     offers.append((gain, settings))
         gain, settings = max(offers, key=lambda offer: offer[0], default=(0.0, self.baseline))

@@ -12,7 +12,7 @@ from yolotune.search.space import Space
 # The knobs that relieve each cause, the cheapest in speed first.
 _ANY = ("compile", "ranks", "allocator", "channels_last", "staged", "cache", "amp", "workers")
 _RELIEF: dict[Status, tuple[str, ...]] = {
-    "gpu_oom": ("val_batch", "batch", "amp"),
+    "gpu_oom": ("batch", "amp"),
     "host_oom": ("cache", "allocator", "workers", "ranks", "batch"),
     "worker_killed": ("cache", "workers"),
     "shm": ("prefetch", "val_batch", "val_workers", "workers", "batch"),
@@ -35,8 +35,7 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         return True
     if failed.status == "gpu_oom":
         larger = settings.rank_batch >= bad.rank_batch and (settings.amp == "off" or bad.amp != "off")
-        as_large = settings.val_pool(context.job.task)[1] >= bad.val_pool(context.job.task)[1]
-        return settings.kind == bad.kind and larger and (as_large or settings.rank_batch > bad.rank_batch)
+        return settings.kind == bad.kind and larger
     if failed.status == "shm":
         return footprint.shm_bytes(context, settings) >= footprint.shm_bytes(context, bad) > 0
     if failed.status == "open_files":

@@ -44,13 +44,22 @@ def job_effective_batch(context: Context) -> int:
 def same_recipe_batches(context: Context) -> list[int]:
     """The batches that keep the user's effective batch, and so their weight decay."""
     target = job_effective_batch(context)
-    return [b for b in range(1, target + 1) if target % b == 0 and effective_batch(context, b) == target]
+    small = [b for b in range(1, math.isqrt(target) + 1) if target % b == 0]
+    return sorted({b for b in (*small, *(target // b for b in small)) if effective_batch(context, b) == target})
 
 
 def _batches(context: Context, settings: Settings, options: Options) -> list[int]:
     batches = same_recipe_batches(context)
     batches += [2 * batches[-1], 4 * batches[-1]] * options.large_batch
     return [b for b in batches if SMALLEST_BATCH <= b <= context.data.train_images]
+
+
+def _batch_speed(context: Context, settings: Settings) -> float:
+    """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
+    if settings.kind != "cpu":
+        return settings.rank_batch / (settings.rank_batch + 8)
+    megapixels = settings.rank_batch * context.job.imgsz**2 / 1e6
+    return float(megapixels / (megapixels + 0.04) / max(1.0, megapixels) ** 0.05)
 
 
 def _batch_learning(context: Context, settings: Settings) -> str | None:
@@ -119,6 +128,16 @@ def _can_pin(context: Context, settings: Settings) -> bool:
     return nodes > 1 and (settings.kind == "cuda" or settings.ranks > 1)
 
 
+def _worth_staging(context: Context, settings: Settings) -> bool:
+    """A dataset that stays in the mosaic buffer is decoded only once as it is."""
+    costly = context.staged_share < 0.5 or context.storage.slow
+    return (
+        context.staging.writable
+        and costly
+        and (context.staged_share < 0.1 or not context.resident(settings.rank_batch))
+    )
+
+
 def _tight_shm(context: Context) -> bool:
     free = context.machine.shm.free_bytes
     return free is not None and free < 6000 * context.job.imgsz**2
@@ -135,7 +154,7 @@ KNOBS = (
         "device",
         _batches,
         stock=lambda c, s: True,
-        speed=lambda c, s: s.rank_batch / (s.rank_batch + (0.4 if s.kind == "cpu" else 8)),
+        speed=_batch_speed,
         doubt=0.05,
         learning=_batch_learning,
     ),
@@ -206,7 +225,7 @@ KNOBS = (
     Knob(
         "staged",
         "loader",
-        lambda c, s, o: [False, True] if c.staging.writable and (c.staged_share < 0.5 or c.storage.slow) else [False],
+        lambda c, s, o: [False, True] if _worth_staging(c, s) else [False],
         learning=lambda c, s: "resized images are stored as JPEG at quality 95" if c.staged_share < 1 else None,
     ),
     Knob("prefetch", "loader", lambda c, s, o: [None, 2, 1] if s.workers and _tight_shm(c) else [None]),

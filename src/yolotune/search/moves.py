@@ -1,6 +1,6 @@
 """Steps through a space that need no trial: down from an obstacle, and up the rate model's predictions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Status
@@ -16,27 +16,38 @@ Obstacle = Callable[[Settings], tuple[Status, str] | None]
 
 def step_down(space: Space, settings: Settings, obstacle: Obstacle) -> Settings | None:
     """The nearest lighter settings with nothing against them."""
-    stack, seen = [settings], set()
-    while stack and len(seen) < 2000:
-        if (current := stack.pop()) not in seen:
+    paths: list[Iterator[Settings]] = [iter([settings])]
+    seen: set[Settings] = set()
+    while paths and len(seen) < 2000:
+        if (current := next(paths[-1], None)) is None:
+            paths.pop()
+        elif current not in seen:
             seen.add(current)
             if not (against := obstacle(current)):
                 return current if space.allows(current) else None
-            stack += reversed(list(failures.steps_down(space, current, against[0])))
+            paths.append(failures.steps_down(space, current, against[0]))
     return None
 
 
 def with_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -> Settings:
     """The fewest workers that feed the device with some to spare, and that fit."""
-    options = []
-    for workers in space.values("workers", settings):
-        moved = space.move(settings, "workers", workers)
-        against = obstacle(moved)
-        fitted = step_down(space, moved, obstacle) if against and against[0] == "shm" else None if against else moved
-        if fitted:
-            options.append((rates.job_seconds(fitted, _SPARE_LOADER), fitted))
-    fastest = min((seconds for seconds, _ in options), default=0.0)
-    return next((option for seconds, option in options if seconds <= fastest * (1 + TIE)), settings)
+    counts = sorted(space.values("workers", settings))
+    times = [rates.job_seconds(settings.but(workers=count), _SPARE_LOADER) for count in counts]
+    enough = next(i for i, seconds in enumerate(times) if seconds <= min(times) * (1 + TIE))
+    for count in counts[enough::-1]:
+        moved = space.move(settings, "workers", count)
+        if not obstacle(moved):
+            return moved
+        # Shallower queues and a lighter validation let more workers fit a small /dev/shm.
+        for name in ("prefetch", "val_batch", "val_workers"):
+            least = min((value for value in space.values(name, moved) if value is not None), default=None)
+            if (
+                (against := obstacle(moved))
+                and against[0] == "shm"
+                and not obstacle(moved := space.move(moved, name, least))
+            ):
+                return moved
+    return settings
 
 
 def predicted_best(
@@ -49,7 +60,7 @@ def predicted_best(
             with_workers(space, s, rates, obstacle) for _, s in space.neighbours(best) if not s.compile or best.compile
         )
         step = min((s for s in moves if not obstacle(s)), key=time, default=best)
-        if time(step) > time(best) - TIE:
+        if time(step) > time(best) - 2 * TIE:
             break
         best = step
     return best

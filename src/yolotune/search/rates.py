@@ -1,5 +1,6 @@
 """Predicts the job's time for untried settings. Throughput is about the lower of the loader's and the device's."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -27,8 +28,8 @@ def load_seconds(context: Context, settings: Settings) -> float:
 
 def one_off_seconds(context: Context, settings: Settings) -> float:
     """An estimate of staging, building a cache and compiling."""
-    data, cpu = context.data, context.machine.cpu
-    plain, staged = load_seconds(context, Settings()), load_seconds(context, Settings(staged=settings.staged))
+    data, cpu, uncached = context.data, context.machine.cpu, settings.but(cache="none")
+    plain, staged = load_seconds(context, uncached.but(staged=False)), load_seconds(context, uncached)
     cache = {"none": 0, "ram": 1, "disk": 1.5}[settings.cache] * staged / min(cpu.usable, cpu.stock_threads)
     return (
         data.images * (cache + settings.staged * 1.2 * plain / cpu.usable)
@@ -42,6 +43,7 @@ class Rates:
     def __init__(self, context: Context, settings: Settings, costs: Costs, trials: Sequence[Trial] = ()) -> None:
         self._context = context
         self._work = costs.device * knobs.device_speed(context, settings)
+        self._speed = functools.cache(functools.partial(knobs.device_speed, context))
         in_trainer = 0 if settings.workers else costs.loader
         lanes = knobs.threads_of(context, settings) * settings.ranks
         self._busy = min(1.0, max(0.0, costs.trainer_cpu - in_trainer) / (costs.device * lanes))
@@ -58,7 +60,7 @@ class Rates:
         return settings.cache, settings.staged, self._context.resident(settings.rank_batch)
 
     def device(self, settings: Settings) -> float:
-        return self._work / knobs.device_speed(self._context, settings)
+        return self._work / self._speed(settings.but(workers=0))
 
     def loader(self, settings: Settings) -> float:
         """Seconds for one image in one loader process."""
@@ -83,7 +85,7 @@ class Rates:
         device = _VAL_SHARE * self.device(settings) * (1.03 if settings.val_batch and settings.kind == "cuda" else 1)
         loader = load_seconds(context, settings) / min(context.machine.cpu.usable, max(1, workers) * settings.ranks)
         return (
-            context.job.arg("val")
+            bool(context.job.arg("val"))
             * context.data.val_images
             * float(max(device, loader) if workers else device + loader)
         )

@@ -12,6 +12,8 @@ from yolotune.domain.settings import Amp, Cache, Settings
 from yolotune.search import footprint, knobs
 from yolotune.search.knobs import BY_NAME, KNOBS, Knob
 
+_FOLLOWERS = {"threads", "prefetch", "val_workers", "val_batch"}  # other knobs move these, but never off a list
+
 
 def requested_cache(context: Context) -> Cache:
     word = str(context.job.arg("cache")).lower()
@@ -36,7 +38,7 @@ def baseline_settings(context: Context) -> Settings:
         deterministic=job.arg("deterministic"),
     )
     cache = "none" if footprint.cache_declined(context, settings) else settings.cache
-    return replace(settings, cache=cache, workers=min(job.arg("workers"), knobs.stock_workers(context, settings)))
+    return settings.but(cache=cache, workers=min(job.arg("workers"), knobs.stock_workers(context, settings)))
 
 
 def usable_candidates(context: Context, options: Options) -> tuple[Options, list[str]]:
@@ -47,7 +49,7 @@ def usable_candidates(context: Context, options: Options) -> tuple[Options, list
     for name, values in options.candidates.items():
         allowed = [v for v in values if v in possible.get(name, values)]
         if options.stock_only:
-            allowed = [v for v in allowed if knobs.knob_is_stock(context, BY_NAME[name], replace(base, **{name: v}))]
+            allowed = [v for v in allowed if knobs.knob_is_stock(context, BY_NAME[name], base.but(**{name: v}))]
         if dropped := ",".join(str(v) for v in values if v not in allowed):
             cause = (
                 f"--{name} {dropped} cannot run on the device {base.device}" + " with --stock-only" * options.stock_only
@@ -75,20 +77,20 @@ class Space:
     unsupported: tuple[str, ...] = ()
 
     def _applicable(self, knob: Knob, settings: Settings) -> bool:
-        restricted = self.stock or knob.name in self.unsupported
-        return not restricted or knobs.knob_is_stock(self.context, knob, settings)
+        return not self._restricted(knob) or knobs.knob_is_stock(self.context, knob, settings)
+
+    def _restricted(self, knob: Knob) -> bool:
+        return self.stock or knob.name in self.unsupported
 
     def listed(self, name: str, settings: Settings) -> list[Any]:
         """The user's values for a knob, as far as this space can honour them."""
         values = self.options.candidates.get(name, ())
-        return [v for v in values if self._applicable(BY_NAME[name], replace(settings, **{name: v}))]
+        return [v for v in values if self._applicable(BY_NAME[name], settings.but(**{name: v}))]
 
     def values(self, name: str, settings: Settings) -> list[Any]:
         knob = BY_NAME[name]
         offered = knob.values(self.context, settings, self.options)
-        return self.listed(name, settings) or [
-            v for v in offered if self._applicable(knob, replace(settings, **{name: v}))
-        ]
+        return self.listed(name, settings) or [v for v in offered if self._applicable(knob, settings.but(**{name: v}))]
 
     def allows(self, settings: Settings) -> bool:
         for name in self.options.candidates:
@@ -98,27 +100,32 @@ class Space:
         free = own or self.options.large_batch or self.context.job.arg("batch") < 1
         if not free and settings.batch > knobs.job_effective_batch(self.context):
             return False
-        return settings.batch % settings.ranks == 0 and all(self._applicable(knob, settings) for knob in KNOBS)
+        return settings.batch % settings.ranks == 0 and all(
+            self._applicable(k, settings) for k in KNOBS if self._restricted(k)
+        )
 
     def move(self, settings: Settings, name: str, value: Any) -> Settings:
         """Change one knob, and bring along those that depend on it."""
-        moved = replace(settings, **{name: value})
+        moved = settings.but(**{name: value})
         if name == "ranks":
             if moved.kind == "cpu" and not self.stock:
-                moved = replace(moved, threads=max(1, self.context.machine.cpu.usable_physical // value))
+                moved = moved.but(threads=max(1, self.context.machine.cpu.usable_physical // value))
             even = [batch for batch in self.values("batch", moved) if batch % value == 0]
             if even and (moved.batch % value or moved.rank_batch < knobs.SMALLEST_BATCH):
-                moved = replace(moved, batch=next((b for b in even if b >= knobs.SMALLEST_BATCH * value), even[-1]))
+                moved = moved.but(batch=next((b for b in even if b >= knobs.SMALLEST_BATCH * value), even[-1]))
         if name == "device":
-            moved = replace(moved, amp="off", ranks=1, threads=None, channels_last=None, allocator="default", pin=False)
+            moved = moved.but(amp="off", ranks=1, threads=None, channels_last=None, allocator="default", pin=False)
         if name in {"batch", "ranks"} and moved.val_batch:
-            moved = replace(moved, val_batch=moved.rank_batch)
+            moved = moved.but(val_batch=moved.rank_batch)
         if not moved.workers:
-            moved = replace(moved, prefetch=None, val_workers=None)
+            moved = moved.but(prefetch=None, val_workers=None)
         if moved.threads == self.context.machine.cpu.stock_threads and moved.ranks == 1:
-            moved = replace(moved, threads=None)
+            moved = moved.but(threads=None)
+        for follower in self.options.candidates.keys() & _FOLLOWERS:
+            if (listed := self.listed(follower, moved)) and getattr(moved, follower) not in listed:
+                moved = moved.but(**{follower: listed[0]})
         if self.stock:
-            moved = replace(moved, workers=min(moved.workers, knobs.stock_workers(self.context, moved)))
+            moved = moved.but(workers=min(moved.workers, knobs.stock_workers(self.context, moved)))
         return moved
 
     def enter(self, settings: Settings) -> Settings:

@@ -5,6 +5,8 @@ never touches a device or runs a model itself. With a rank it carries out one or
 """
 
 import contextlib
+import dataclasses
+import functools
 import importlib
 import json
 import multiprocessing
@@ -51,6 +53,7 @@ def _perform(order: Order, rank: int) -> Any:
 
         return stage_sample(**order.payload)
 
+    importing = _preload()
     from yolotune.training import burst, internals, survey
 
     internals.cut_integrations()
@@ -60,7 +63,8 @@ def _perform(order: Order, rank: int) -> Any:
         return survey.survey(storage.load(Job, order.payload["job"]))
     with contextlib.suppress(ImportError):
         importlib.import_module("polars")  # or the first checkpoint would pay for it; its threads rule out preloading
-    return burst.run_burst(storage.load(BurstSpec, order.payload), Path(order.folder), rank, beat)
+    report = burst.run_burst(storage.load(BurstSpec, order.payload), Path(order.folder), rank, beat)
+    return dataclasses.replace(report, startup=report.startup + importing)
 
 
 def _carry_out(order: Order, rank: int, owner: int) -> None:
@@ -85,10 +89,18 @@ def _carry_out(order: Order, rank: int, owner: int) -> None:
     threading.Event().wait()  # the supervisor ends us: leaving now would cut off the ranks that are still working
 
 
-def _serve(owner: int) -> None:
+@functools.cache
+def _preload() -> float:
+    """Returns the seconds that it took, which a real run spends too."""
+    start = time.perf_counter()
     for module in _PRELOAD:
         with contextlib.suppress(Exception):  # a child meets the same error, and reports it
             importlib.import_module(module)
+    return time.perf_counter() - start
+
+
+def _serve(owner: int) -> None:
+    _preload()
     for line in sys.stdin:
         order = storage.load(Order, json.loads(line))
         ranks = {}

@@ -1,0 +1,42 @@
+"""How often a gain is declared where there is none: in simulation, and for one real setting against itself."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.synthetic import Flat
+from yolotune.dataset.demo import generate
+from yolotune.domain.options import Options
+from yolotune.domain.trial import Request
+from yolotune.inputs.arguments import build_job
+from yolotune.report.progress import Progress
+from yolotune.search.confirm import judge
+from yolotune.search.run import Search
+from yolotune.search.space import baseline_settings
+from yolotune.sweep import open_rig
+
+
+def declares_a_win(seed):
+    machine = Flat(seed)
+    outcome = Search(machine.context, Options(), machine.measure).run()
+    return any(answer and answer.verdict == "faster" for answer in (outcome.config, outcome.plan))
+
+
+def against_itself(count):
+    with tempfile.TemporaryDirectory() as folder:
+        job = build_job(generate(Path(folder)), {"model": "yolo11n.yaml", "imgsz": 96, "device": "cpu"})
+        with open_rig(job, Options(), Progress()) as rig:
+            request = Request(baseline_settings(rig.context), True, "confirm", window_seconds=1.2)
+            for _ in range(count):
+                pairs = [(rig.measure(request), rig.measure(request))[:: -1 if n % 2 else 1] for n in range(3)]
+                print("real, one setting against itself:", judge(pairs, job.epochs), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sweeps", type=int, default=400)
+    parser.add_argument("--real", type=int, default=4, help="comparisons of three real pairs each")
+    given = parser.parse_args()
+    print(f"simulated: a win in {sum(map(declares_a_win, range(given.sweeps)))} of {given.sweeps} sweeps", flush=True)
+    if given.real:
+        against_itself(given.real)

@@ -1,0 +1,132 @@
+"""Records full grids with repeats, for the yardstick to replay."""
+
+import dataclasses
+import json
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from benchmarks import jobs
+from yolotune import storage
+from yolotune.domain.job import Context
+from yolotune.domain.machine import Software, Storage
+from yolotune.domain.options import Options
+from yolotune.domain.trial import Request, Trial
+from yolotune.report.progress import Progress
+from yolotune.search import footprint, knobs
+from yolotune.search.space import Space, baseline_settings
+from yolotune.sweep import open_rig
+
+FOLDER = jobs.HERE / "grids"
+GRID_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Grid:
+    context: Context
+    values: dict
+    trials: tuple[Trial, ...]
+
+    @property
+    def lists(self):
+        return {name: tuple(values) for name, values in self.values.items()}
+
+    def by_settings(self):
+        grouped = defaultdict(list)
+        for trial in self.trials:
+            grouped[trial.requested].append(trial)
+        return grouped
+
+    def seconds(self):
+        """The whole job's time under each setting that ran."""
+        epochs = self.context.job.epochs
+        ran = {s: trials for s, trials in self.by_settings().items() if all(trial.ok for trial in trials)}
+        return {s: geometric_mean(trial.job_seconds(epochs) for trial in trials) for s, trials in ran.items()}
+
+
+def every_setting(context, lists):
+    space = Space(context, Options(candidates=lists), stock=False)
+    found = [space.enter(baseline_settings(context))]
+    seen = set(found)
+    for settings in found:
+        found += (
+            new := [moved for moved in dict.fromkeys(m for _, m in space.neighbours(settings)) if moved not in seen]
+        )
+        seen.update(new)
+    return list(dict.fromkeys([baseline_settings(context), *found]))
+
+
+def rule_of_thumb(context, largest_batch):
+    """Workers at 3/4 of the cores, the largest batch that fits, a RAM cache and AMP, as Ultralytics runs them."""
+    wanted = dataclasses.replace(baseline_settings(context), batch=largest_batch, cache="ram")
+    workers = min(3 * context.machine.cpu.usable // 4, knobs.stock_workers(context, wanted))
+    return dataclasses.replace(
+        wanted, workers=workers, cache="none" if footprint.cache_declined(context, wanted) else "ram"
+    )
+
+
+class Replay:
+    """A recorded grid as a machine: each request draws one of the setting's recorded trials."""
+
+    def __init__(self, grid, seed):
+        self.context, self.lists, self.seconds = grid.context, grid.lists, grid.seconds()
+        self._recorded, self._rng = grid.by_settings(), random.Random(seed)
+        self.settings = every_setting(grid.context, grid.lists)
+        self.budget = GRID_SHARE * sum(trial.wall_seconds for trial in grid.trials)
+
+    def measure(self, request):
+        return dataclasses.replace(self._rng.choice(self._recorded[request.settings]), purpose=request.purpose)
+
+
+def save(name, context, values, trials):
+    """Paths of the recording machine are left out."""
+    job = dataclasses.replace(context.job, data="data.yaml", model=context.job.model.rpartition("/")[2])
+    versions = {key: getattr(context.software, key) for key in ("python", "torch", "ultralytics", "features")}
+    disk = Storage(kind=context.storage.kind, free_bytes=context.storage.free_bytes)
+    dataset = dataclasses.replace(context.data, root="", train=(), val=())
+    context = Context(context.machine, job, dataset, context.parameters, Software(**versions), disk, disk)
+    lines = [
+        {"context": context, "values": values},
+        *(dataclasses.replace(t, log=None, effective=None) for t in trials),
+    ]
+    rounded = (
+        json.loads(json.dumps(storage.plain(line)), parse_float=lambda x: float(f"{float(x):.4g}")) for line in lines
+    )
+    (FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+    (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in rounded))
+
+
+def load(name):
+    head, *trials = map(json.loads, (FOLDER / f"{name}.jsonl").read_text().splitlines())
+    return storage.load(Grid, head | {"trials": trials})
+
+
+def record(name, reference, repeats):
+    options, trials = Options(), []
+    with open_rig(reference.job, options, Progress()) as rig:
+        grid = every_setting(rig.context, reference.grid)
+        grid += [rule_of_thumb(rig.context, batch) for batch in reference.grid["batch"]]
+        grid = list(dict.fromkeys(grid))
+        random.Random(0).shuffle(grid)
+        for repeat in range(repeats):
+            for settings in grid[:: -1 if repeat % 2 else 1]:
+                stock = knobs.is_stock(rig.context, settings)
+                trials.append(trial := rig.measure(Request(settings, stock, "screen", repeat, options.window)))
+                print(
+                    name,
+                    settings,
+                    trial.status,
+                    f"{trial.images_per_second or 0:.1f} images/s in {trial.wall_seconds:.0f} s",
+                    flush=True,
+                )
+        save(name, rig.context, reference.grid, trials)
+
+
+if __name__ == "__main__":
+    parser = jobs.parser(__doc__)
+    parser.add_argument("names", nargs="*", default=["coco", "photos", *jobs.PACED])
+    parser.add_argument("--repeats", type=int, default=2)
+    given = parser.parse_args()
+    for chosen in given.names:
+        record(chosen, jobs.reference(chosen, given.coco, given.work), given.repeats)

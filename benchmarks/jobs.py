@@ -1,0 +1,99 @@
+"""The reference jobs."""
+
+import argparse
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from yolotune.domain.job import Job
+from yolotune.inputs.arguments import build_job
+
+HERE = Path(__file__).parent
+PACED = {
+    "paced-loader": "LoaderBound",
+    "paced-balanced": "Balanced",
+    "paced-device": "DeviceBound",
+    "paced-oom": "OutOfMemory",
+}
+_FIXED = {"cache": ("none",), "amp": ("off",), "compile": (False,), "val_batch": (None,), "val_workers": (None,)}
+
+
+@dataclass(frozen=True)
+class Reference:
+    job: Job
+    grid: dict = field(default_factory=dict)
+    """The values of its full grid. Threads follow from the ranks."""
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("coco", type=Path, help="a folder with the coco128 images, labels and data.yaml")
+    arguments.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="for datasets and runs")
+    return arguments
+
+
+def coco(source, work):
+    """A copy, because plain Ultralytics writes into a dataset."""
+    folder = work.absolute() / "coco"
+    if not folder.exists():
+        shutil.copytree(source, folder, copy_function=shutil.copyfile)
+        for parent, _, _ in os.walk(folder):
+            os.chmod(parent, 0o755)
+    return folder / "data.yaml"
+
+
+def photos(source, work):
+    """1,024 + 32 JPEGs of 4000×3000 and about 2 MB: coco images enlarged, with noise. Repeats are hard links."""
+    import cv2
+    import numpy as np
+
+    folder = work.absolute() / "photos"
+    if not (folder / "data.yaml").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        noise = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1)).astype(np.int16)
+        for split, count in (("train", 1024), ("val", 32)):
+            images, labels = folder / "images" / split, folder / "labels" / split
+            images.mkdir(parents=True)
+            labels.mkdir(parents=True)
+            originals = sorted((source / "images" / split).glob("*.jpg"))[:64]
+            for index in range(count):
+                original, target = originals[index % len(originals)], images / f"{index:04}.jpg"
+                if index < len(originals):
+                    large = cv2.resize(cv2.imread(str(original)), (4000, 3000), interpolation=cv2.INTER_CUBIC)
+                    cv2.imwrite(
+                        str(target), np.clip(large + noise, 0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 85]
+                    )
+                else:
+                    os.link(images / f"{index % len(originals):04}.jpg", target)
+                if (label := source / "labels" / split / f"{original.stem}.txt").exists():
+                    shutil.copyfile(label, labels / f"{index:04}.txt")
+        shutil.copyfile(source / "data.yaml", folder / "data.yaml")
+    return folder / "data.yaml"
+
+
+def reference(name, source, work):
+    args = {"model": "yolo11n.yaml", "imgsz": 320, "epochs": 100, "device": "cpu"}
+    if name == "coco":
+        return Reference(
+            build_job(coco(source, work), args), _FIXED | {"workers": (0,), "batch": (16, 32), "staged": (False,)}
+        )
+    if name == "photos":
+        grid = {
+            "workers": (0,),
+            "cache": ("none", "ram"),
+            "batch": (16,),
+            "channels_last": (True,),
+            "allocator": ("glibc",),
+        }
+        return Reference(build_job(photos(source, work), args), _FIXED | grid)
+    args |= {"model": str(HERE / "tiny.yaml"), "val": False}
+    grid = {
+        "workers": (0, 1, 2),
+        "batch": (8, 16),
+        "ranks": (1,),
+        "threads": (None,),
+        "channels_last": (None,),
+        "allocator": ("default",),
+    }
+    return Reference(build_job(photos(source, work), args, f"benchmarks.paced:{PACED[name]}"), _FIXED | grid)

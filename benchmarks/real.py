@@ -1,0 +1,76 @@
+"""Runs real training commands, kept away from the user's Ultralytics settings and the network."""
+
+import csv
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+
+from yolotune import storage
+from yolotune.domain.settings import ultralytics_args
+from yolotune.inputs.yaml_file import dump
+
+YOLO = str(Path(sys.executable).with_name("yolo"))
+YOLOTUNE = [sys.executable, "-m", "yolotune"]
+
+
+def environment(work):
+    config = work.absolute() / "config" / "Ultralytics"
+    config.mkdir(parents=True, exist_ok=True)
+    for name in ("Arial.ttf", "Arial.Unicode.ttf"):  # or Ultralytics would try to download them
+        shutil.copyfile(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", config / name)
+    own = {"YOLO_CONFIG_DIR": str(config.parent), "YOLOTUNE_CACHE": str(work.absolute() / "cache")}
+    return os.environ | own | {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false"}
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: list
+    wall_seconds: float
+    output: str
+
+    @property
+    def epoch_seconds(self):
+        """From the end of the first epoch to the end of the last: training, validation and checkpoints."""
+        return (float(self.rows[-1]["time"]) - float(self.rows[0]["time"])) / (len(self.rows) - 1)
+
+
+def train(command, work, name):
+    folder, start = work.absolute() / "runs" / name, time.monotonic()
+    shutil.rmtree(folder, ignore_errors=True)
+    words = [*map(str, command), f"project={folder.parent}", f"name={name}", "plots=False"]
+    done = subprocess.run(words, env=environment(work), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        sys.exit(done.stdout[-3000:])
+    with (folder / "results.csv").open() as file:
+        return Run(list(csv.DictReader(file)), time.monotonic() - start, done.stdout)
+
+
+def plain(job):
+    return [YOLO, "train", f"model={job.model}", f"data={job.data}", f"imgsz={job.imgsz}", f"device={job.device}"]
+
+
+def sweep(job, work, name, *options):
+    """Returns the config's path. The plan and the result lie beside it."""
+    out = work.absolute() / f"{name}.yaml"
+    words = [job.data, "--model", job.model, "--imgsz", job.imgsz, "--epochs", job.epochs, "--device", job.device]
+    command = [*YOLOTUNE, "sweep", *map(str, words), "--out", str(out), "--fresh", *options]
+    subprocess.run(command, env=environment(work), check=True)
+    return out
+
+
+def write_plan(path, job, settings):
+    """A plan made by hand, without a sweep."""
+    plan = {
+        "schema": 1,
+        "train": ultralytics_args(job, settings),
+        "settings": storage.plain(settings),
+        "trainer": job.trainer,
+    }
+    path.write_text(dump(plan))
+    return [*YOLOTUNE, "train", path.absolute()]

@@ -1,0 +1,55 @@
+"""Sweeps a reference job, then times real epochs of its plan against plain `yolo train`, in alternating order."""
+
+import re
+import shutil
+from collections import defaultdict
+from statistics import fmean, geometric_mean
+
+from benchmarks import jobs, real
+from yolotune.inputs.saved import read_result
+
+
+def main():
+    parser = jobs.parser(__doc__)
+    parser.add_argument("name", choices=["coco", "photos"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--ranks", nargs="+", default=["any"], help="one sweep for each: any, 1, 2")
+    given = parser.parse_args()
+    job, work = jobs.reference(given.name, given.coco, given.work).job, given.work
+    commands, results = {"plain": real.plain(job)}, {}
+    for ranks in given.ranks:
+        config = real.sweep(job, work, f"{given.name}-ranks-{ranks}", *(["--ranks", ranks] if ranks != "any" else []))
+        results[config.stem] = read_result(config.with_suffix(".json"))
+        commands[config.stem] = [*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")]
+
+    shutil.rmtree(work / "cache" / "staged", ignore_errors=True)
+    runs = defaultdict(list)
+    for index in range(given.rounds):
+        for name in list(commands)[:: -1 if index % 2 else 1]:
+            # Mosaic stays on, as it is for 90 of the real job's 100 epochs.
+            runs[name].append(
+                run := real.train([*commands[name], f"epochs={given.epochs}", "close_mosaic=0"], work, name)
+            )
+            print(f"{name}: {run.epoch_seconds:.1f} s an epoch", *re.findall(r"Staged \d+ .*", run.output), flush=True)
+
+    for name, result in results.items():
+        ratios = [a.epoch_seconds / b.epoch_seconds for a, b in zip(runs["plain"], runs[name], strict=True)]
+        plan, speedup = result.plan, geometric_mean(ratios)
+        print(f"\n{name}: {plan.settings}")
+        print(f"  sweep: {result.elapsed_seconds:.0f} s, {len(result.trials)} trials, verdict {plan.verdict}")
+        print(
+            f"  real {speedup:.2f}× ({', '.join(f'{r:.2f}' for r in ratios)}); "
+            f"predicted {plan.speedup:.2f}× ({plan.speedup / speedup - 1:+.0%})"
+        )
+        for label, answer, timed in (("plain", result.baseline, runs["plain"]), ("plan", plan, runs[name])):
+            predicted = answer.setup_seconds + given.epochs * answer.epoch_seconds
+            print(
+                f"  {label}: epoch {fmean(run.epoch_seconds for run in timed):.1f} s, "
+                f"predicted {answer.epoch_seconds:.1f} s; "
+                f"the whole {given.epochs}-epoch command {timed[0].wall_seconds:.0f} s, predicted {predicted:.0f} s"
+            )
+
+
+if __name__ == "__main__":
+    main()

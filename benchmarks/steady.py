@@ -1,0 +1,74 @@
+"""On simulated devices: a trial's rate against a long real run's, and a sweep's pick against the full grid's best."""
+
+import subprocess
+from statistics import fmean
+
+from benchmarks import grids, jobs, real
+from yolotune.domain.options import Options
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Request
+from yolotune.report.progress import Progress
+from yolotune.search.run import Search
+from yolotune.sweep import open_rig
+
+CASES = [
+    ("paced-loader", Settings(workers=2, batch=8)),
+    ("paced-oom", Settings(workers=2, batch=4)),
+    ("paced-balanced", Settings(workers=1, batch=16, staged=True)),
+    ("paced-device", Settings(workers=2, batch=8, staged=True)),
+]
+
+
+def long_run(job, settings, work, seconds):
+    """Images/s of `yolotune train` over steps 2 to 12, and over the last two thirds of the run."""
+    command = [
+        *real.write_plan(work / "steady.yaml", job, settings),
+        f"project={work.absolute() / 'runs'}",
+        "plots=False",
+    ]
+    env, ends = real.environment(work) | {"PACED_STEP_TIMES": "1"}, []
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as run:
+        for line in run.stdout:
+            ends += [float(line.split()[-1])] if line.startswith("step ended") else []
+            if len(ends) > 12 and ends[-1] - ends[0] > seconds:
+                run.terminate()
+                break
+        run.stdout.read()
+    late = ends[len(ends) // 3 :]
+    return 10 * settings.batch / (ends[11] - ends[1]), (len(late) - 1) * settings.batch / (late[-1] - late[0])
+
+
+def main():
+    parser = jobs.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=20)
+    given = parser.parse_args()
+    for name, settings in CASES:
+        reference, trials, runs = jobs.reference(name, given.coco, given.work), [], []
+        with open_rig(reference.job, Options(), Progress()) as rig:
+            steps = [
+                lambda r=rig, s=settings, into=trials: into.append(r.measure(Request(s, False)).images_per_second),
+                lambda j=reference.job, s=settings, into=runs: into.append(long_run(j, s, given.work, given.seconds)),
+            ]
+            for index in range(given.rounds):
+                for step in steps[:: -1 if index % 2 else 1]:
+                    step()
+            outcome = Search(
+                rig.context, Options(candidates=reference.grid, try_listed=False, max_pairs=0), rig.measure
+            ).run()
+        naive, steady = (fmean(rates) for rates in zip(*runs, strict=True))
+        each = ", ".join(f"{trial / run[1]:.2f}" for trial, run in zip(trials, runs, strict=True))
+        print(
+            f"{name} (simulated), {settings}: steady {steady:.1f} images/s; "
+            f"trial {fmean(trials) / steady:.2f}× ({each}); naive {naive / steady:.2f}×"
+        )
+        seconds, base, plan = grids.load(name).seconds(), outcome.baseline, outcome.plan
+        print(
+            f"  baseline: {base.limit or base.status}; pick: {plan.settings}, limited by the {plan.limit}, waiting "
+            f"{plan.wait_share:.1%}, at {min(seconds.values()) / seconds[plan.settings]:.1%} of the grid's best",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+import contextlib
+import functools
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import settings
+
+from benchmarks.real import environment
+from tests.support import ROOT, TINY
+from yolotune.cli.app import main
+from yolotune.dataset.demo import generate
+from yolotune.domain.options import Options
+from yolotune.domain.trial import Request
+from yolotune.inputs.arguments import build_job
+from yolotune.measure.children import Children
+from yolotune.measure.scratch import scratch_folder
+from yolotune.measure.supervisor import Supervisor
+from yolotune.prepare import prepare
+from yolotune.probe import probe_machine
+from yolotune.search.knobs import is_stock
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Before any test imports Ultralytics, keep it away from the developer's own settings."""
+    import tempfile
+    from pathlib import Path
+
+    home = tempfile.TemporaryDirectory(prefix="yolotune-tests-")
+    config.add_cleanup(home.cleanup)
+    os.environ.update(environment(Path(home.name)))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(ROOT))))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("YOLOTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The shared dataset for a task. Tests must not write in it."""
+    return functools.cache(lambda task="detect": generate(tmp_path_factory.mktemp(task), task, 96, 24, 96))
+
+
+@pytest.fixture
+def own_data(tmp_path):
+    return generate(tmp_path / "data", "detect", 32, 8, 96)
+
+
+@dataclass
+class Printed:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """The command line, in this process and in an empty folder."""
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+
+    def invoke(*words):
+        monkeypatch.setattr(sys, "argv", ["yolotune", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Printed(ended.value.code or 0, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def children():
+    with scratch_folder() as scratch, contextlib.closing(Children(scratch)) as started:
+        yield started
+
+
+@pytest.fixture
+def burst(children, shapes, tmp_path_factory):
+    """Runs one real burst."""
+
+    def measure(settings, data=None, trainer=None, purpose="screen", stock=None, machine=None, options=None, **args):
+        job = build_job(data or shapes(), {"model": TINY, "imgsz": 64} | args, trainer and f"tests.faults:{trainer}")
+        context, sample = prepare(job, machine or probe_machine())
+        scratch = tmp_path_factory.mktemp("burst")
+        supervisor = Supervisor(context, sample, job.model, options or Options(), children, scratch, scratch)
+        return supervisor.measure(
+            Request(settings, is_stock(context, settings) if stock is None else stock, purpose, 0, 0.1)
+        )
+
+    return measure

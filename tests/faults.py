@@ -1,0 +1,157 @@
+"""Real trainers that go wrong, or that tell what they saw."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from ultralytics.models.yolo.detect import DetectionTrainer
+
+
+class Stepping(DetectionTrainer):
+    def preprocess_batch(self, batch):
+        self.steps = getattr(self, "steps", 0) + 1
+        self.on_step(batch)
+        return super().preprocess_batch(batch)
+
+
+class GpuOom(Stepping):
+    def on_step(self, batch):
+        if len(batch["img"]) > 8:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+class OomOnDenseLabels(Stepping):
+    def on_step(self, batch):
+        if len(batch["img"]) > 8 and len(batch["cls"]) / len(batch["img"]) > 60:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+class Allocator(Stepping):
+    def on_step(self, batch):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+
+class Glutton(Stepping):
+    def on_step(self, batch):
+        self.held = []
+        for _ in range(30):
+            self.held.append(b"x" * (100 << 20))
+            time.sleep(0.1)
+
+
+class KillsWorker(Stepping):
+    def on_step(self, batch):
+        if self.steps == 2:
+            psutil.Process().children()[0].kill()
+            time.sleep(1)
+
+
+class Stalls(Stepping):
+    def on_step(self, batch):
+        time.sleep(600)
+
+
+class SlowStep(Stepping):
+    def on_step(self, batch):
+        end = time.monotonic() + 3 * (self.steps == 1)
+        while time.monotonic() < end:
+            pass
+
+
+class Waits(Stepping):
+    """Hangs in any burst that has workers, so that a test can interrupt the sweep there."""
+
+    def on_step(self, batch):
+        if self.train_loader.num_workers and (flag := Path(os.environ["TEST_HOLD"])).exists():
+            flag.write_text("held")
+            time.sleep(600)
+
+
+class SecondRankDies(Stepping):
+    def on_step(self, batch):
+        if dist.is_initialized() and dist.get_rank() == 1 and self.steps == 2:
+            os.kill(os.getpid(), signal.SIGSEGV)
+
+
+class Scaled(DetectionTrainer):
+    def _setup_train(self):
+        super()._setup_train()
+        loss = self.model.loss
+        self.model.loss = lambda *args: (lambda value, items: (value * self.factor, items))(*loss(*args))
+
+
+class Nan(Scaled):
+    factor = float("nan")
+
+
+class Infinite(Scaled):
+    factor = float("inf")
+
+
+class Zero(Scaled):
+    factor = 0.0
+
+
+class NoRoomForCache(DetectionTrainer):
+    def build_dataset(self, *args):
+        memory = psutil.virtual_memory()._replace(available=1)
+        psutil.virtual_memory = lambda: memory
+        return super().build_dataset(*args)
+
+
+class Witness(Stepping):
+    """Appends what each step saw to the file named by the `source` argument, which training ignores."""
+
+    def _setup_train(self):
+        super()._setup_train()
+        self.types = {}
+        network = getattr(self.model, "module", self.model)
+        network.model[0].conv.register_forward_hook(lambda m, i, out: self.types.update(network=str(out.dtype)))
+
+    def note(self, **seen):
+        with open(self.args.source, "a") as file:
+            print(json.dumps(seen), file=file)
+
+    def on_step(self, batch):
+        dataset, val = self.train_loader.dataset, getattr(self, "test_loader", None)
+        self.note(
+            mosaic=bool(dataset.transforms[0][0].p) if hasattr(dataset.transforms[0], "transforms") else None,
+            optimizer=type(self.optimizer).__name__,
+            decay=max(group["weight_decay"] for group in self.optimizer.param_groups),
+            length=len(dataset),
+            held=sum(image is not None for image in dataset.ims) if isinstance(dataset.ims, list) else None,
+            prefetch=self.train_loader.prefetch_factor,
+            val=val and [val.num_workers, val.batch_size],
+            cores=psutil.Process().cpu_affinity(),
+            loss=self.loss is not None and str(self.loss.dtype),
+            **self.types,
+        )
+
+    def optimizer_step(self):
+        super().optimizer_step()
+        if dist.is_initialized():
+            self.note(rank=dist.get_rank(), weights=sum(p.double().abs().sum().item() for p in self.model.parameters()))
+
+
+class NoCompiler(DetectionTrainer):
+    def _setup_train(self):
+        from torch._inductor import config
+
+        config.cpp.cxx = ("no-such-compiler",)
+        super()._setup_train()
+
+
+class PhonesHome(Stepping):
+    """Tries the test's proxy, as a library might."""
+
+    def on_step(self, batch):
+        import requests
+
+        with contextlib.suppress(OSError):
+            requests.get(os.environ["http_proxy"], timeout=5)

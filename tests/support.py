@@ -1,0 +1,116 @@
+import hashlib
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from yolotune.domain.job import Context, Dataset, Job
+from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, Storage
+from yolotune.domain.units import GIB
+
+ROOT = Path(__file__).parents[1]
+TINY = str(ROOT / "benchmarks" / "tiny.yaml")
+QUICK = str(ROOT / "tests" / "data" / "quick.yaml")
+YOLOTUNE = [sys.executable, "-m", "yolotune"]
+
+
+def tree(folder):
+    """Every file's name and content."""
+    paths = sorted(Path(folder).rglob("*"))
+    return {str(p.relative_to(folder)): p.is_file() and hashlib.sha256(p.read_bytes()).hexdigest() for p in paths}
+
+
+def run(*words, cwd, prefix=(), env=None, code=0):
+    command = [*prefix, *YOLOTUNE, *map(str, words)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, text=True, timeout=600)
+    assert done.returncode == code, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def quick_sweep(data, *more):
+    return ["sweep", data, "--model", TINY, "--imgsz", "64", "--device", "cpu", "--preset", QUICK, "--json", *more]
+
+
+def mounted(*mounts):
+    """A command prefix that runs the rest with these `mount` commands applied, in a namespace of its own."""
+    try:
+        allowed = subprocess.run(["unshare", "-Urm", "mount", "-t", "tmpfs", "none", "/dev/shm"], capture_output=True)
+    except FileNotFoundError:
+        allowed = None
+    if not allowed or allowed.returncode:
+        pytest.skip("this needs a mount namespace, and `unshare -Urm` is not allowed here")
+    return ["unshare", "-Urm", "sh", "-ec", "; ".join([*(f"mount {m}" for m in mounts), 'exec "$@"']), "sh"]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def marked(token):
+    """The live processes that inherited TEST_MARK=token."""
+    processes = psutil.process_iter(["environ", "status"])
+    return [
+        p for p in processes if (p.info["environ"] or {}).get("TEST_MARK") == token and p.info["status"] != "zombie"
+    ]
+
+
+def card(index=0, **changes):
+    return replace(
+        Gpu(index, f"GPU-{index}", "NVIDIA RTX 4090", 24 * GIB, 24 * GIB, (8, 9), other_processes=0), **changes
+    )
+
+
+def healthy(**changes):
+    """A sound GPU workstation. `machine__cpu__usable=2` changes one nested field."""
+    machine = Machine(
+        Cpu(16, 16, physical=8, affinity=tuple(range(16)), numa={0: tuple(range(16))}, bf16=False),
+        Memory(64 * GIB, 60 * GIB, 60 * GIB),
+        Shm(32 * GIB, 32 * GIB),
+        (card(),),
+        "NVML",
+        libc="glibc",
+        open_files=1024,
+        driver="580.65",
+        driver_cuda=(13, 0),
+    )
+    software = Software(
+        "3.11",
+        "/env/bin/python",
+        "/env",
+        "/env",
+        "2.9.1",
+        "0.24.1",
+        "8.4.190",
+        "13.0",
+        True,
+        {},
+        ("bf16", "channels_last"),
+    )
+    disk = Storage("/data", "ext4", "local", "/", "/dev/sda1", 500 * GIB)
+    context = Context(
+        machine,
+        Job("yolo11n.pt", "/data/data.yaml"),
+        Dataset(20_000, 2_000, "/data", sampled=1024),
+        2_600_000,
+        software,
+        disk,
+        disk,
+    )
+
+    def changed(record, path, value):
+        head, _, rest = path.partition("__")
+        return replace(record, **{head: changed(getattr(record, head), rest, value) if rest else value})
+
+    for path, value in changes.items():
+        context = changed(context, path, value)
+    return context

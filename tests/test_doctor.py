@@ -1,0 +1,158 @@
+import json
+
+import pytest
+
+from tests.support import card, healthy, run
+from yolotune.advice.doctor import RULES, examine
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Telemetry, Trial
+from yolotune.domain.units import GIB, MIB
+
+CPU = {"machine__gpus": (), "machine__driver": None}
+TWO = {"machine__gpus": (card(0), card(1)), "job__device": "0,1"}
+NODES = {"machine__cpu__numa": {0: tuple(range(8)), 1: tuple(range(8, 16))}, "machine__gpus": (card(numa_node=1),)}
+SPINNING = {"storage__kind": "spinning", "dataset__mean_file_bytes": 2e6}
+
+# For each rule: what makes it fire, a word of its evidence or fix, and a near miss that must not.
+CASES = {
+    "torch-broken": ({"software__import_errors": {"torch": "libcudnn"}}, "libcudnn", {}),
+    "torch-cpu-build": ({"software__torch_cuda": ""}, "whl/cu130", CPU | {"software__torch_cuda": ""}),
+    "driver-too-old": (
+        {"machine__driver_cuda": (12, 2)},
+        "whl/cu126",
+        {"machine__driver_cuda": (12, 2), "software__torch_cuda": "12.8"},
+    ),
+    "cuda-unusable": ({"software__cuda_available": False}, "finds no GPU", CPU | {"software__cuda_available": False}),
+    "torchvision-mismatch": (
+        {"software__torchvision": "0.20.1"},
+        "torchvision==0.24.*",
+        {"software__torchvision": "0.24.0+cu130"},
+    ),
+    "other-interpreter": (
+        {"software__active_environment": "/conda"},
+        "/conda/bin/python",
+        {"software__active_environment": None},
+    ),
+    "opencv-broken": ({"software__import_errors": {"cv2": "libGL.so.1: cannot open"}}, "opencv-python-headless", {}),
+    "bf16-unused": (CPU | {"machine__cpu__bf16": True}, "yolotune sweep", {"machine__cpu__bf16": True}),
+    "bf16-unsupported": (
+        {"job__args": {"amp": "bf16"}, "machine__gpus": (card(capability=(7, 5)),)},
+        "amp=True",
+        {"job__args": {"amp": "bf16"}},
+    ),
+    "fp16-faulty": (
+        {"machine__gpus": (card(name="NVIDIA T1000"),)},
+        "T1000",
+        {"machine__gpus": (card(name="Tesla T4"),)},
+    ),
+    "shm-too-small": (
+        {"machine__shm__free_bytes": 64 * MIB},
+        "--shm-size=3g",
+        CPU | {"machine__shm__free_bytes": 64 * MIB},
+    ),
+    "cpu-oversubscribed": ({"machine__cpu__usable": 2}, "allows 2", {"machine__cpu__usable": 8}),
+    "cpu-underused": (CPU | {"machine__cpu__physical": 16}, "8 of 16", CPU),
+    "cpu-throttled": ({"machine__cpu__throttled_share": 0.4}, "40%", {"machine__cpu__throttled_share": 0.01}),
+    "memory-short": (
+        {"machine__memory__available_bytes": 4 * GIB},
+        "--memory=",
+        {"machine__memory__available_bytes": 16 * GIB},
+    ),
+    "swapping": (
+        {"machine__memory__swap_used_bytes": 8 * GIB, "machine__memory__host_available_bytes": GIB},
+        "8.0 GiB",
+        {"machine__memory__swap_used_bytes": 8 * GIB},
+    ),
+    "open-files-low": ({"machine__open_files": 256}, "ulimit -n", CPU | {"machine__open_files": 256}),
+    "commit-limit": (
+        {"machine__memory__commit_free_bytes": 12 * GIB},
+        "paging file",
+        {"machine__memory__commit_free_bytes": 90 * GIB},
+    ),
+    "slow-storage": ({"storage__kind": "cloud"}, "yolotune stage", {"storage__kind": "memory"}),
+    "overlay-storage": ({"storage__kind": "overlay"}, "docker run -v", {}),
+    "slow-reads": (
+        {"dataset__read_seconds": 0.05},
+        "50.0 ms",
+        {"dataset__read_seconds": 0.05, "job__args": {"cache": "ram"}},
+    ),
+    "slow-decoding": (
+        {"dataset__decode_seconds": 0.1},
+        "at most 80 images/s",
+        {"dataset__decode_seconds": 0.1, "dataset__train_images": 100},
+    ),
+    "strict-atime": (
+        {"storage__strict_atime": True},
+        "remount,noatime /",
+        {"storage__strict_atime": True, "storage__kind": "memory"},
+    ),
+    "small-read-ahead": (
+        SPINNING | {"storage__read_ahead_kb": 128},
+        "--setra",
+        SPINNING | {"storage__read_ahead_kb": 4096},
+    ),
+    "exceeds-page-cache": ({"dataset__train_images": 1_000_000}, "every epoch", {"dataset__train_images": 100_000}),
+    "numa-remote": (NODES, "--cpunodebind=1", NODES | {"machine__cpu__affinity": tuple(range(8, 16))}),
+    "pcie-narrow": (
+        {"machine__gpus": (card(pcie_width=1, pcie_max_width=16),)},
+        "1 of its 16",
+        {"machine__gpus": (card(pcie_width=4, pcie_max_width=4),)},
+    ),
+    "no-nvlink": (TWO | {"machine__gpus": (card(0, nvlink=False), card(1, nvlink=False))}, "topo", TWO),
+    "gpu-throttled": ({"machine__gpus": (card(throttle=("power brake",)),)}, "power brake", {}),
+    "gpu-shared": (
+        {"machine__gpus": (card(other_processes=2),)},
+        "2 other jobs",
+        {"machine__gpus": (card(0, other_processes=2, free_bytes=GIB), card(1))},
+    ),
+    "oversized-images": ({"dataset__long_side": 4000}, "yolotune stage /data/data.yaml", {"dataset__long_side": 1280}),
+    "leftover-npy": (
+        {"dataset__npy_files": 9},
+        "find /data",
+        {"dataset__npy_files": 9, "job__args": {"cache": "disk"}},
+    ),
+    "dense-labels": ({"dataset__max_labels": 900}, "900 labels", {"dataset__max_labels": 90}),
+    "corrupt-images": ({"dataset__corrupt": 3}, "3 of 1024", {"dataset__missing_labels": 3}),
+    "cache-declined": (
+        {"job__args": {"cache": True}, "dataset__train_images": 50_000},
+        "twice",
+        {"job__args": {"cache": True}},
+    ),
+    "effective-batch": ({"job__args": {"batch": 40}}, "trains as 80", {"job__args": {"batch": 32}}),
+    "unknown-argument": ({"myths": {"use_dali": "Drop it."}}, "use_dali", {}),
+    "blank-device": ({"machine__gpus": (card(0), card(1)), "blank_device": True}, "device=-1", {"blank_device": True}),
+    "mosaic-closed": ({"job__args": {"close_mosaic": 15}}, "last 15 of 100", {"job__args": {"close_mosaic": 0}}),
+    "workers-ignored": ({"job__args": {"workers": 32}}, "runs as 16", {"job__args": {"workers": 16}}),
+}
+
+
+def findings(change, trials=()):
+    typed = {key: change[key] for key in ("myths", "blank_device") if key in change}
+    context = healthy(**{key: value for key, value in change.items() if key not in typed})
+    return {finding.id: finding for finding in examine(context, trials, **typed)}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_rule_fires_and_stays_quiet(rule):
+    cause, phrase, near_miss = CASES[rule]
+    found = findings(cause)[rule]
+    assert phrase in f"{found.message} {found.fix}" and rule not in findings(near_miss)
+
+
+@pytest.mark.parametrize("change", [{}, CPU, TWO, {"dataset": None}])
+def test_a_healthy_machine_gets_no_finding(change):
+    assert findings(change) == {}
+
+
+def test_readings_under_load_outrank_idle_ones():
+    idle = {"machine__gpus": (card(pcie_width=1, pcie_max_width=16),)}
+    wide, narrow = (Trial(Settings(), "ok", 1, telemetry=Telemetry(pcie_width=width)) for width in (16, 1))
+    assert findings(idle, [wide]) == {} and findings(idle, [narrow])["pcie-narrow"].severity == "warning"
+
+
+def test_the_command_explains_folklore_and_a_broken_import(shapes, tmp_path):
+    (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
+    done = run("doctor", shapes(), "use_dali=True", "--batch-adaptive", "--amp", "--json", cwd=tmp_path)
+    found = {finding["id"]: finding for finding in json.loads(done.stdout)["findings"]}
+    assert found["opencv-broken"].keys() == {"id", "severity", "message", "fix"}
+    assert all(word in found["unknown-argument"]["message"] for word in ("use_dali", "--batch-adaptive", "--amp"))

@@ -1,0 +1,63 @@
+"""Checks that need a CUDA GPU: `pytest -m gpu`. They use no network."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import real
+from tests.support import YOLOTUNE, run
+from yolotune.dataset.demo import generate
+from yolotune.domain.settings import Settings
+from yolotune.probe import probe_machine
+from yolotune.probe.software import probe_software
+
+MACHINE = probe_machine()
+BASE = Settings(workers=2, amp="fp16" if all(gpu.fp16 for gpu in MACHINE.gpus) else "off", device="0")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not MACHINE.gpus, reason="there is no CUDA GPU")]
+
+
+def test_nvml_and_cuda_agree_on_each_gpu():
+    from yolotune.probe.gpu import in_cuda_order
+    from yolotune.training.device import cuda_devices
+
+    merged = in_cuda_order(cuda_devices(), MACHINE.gpus, MACHINE.memory)
+    assert [gpu.uuid for gpu in merged] == [gpu.uuid for gpu in MACHINE.gpus] and all(gpu.free_bytes for gpu in merged)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"amp": "off", "tf32": True},
+        {"amp": "bf16"},
+        {"channels_last": True},
+        {"allocator": "expandable", "cudnn_benchmark": True},
+        {"pin": True, "prefetch": 2},
+    ],
+    ids=str,
+)
+def test_each_knob_takes_effect(burst, change):
+    if change.get("amp") == "bf16" and not (MACHINE.gpus[0].bf16 and "bf16" in probe_software().features):
+        pytest.skip("no bf16 on this card or release")
+    trial = burst(replace(BASE, **change), model="yolo11n.yaml", imgsz=320)
+    assert trial.ok, trial.message
+    assert trial.peak_gpu_bytes > 50 << 20
+
+
+def test_a_real_oom_is_named_and_not_halved(burst):
+    cramped = replace(MACHINE, gpus=(replace(MACHINE.gpus[0], free_bytes=2 << 30),))
+    assert burst(replace(BASE, batch=32), machine=cramped, model="yolo11n.yaml", imgsz=1280).status == "gpu_oom"
+
+
+@pytest.mark.parametrize("device", ["0", "0,1"])
+def test_a_sweep_samples_the_gpu_and_its_plan_trains(tmp_path, device):
+    if len(MACHINE.gpus) <= int(device[-1]):
+        pytest.skip("there is only one GPU")
+    data = generate(tmp_path / "data", train=512)
+    words = ["--model", "yolo11n.yaml", "--imgsz", "320", "--device", device, "--budget", "75s", "--json"]
+    result = json.loads(run("sweep", data, *words, cwd=tmp_path).stdout)
+    assert result["plan"]["soaked"] and result["trials"][0]["telemetry"]["memory_bytes"]
+    assert (
+        len(real.train([*YOLOTUNE, "train", tmp_path / "yolotune.plan.yaml", "epochs=2"], tmp_path, "plan").rows) == 2
+    )

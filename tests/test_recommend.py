@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import card, healthy
+from yolotune.advice.recommend import recommendation
+from yolotune.domain.units import GIB, MIB
+from yolotune.inputs import installed
+
+
+def test_it_runs_without_a_dataset_and_marks_its_config_as_an_estimate(cli):
+    printed = json.loads(cli("recommend", "--json", "--out", "a.yaml", "--model", "yolo11s.pt", "patience=5").out)
+    assert (printed["schema"], printed["dataset"], printed["estimate"]) == (1, None, True)
+    assert printed["reasons"].keys() == {"workers", "batch", "cache", "amp"} <= printed["settings"].keys()
+    config = yaml.safe_load(text := Path("a.yaml").read_text())
+    assert "An estimate" in text and config.keys() <= installed.default_args().keys() and config["patience"] == 5
+
+
+def test_options_describe_another_machine(cli, shapes):
+    def settings(*words):
+        return json.loads(cli("recommend", "--json", "--cpus", "32", "--ram", "128G", *words).out)["settings"]
+
+    large, small = settings("--gpu-memory", "80G"), settings("--gpu-memory", "4G", "--model", "yolo11m.pt")
+    assert (
+        (large["batch"], large["amp"], large["device"]) == (64, "fp16", "0")
+        and large["workers"] >= 8
+        and small["batch"] <= 8
+    )
+    assert settings("--gpu-memory", "24G", "--shm", "64M")["workers"] == 0
+    assert settings("--gpu-memory", "24G", "--gpus", "4")["ranks"] == 4
+    assert (settings("--gpus", "0")["workers"], settings("--gpus", "0")["amp"]) == (0, "off")
+    assert "Train: 96 images" in cli("recommend", shapes()).out
+
+
+@pytest.mark.parametrize(("images", "cache"), [(5_000, "ram"), (500_000, "none")])
+def test_a_cache_is_advised_where_decoding_limits_and_it_fits(images, cache):
+    assert recommendation(healthy(dataset__train_images=images, dataset__decode_seconds=0.1)).settings.cache == cache
+
+
+def test_it_keeps_headroom_and_avoids_faulty_fp16():
+    advice = recommendation(
+        healthy(
+            machine__shm__free_bytes=700 * MIB, machine__gpus=(card(name="GeForce GTX 1660 Ti", free_bytes=6 * GIB),)
+        )
+    )
+    assert advice.settings.amp == "off"
+    assert advice.footprint.shm_bytes <= 0.85 * 700 * MIB and advice.footprint.gpu_bytes <= 0.85 * 6 * GIB

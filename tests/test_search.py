@@ -1,0 +1,197 @@
+"""The search, on simulated machines."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import grids
+from benchmarks.false_wins import declares_a_win
+from benchmarks.synthetic import Synthetic
+from tests.support import card, healthy
+from yolotune.advice import notes
+from yolotune.domain.errors import InputError
+from yolotune.domain.options import Options
+from yolotune.domain.result import Result
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import REMEDIES, Trial
+from yolotune.domain.units import GIB, MIB
+from yolotune.search import footprint, knobs
+from yolotune.search.confirm import interval, judge
+from yolotune.search.run import Search
+from yolotune.search.space import usable_candidates
+
+PINS = st.fixed_dictionaries(
+    {},
+    optional={
+        "workers": st.lists(st.integers(0, 8), min_size=1, max_size=2, unique=True).map(tuple),
+        "batch": st.lists(st.sampled_from([8, 16, 48, 128]), min_size=1, max_size=2, unique=True).map(tuple),
+        "cache": st.sampled_from([("none",), ("ram",), ("none", "disk")]),
+    },
+)
+
+
+def searched(context, seed=1, **options):
+    return Search(context, Options(**options), Synthetic(seed, context=context).measure).run()
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10_000), st.sampled_from([5, 40, 120, 300]), PINS, st.sampled_from([0, 0.15, 1]), st.booleans())
+def test_search_ends_keeps_budget_and_pins_and_never_picks_what_failed(seed, budget, pins, faults, stock_only):
+    machine, rng = Synthetic(seed), random.Random(seed)
+
+    def measure(request):
+        if rng.random() < faults:
+            return Trial(request.settings, rng.choice(sorted(REMEDIES.keys() - {"budget"})), 0.0, request.purpose)
+        return machine.measure(request)
+
+    outcome = Search(machine.context, Options(budget=budget, candidates=pins, stock_only=stock_only), measure).run()
+    assert sum(trial.wall_seconds for trial in outcome.trials) <= 1.1 * budget
+    assert (outcome.error is None) == (outcome.plan is not None) == (outcome.config is not None)
+    if outcome.plan:
+        failed = {trial.requested for trial in outcome.trials if trial.status not in {"ok", "budget"}}
+        assert not failed & {outcome.config.settings, outcome.plan.settings}
+        assert knobs.is_stock(machine.context, outcome.config.settings)
+        for name, values in pins.items():
+            assert name == "workers" or getattr(outcome.config.settings, name) in values
+            assert (name == "workers" and stock_only) or getattr(outcome.plan.settings, name) in values
+        for answer in (outcome.config, outcome.plan):
+            assert not footprint.misfit(machine.context, answer.settings, 0.15, outcome.trials)
+            assert sum(answer.split.values()) == pytest.approx(answer.epoch_seconds)
+
+
+def test_equal_settings_are_rarely_called_a_win():
+    assert sum(map(declares_a_win, range(40))) <= 4
+
+
+@given(st.lists(st.floats(0.2, 5), min_size=3, max_size=6))
+def test_the_interval_holds_its_mean_and_mirrors_when_the_sides_swap(ratios):
+    mean, low, high = interval(ratios)
+    assert low <= mean <= high
+    assert interval([1 / ratio for ratio in ratios]) == pytest.approx((1 / mean, 1 / high, 1 / low))
+
+
+@pytest.mark.parametrize("pairs", [3, 4, 5, 6])
+def test_the_interval_covers_the_truth_95_times_in_100(pairs):
+    rng = random.Random(pairs)
+    intervals = [interval([1.2 * math.exp(rng.gauss(0, 0.1)) for _ in range(pairs)]) for _ in range(2000)]
+    assert 0.935 < sum(low < 1.2 < high for _, low, high in intervals) / 2000 < 0.965
+
+
+@pytest.mark.parametrize(
+    ("epochs", "setup", "verdict"),
+    [
+        ([5, 5.1, 5.2], 0, "faster"),
+        ([5, 5.1, 5.2], 900, "keep"),
+        ([10, 10.1, 10.05], 0, "keep"),
+        ([7, 11, 9], 0, "unconfirmed"),
+        ([7, 12, 9] * 2, 0, "noisy"),
+    ],
+)
+def test_verdicts(epochs, setup, verdict):
+    base = Trial(Settings(), "ok", 1, epoch_seconds=10)
+    assert judge([(base, replace(base, epoch_seconds=e, setup_seconds=setup)) for e in epochs], 100).verdict == verdict
+
+
+def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
+    outcome = searched(healthy(machine__gpus=(), job__imgsz=160), budget=600)
+    order = [
+        t.requested
+        for t in outcome.trials
+        if t.purpose == "confirm" and t.requested in (outcome.baseline.settings, outcome.plan.settings)
+    ]
+    assert [s == outcome.baseline.settings for s in order[:6]] == [True, False, False, True, True, False]
+    assert outcome.plan.verdict == "faster" and outcome.plan.speedup > outcome.config.speedup
+    assert (outcome.config.settings.workers, outcome.config.settings.threads) == (0, None)
+
+
+def test_dockers_64_mib_of_shm_still_gets_a_plan_with_workers():
+    context = healthy(machine__shm__free_bytes=64 * MIB, job__imgsz=320)
+    outcome = searched(context)
+    assert outcome.baseline.status == "shm" and outcome.plan.settings.workers > outcome.config.settings.workers
+    assert outcome.plan.footprint.shm_bytes <= 0.85 * 64 * MIB
+
+
+def test_a_ram_cache_is_counted_on_every_rank_and_never_tried_when_it_cannot_fit():
+    context = healthy(
+        machine__gpus=(card(0), card(1)), job__device="0,1", dataset__train_images=29_000, dataset__decode_seconds=0.05
+    )
+    cached = Settings(cache="ram", device="0,1")
+    assert (
+        not footprint.misfit(context, cached, 0.15)
+        and footprint.misfit(context, replace(cached, ranks=2), 0.15)[0] == "host_oom"
+    )
+    assert not any(t.requested.cache == "ram" and t.requested.ranks == 2 for t in searched(context).trials)
+
+
+def test_gpu_memory_is_fitted_so_that_few_trials_run_out():
+    outcomes = [searched(healthy(machine__gpus=(card(free_bytes=8 * GIB),)), seed) for seed in range(8)]
+    assert sum(trial.status == "gpu_oom" for outcome in outcomes for trial in outcome.trials) == 0
+
+
+def test_several_gpus_are_compared_with_one_and_a_mac_with_its_cpu():
+    for change, phrase in (
+        ({"machine__gpus": (card(0), card(1)), "job__device": "0,1"}, "scaling efficiency"),
+        (
+            {"machine__gpus": (), "machine__system": "Darwin", "machine__arch": "arm64", "job__imgsz": 160},
+            "MPS trained at",
+        ),
+    ):
+        outcome = searched(context := healthy(**change))
+        result = Result(
+            **vars(context), trials=outcome.trials, baseline=outcome.baseline, config=outcome.config, plan=outcome.plan
+        )
+        assert any(phrase in note for note in notes.on_result(result))
+
+
+def test_batches_keep_the_recipe_unless_large_ones_are_asked_for():
+    assert knobs.same_recipe_batches(healthy()) == [1, 2, 4, 8, 16, 32, 64]
+    assert knobs.same_recipe_batches(healthy(job__args={"batch": 40})) == [40, 80]
+    context = healthy(machine__gpus=(card(free_bytes=80 * GIB),), job__imgsz=160)
+    plain, large = searched(context, budget=900), searched(context, budget=900, large_batch=True)
+    assert (
+        plain.plan.settings.batch == 64 and plain.trials[-1].requested.batch == 128 and large.plan.settings.batch > 64
+    )
+
+
+def test_a_knob_that_this_release_cannot_apply_is_left_out():
+    context = healthy(machine__gpus=(), job__imgsz=160)
+    outcome = Search(context, Options(), Synthetic(1, context=context).measure, unsupported=("ranks",)).run()
+    assert {trial.requested.ranks for trial in outcome.trials} == {1}
+
+
+def test_a_slow_job_is_told_what_budget_it_needs():
+    context, said = (
+        healthy(machine__gpus=(), machine__cpu__usable=2, machine__cpu__logical=2, machine__cpu__physical=2),
+        [],
+    )
+    outcome = Search(context, Options(budget=150), Synthetic(1, context=context).measure, say=said.append).run()
+    assert "--budget" in said[0] and outcome.plan.speedup > 1.2
+    assert "--budget" in searched(context, budget=5).error.fix
+
+
+def test_values_that_cannot_run_are_dropped_with_a_note_or_refused():
+    cpu = healthy(machine__gpus=())
+    options, said = usable_candidates(cpu, Options(candidates={"amp": ("off", "fp16")}))
+    assert options.candidates == {"amp": ("off",)} and "fp16" in said[0]
+    for lists in ({"amp": ("fp16",)}, {"ranks": (99,)}, {"ranks": (2,), "batch": (9,)}):
+        with pytest.raises(InputError):
+            usable_candidates(cpu, Options(candidates=lists))
+
+
+def test_a_busy_machine_is_reported():
+    cpu = healthy().machine.cpu
+    assert [len(list(notes.on_load(busy, cpu))) for busy in (0.5, 8)] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["coco", "photos", "paced-loader", "paced-balanced", "paced-device", "paced-oom"])
+def test_replayed_grids_end_near_their_best(name):
+    worlds = [grids.Replay(grids.load(name), seed) for seed in range(4)]
+    picks = [
+        Search(w.context, Options(candidates=w.lists, try_listed=False), w.measure).run().plan.settings for w in worlds
+    ]
+    seconds = worlds[0].seconds
+    assert sum(min(seconds.values()) / seconds[pick] for pick in picks) / 4 > 0.93
