@@ -1,8 +1,11 @@
 import contextlib
 import functools
 import os
+import signal
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -27,13 +30,11 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Before any test imports Ultralytics, keep it away from the developer's own settings."""
-    import tempfile
-    from pathlib import Path
-
     home = tempfile.TemporaryDirectory(prefix="yolotune-tests-")
     config.add_cleanup(home.cleanup)
     os.environ.update(environment(Path(home.name)))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(ROOT))))
+    # Ours comes first, because some Ultralytics releases install a package named `tests`.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +72,9 @@ def cli(capsys, monkeypatch, tmp_path):
             main()
         return Printed(ended.value.code or 0, *capsys.readouterr())
 
-    return invoke
+    handler = signal.getsignal(signal.SIGTERM)
+    yield invoke
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture(scope="session")

@@ -113,6 +113,10 @@ def test_a_sample_does_not_act_as_a_cache_unless_the_dataset_would(witness, tmp_
     assert witness(Settings(batch=16))[0]["held"] == 95
 
 
+def test_channels_last_works_with_a_long_jobs_optimizer(burst):
+    assert burst(replace(BASE, channels_last=True), epochs=9000).ok
+
+
 def test_bf16_covers_the_network_and_not_the_loss(witness):
     last = witness(replace(BASE, amp="bf16"))[-1]
     assert (last["network"], last["loss"]) == ("torch.bfloat16", "torch.float32")

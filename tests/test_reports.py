@@ -135,7 +135,16 @@ def test_compare_in_every_form(result, saved, cli):
 
 
 @pytest.mark.parametrize(
-    "content", ["", "[]", "{", '{"trials": [], "schema": 9}', '{"trials": 1, "schema": 1}', "[" * 100_000]
+    "content",
+    [
+        "",
+        "[]",
+        "{",
+        '{"trials": [], "schema": 1, "headroom": NaN}',
+        '{"trials": [], "schema": 9}',
+        '{"trials": 1, "schema": 1}',
+        "[" * 100_000,
+    ],
 )
 def test_a_bad_result_is_exit_2(cli, content):
     Path("r.json").write_text(content)

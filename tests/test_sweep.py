@@ -83,7 +83,7 @@ def test_a_signal_leaves_no_process_and_the_same_command_resumes(own_data, tmp_p
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),  # a background shell ignores it
     )
-    wait_for(hold.read_text)
+    wait_for(lambda: hold.read_text() or sweep.poll() is not None)
     assert len(marked(token)) >= 4  # the sweep, its host, the trainer and a worker
     sweep.send_signal(number)
     out, err = sweep.communicate(timeout=60)

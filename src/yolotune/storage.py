@@ -78,7 +78,7 @@ def load(kind: type[T], data: Any, source: str = "the record") -> T:
 
 
 def check_schema(data: dict[str, Any], source: str) -> None:
-    if data.get("schema") != SCHEMA:
+    if str(data.get("schema")) != str(SCHEMA):
         raise InputError(
             f"{source} has format version {data.get('schema')!r}, and this yolotune reads version {SCHEMA}.",
             "Upgrade yolotune, or run the command that wrote it again.",

@@ -74,12 +74,14 @@ class Settings:
 
 def ultralytics_args(job: Job, settings: Settings) -> dict[str, Any]:
     """The job under these settings, in keys that plain Ultralytics accepts."""
-    cuda = settings.kind == "cuda"
-    args: dict[str, Any] = {"model": job.model, "task": job.task}
-    if job.data:
-        args["data"] = job.data
-    args |= {"imgsz": job.imgsz, "epochs": job.epochs, **job.args}
-    args |= {
+    args = {"model": job.model, "task": job.task, **({"data": job.data} if job.data else {})}
+    return args | {"imgsz": job.imgsz, "epochs": job.epochs, **job.args} | knob_args(settings, job)
+
+
+def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
+    """The knobs that Ultralytics has keys for. A job's own `compile` mode and AutoBatch are left as they are."""
+    cuda, job = settings.kind == "cuda", job or Job("")
+    args: dict[str, Any] = {
         "device": settings.devices,
         "workers": settings.workers,
         "batch": settings.batch if settings.batch > 0 else job.arg("batch"),

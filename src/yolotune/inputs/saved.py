@@ -9,9 +9,9 @@ from pathlib import Path
 from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.result import Measured, Plan, Result
-from yolotune.domain.settings import Settings
+from yolotune.domain.settings import Settings, knob_args
 from yolotune.inputs.arguments import check_args
-from yolotune.inputs.yaml_file import read_bytes, read_mapping
+from yolotune.inputs.yaml_file import read_bytes, read_mapping, read_text
 
 _LEAST = {"workers": 0, "batch": 1, "ranks": 1, "threads": 1, "prefetch": 1, "val_workers": 0, "val_batch": 1}
 
@@ -25,7 +25,7 @@ def checked_settings(settings: Settings, path: Path) -> Settings:
 
 def _measured(path: Path) -> Measured:
     """A config may hold only Ultralytics keys, so the conditions of its sweep stand in a comment."""
-    comment = re.search(rb"^# measured: (\{.*\})\s*$", read_bytes(path), re.MULTILINE)
+    comment = re.search(r"# measured: (\{[^\r\n]*\})", read_text(path))
     with contextlib.suppress(ValueError, RecursionError, InputError):
         return storage.load(Measured, json.loads(comment[1]) if comment else {})
     return Measured()
@@ -50,15 +50,23 @@ def read_plan(path: Path) -> Plan:
             settings["amp"] = "off"
         settings["device"] = str(settings.get("device", "cpu"))
     plan = storage.load(Plan, data, str(path))
-    if plan.settings:
-        checked_settings(plan.settings, path)
-    return dataclasses.replace(plan, train=check_args(plan.train, f"In {path}, "))
+    args = check_args(plan.train, f"In {path}, ")
+    if plan.settings is None:
+        return dataclasses.replace(plan, train=args)
+    # Each knob stands once, under `settings`. An Ultralytics key added under `train` wins, as on the command line.
+    implied = knob_args(checked_settings(plan.settings, path))
+    followed = plan.settings.but(**{key: args[key] for key in ("workers", "batch") if key in args})
+    return dataclasses.replace(plan, train=args | implied | args, settings=followed)
+
+
+def _refuse(word: str) -> None:
+    raise ValueError(f"{word} is not a number")
 
 
 def read_result(path: Path) -> Result:
     fix = "Give the .json file that `yolotune sweep` wrote beside its config."
     try:
-        data = json.loads(read_bytes(path, 64 << 20))
+        data = json.loads(read_bytes(path, 64 << 20), parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.", fix) from None
     if not isinstance(data, dict) or "trials" not in data:

@@ -22,8 +22,8 @@ def is_utf16(raw: bytes) -> bool:
     return raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\x00" in raw[:2]
 
 
-def _decode(raw: bytes) -> str:
-    encoding = "utf-8-sig"
+def read_text(path: Path) -> str:
+    raw, encoding = read_bytes(path), "utf-8-sig"
     if is_utf16(raw):
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le" if raw[1:2] == b"\x00" else "utf-16"
     return _CONTROL.sub("", raw.decode(encoding, errors="replace"))
@@ -82,18 +82,19 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
 
 
 def read_mapping(path: Path) -> dict[Any, Any]:
-    text = _decode(read_bytes(path))
+    text = read_text(path)
     try:
         _check(text, path)
         data = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        fix = "Correct that line. Indent with spaces, and put a space after each colon."
+        fix = "Correct that line. Indent with spaces, and put a space after each colon (an ordinary one)."
         if "escape" in str(problem) or "hexdecimal" in str(problem):
             fix = "Backslashes are escapes inside double quotes. Use forward slashes or single quotes."
         if "nesting" in str(problem):  # libyaml's own limit, which it meets while reading ahead
             raise _too_deep(path) from None
-        where = f", line {mark.line + 1}," if mark else ""
+        lines = text.splitlines()
+        where = f", line {mark.line + 1} ({''.join(lines[mark.line : mark.line + 1])[:60]!r})," if mark else ""
         raise InputError(f"{path}{where} is not valid YAML: {problem}.", fix) from None
     if not isinstance(data, dict) or not data:
         problem = "does not hold `key: value` lines" if data else "is empty"

@@ -29,11 +29,7 @@ def _survives(key: str, value: Any) -> bool:
     if not isinstance(value, str) or key == "device":
         return True
     whole = value == value.strip().rstrip(",=") and value.count("[") == value.count("]") and value.lower() != "none"
-    return (
-        bool(value)
-        and whole
-        and parse_pairs([f"other={value}" if key not in {"name", "project"} else f"name={value}"]).popitem()[1] == value
-    )
+    return bool(value) and whole and (key in {"name", "project"} or parse_pairs([f"x={value}"])["x"] == value)
 
 
 def _yolo_words(plan: Plan, file: Path) -> list[str]:

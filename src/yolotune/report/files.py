@@ -9,7 +9,7 @@ from yolotune import storage
 from yolotune.domain import SCHEMA, VERSION
 from yolotune.domain.errors import InputError
 from yolotune.domain.result import Answer, Measured, Recommendation, Result
-from yolotune.domain.settings import ultralytics_args
+from yolotune.domain.settings import knob_args, ultralytics_args
 from yolotune.domain.units import duration
 from yolotune.inputs.yaml_file import dump
 from yolotune.report import words
@@ -79,9 +79,10 @@ def config_text(result: Result) -> str:
 
 def plan_text(result: Result, stage_dir: str | None = None) -> str:
     assert result.plan
+    args, implied = ultralytics_args(result.job, result.plan.settings), knob_args(result.plan.settings)
     plan = {
         "schema": SCHEMA,
-        "train": ultralytics_args(result.job, result.plan.settings),
+        "train": {key: value for key, value in args.items() if key not in implied or value != implied[key]},
         "settings": result.plan.settings,
         "trainer": result.job.trainer,
         "stage_dir": stage_dir,

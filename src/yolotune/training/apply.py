@@ -57,6 +57,11 @@ def _tuned(base: Any, settings: Settings) -> Any:
                 internals.wrap_forward(self.model, _in_bf16)
                 self.cpu_bf16 = True
 
+        def optimizer_step(self) -> None:
+            if settings.channels_last:
+                internals.flatten_gradients(self)
+            super().optimizer_step()
+
         def save_model(self) -> Any:
             if not settings.channels_last:
                 return super().save_model()

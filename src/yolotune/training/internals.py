@@ -199,6 +199,14 @@ def portable_ema(trainer: Any) -> contextlib.AbstractContextManager[None]:
     return replaced(trainer.ema, "ema", copy.deepcopy(trainer.ema.ema).to(memory_format=torch.contiguous_format))
 
 
+def flatten_gradients(trainer: Any) -> None:
+    """On releases without channels-last, MuSGD takes a `view` of each gradient, which must then be contiguous."""
+    if not has_key("channels_last") and type(trainer.optimizer).__name__ == "MuSGD":
+        for parameter in trainer.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.contiguous()
+
+
 def ddp_on(device: Any) -> contextlib.AbstractContextManager[None]:
     """Ultralytics wraps the model for a GPU whose index it guesses. Name the real device instead."""
     ddp = torch.nn.parallel.DistributedDataParallel

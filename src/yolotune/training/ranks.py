@@ -105,7 +105,6 @@ def distributed(base: Any, group: Group) -> Any:
 
         def final_eval(self) -> None:
             """Rank 0 does it alone: Ultralytics' shared version needs GPUs, and one disk under every node."""
-            dist.barrier()
             dist.destroy_process_group()
             if group.rank == 0:
                 internals.set_rank(-1, -1)

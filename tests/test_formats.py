@@ -1,0 +1,48 @@
+"""Files that earlier releases wrote still open whole. Never edit the stored ones: add a folder for a new version."""
+
+import json
+
+import pytest
+
+from tests.support import ROOT
+from yolotune import storage
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Trial
+from yolotune.inputs.saved import read_plan, read_result
+from yolotune.report.page import render
+
+STORED = ROOT / "tests" / "data" / "format-1"
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def test_a_result_and_a_journal():
+    result = read_result(STORED / "yolotune.json")
+    assert holds(json.loads(storage.to_json(result)), json.loads((STORED / "yolotune.json").read_text()))
+    assert "Simulated" in render(result)
+    record = json.loads((STORED / "journal.jsonl").read_text())
+    assert holds(storage.plain(storage.load(Trial, record["trial"])), record["trial"])
+
+
+def test_a_plan_whose_settings_are_the_one_place_to_edit(tmp_path):
+    plan = read_plan(STORED / "yolotune.plan.yaml")
+    assert plan.settings == Settings(workers=3, batch=32, ranks=2, threads=4, channels_last=True, allocator="glibc")
+    assert (plan.train["batch"], plan.train["device"], plan.measured.cpus) == (32, "cpu", 16)
+    (edited := tmp_path / "plan.yaml").write_text(
+        (STORED / "yolotune.plan.yaml").read_text().replace("batch: 32", "batch: 16")
+    )
+    assert read_plan(edited).train["batch"] == 16
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8", "\r"), ("utf-16", "\r\n")])
+def test_a_config_however_it_is_saved(tmp_path, encoding, newline):
+    text = (STORED / "yolotune.yaml").read_text(encoding="utf-8")
+    (file := tmp_path / "config.yaml").write_bytes(text.replace("\n", newline).encode(encoding))
+    config = read_plan(file)
+    assert (config.settings, config.train["data"], config.measured.cpus) == (None, "/data/data.yaml", 16)
