@@ -76,7 +76,7 @@ def reference(name, source, work):
     args = {"model": "yolo11n.yaml", "imgsz": 320, "epochs": 100, "device": "cpu"}
     if name == "coco":
         return Reference(
-            build_job(coco(source, work), args), _FIXED | {"workers": (0,), "batch": (16, 32), "staged": (False,)}
+            build_job(coco(source, work), args), _FIXED | {"workers": (0,), "batch": (16,), "staged": (False,)}
         )
     if name == "photos":
         grid = {

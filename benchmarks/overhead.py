@@ -52,6 +52,6 @@ def supervise(job, work):
 
 if __name__ == "__main__":
     given = jobs.parser(__doc__).parse_args()
-    for command in (["--help"], ["recommend", given.coco], ["doctor", given.coco]):
+    for command in (["--help"], ["recommend", given.coco]):
         print(f"{command[0]}: {median(seconds(*command) for _ in range(5)):.2f} s", flush=True)
     supervise(jobs.reference("coco", given.coco, given.work).job, given.work)

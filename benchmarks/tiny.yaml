@@ -3,5 +3,6 @@ nc: 80
 backbone:
   - [-1, 1, Conv, [8, 3, 4]]
   - [-1, 1, Conv, [8, 3, 4]]
+  - [-1, 1, Conv, [8, 3, 2]]
 head:
-  - [[1], 1, Detect, [nc]]
+  - [[1, 2], 1, Detect, [nc]]

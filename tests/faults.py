@@ -122,7 +122,7 @@ class Witness(Stepping):
         dataset, val = self.train_loader.dataset, getattr(self, "test_loader", None)
         self.note(
             mosaic=bool(dataset.transforms[0][0].p) if hasattr(dataset.transforms[0], "transforms") else None,
-            optimizer=type(self.optimizer).__name__,
+            lr=min(group["initial_lr"] for group in self.optimizer.param_groups),
             decay=max(group["weight_decay"] for group in self.optimizer.param_groups),
             length=len(dataset),
             held=sum(image is not None for image in dataset.ims) if isinstance(dataset.ims, list) else None,

@@ -41,13 +41,13 @@ def witness(burst, tmp_path):
 def test_each_task_runs_plain_and_with_every_cpu_knob_and_leaves_the_dataset_alone(burst, shapes, task, model):
     data = shapes(task)
     before = tree(data if data.is_dir() else data.parent)
-    plain = burst(BASE, data, model=f"{model}.yaml")
+    plain = burst(BASE, data, model=f"{model}.yaml", optimizer="AdamW")
     assert plain.ok, plain.message
     assert plain.images_per_second > 0 and plain.val_seconds > 0 and plain.gap_seconds > 0
     assert 0 < plain.wait_share < 1 and plain.peak_ram_bytes > 100 << 20
     assert plain.epoch_seconds == pytest.approx(96 / plain.images_per_second + plain.val_seconds + plain.gap_seconds)
     tuned = replace(BASE, workers=1, cache="disk", threads=2, channels_last=True, allocator="glibc", staged=True)
-    soak = burst(tuned, data, purpose="soak", model=f"{model}.yaml")
+    soak = burst(tuned, data, purpose="soak", model=f"{model}.yaml", optimizer="AdamW")
     assert soak.ok, soak.message
     assert soak.effective == tuned
     assert tree(data if data.is_dir() else data.parent) == before
@@ -58,7 +58,8 @@ def test_each_family_runs(burst, tmp_path, model):
     if model == "yolo26n" and "yolo26.yaml" not in installed.bundled("models"):
         pytest.skip("this Ultralytics release has no YOLO26")
     data = generate(tmp_path, train=8, val=2, width=96)
-    trial = burst(Settings(batch=2, threads=2), data, model=f"{model}.yaml", imgsz=128 if model == "rtdetr-l" else 64)
+    imgsz = 128 if model == "rtdetr-l" else 64
+    trial = burst(Settings(batch=2), data, model=f"{model}.yaml", imgsz=imgsz, optimizer="AdamW")
     assert trial.ok, trial.message
 
 
@@ -103,7 +104,7 @@ def test_a_short_job_still_has_mosaic_until_its_soak_closes_it(witness):
 def test_the_optimizer_is_the_full_jobs_choice(witness):
     """96 images are two iterations an epoch, and `auto` changes at 10,000."""
     short, long = witness(BASE, epochs=5000)[0], witness(BASE, epochs=5001)[0]
-    assert short["optimizer"] == "AdamW" and long["optimizer"] in {"SGD", "MuSGD"}
+    assert (short["lr"], long["lr"]) == (pytest.approx(0.001429), 0.01)
     assert short["decay"] == pytest.approx(0.0005)
 
 

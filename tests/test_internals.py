@@ -1,5 +1,7 @@
 """What we assume of Ultralytics and torch, held against the installed release. Real bursts cover the other hooks."""
 
+import os
+
 import pytest
 import torch
 import ultralytics
@@ -11,6 +13,7 @@ from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils import DEFAULT_CFG_DICT, NUM_THREADS, SETTINGS
 
 from yolotune.dataset.listing import SUFFIXES
+from yolotune.domain.errors import InputError
 from yolotune.domain.job import DEFAULTS, buffer_length
 from yolotune.domain.settings import Settings
 from yolotune.inputs import installed, models
@@ -80,14 +83,17 @@ def test_a_stretched_validation_set_still_stacks_into_batches(own_data):
 
 
 def test_old_releases_are_kept_inside_slurms_gpus(monkeypatch):
-    import os
-
     monkeypatch.setattr(internals, "overwrites_visible_devices", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     initialised = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", lambda: initialised.append(os.environ["CUDA_VISIBLE_DEVICES"]))
-    assert (runtime.claim_devices("1,2"), initialised) == ("0,1", ["6,7"])
+    with runtime.claimed_devices("1,2") as device:
+        assert (device, initialised) == ("0,1", ["6,7"])
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,6,7" and runtime.host_devices("0,2") == "4,7"
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with pytest.raises(InputError, match="cannot move"), runtime.claimed_devices("0"):
+        pass
 
 
 def test_cuda_switches_are_set_and_put_back():

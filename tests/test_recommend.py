@@ -31,6 +31,8 @@ def test_options_describe_another_machine(cli, shapes):
     assert settings("--gpu-memory", "24G", "--shm", "64M")["workers"] == 0
     assert settings("--gpu-memory", "24G", "--gpus", "4")["ranks"] == 4
     assert (settings("--gpus", "0")["workers"], settings("--gpus", "0")["amp"]) == (0, "off")
+    settings("--gpu-memory", "24G", "--out", "one-gpu.yaml")
+    assert "device" not in yaml.safe_load(Path("one-gpu.yaml").read_text())
     assert "Train: 96 images" in cli("recommend", shapes()).out
 
 

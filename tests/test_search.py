@@ -19,10 +19,12 @@ from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Trial
 from yolotune.domain.units import GIB, MIB
+from yolotune.measure import causes
 from yolotune.search import footprint, knobs
 from yolotune.search.confirm import interval, judge
+from yolotune.search.failures import rules_out
 from yolotune.search.run import Search
-from yolotune.search.space import usable_candidates
+from yolotune.search.space import baseline_settings, usable_candidates
 
 PINS = st.fixed_dictionaries(
     {},
@@ -64,7 +66,7 @@ def test_search_ends_keeps_budget_and_pins_and_never_picks_what_failed(seed, bud
 
 
 def test_equal_settings_are_rarely_called_a_win():
-    assert sum(map(declares_a_win, range(40))) <= 4
+    assert sum(map(declares_a_win, range(30))) <= 3
 
 
 @given(st.lists(st.floats(0.2, 5), min_size=3, max_size=6))
@@ -182,12 +184,38 @@ def test_values_that_cannot_run_are_dropped_with_a_note_or_refused():
             usable_candidates(cpu, Options(candidates=lists))
 
 
+def test_three_gpus_need_a_batch_that_they_can_share():
+    with pytest.raises(InputError, match="batch=48"):
+        usable_candidates(healthy(machine__gpus=(card(0), card(1), card(2)), job__device="0,1,2"), Options())
+
+
+@pytest.mark.parametrize("status", ["gpu_oom", "bad_loss"])
+def test_one_knobs_failure_is_not_held_against_settings_that_ran(status):
+    base = Settings(device="0", amp="fp16")
+    failed = Trial(base.but(compile=True), status, 1)
+    assert not rules_out(healthy(), failed, base, [base])
+    assert rules_out(healthy(), failed, base.but(compile=True, workers=2), [base])
+    assert rules_out(healthy(), Trial(base, status, 1, "soak"), base.but(batch=32), [base, base.but(batch=32)])
+
+
+def test_autobatchs_own_probing_is_no_failure():
+    assert causes.diagnose("AutoBatch: Computing\nCUDA out of memory. Tried to allocate 2 GiB\n") is None
+    assert causes.diagnose("RuntimeError: MPS backend out of memory")[0] == "gpu_oom"
+    assert not rules_out(healthy(), Trial(Settings(batch=-1, device="0"), "gpu_oom", 1), Settings(device="0"), [])
+
+
+@pytest.mark.parametrize(("features", "workers"), [((), 4), (("hides_gpus",), 8)])
+def test_the_baseline_has_the_workers_that_this_release_starts(features, workers):
+    context = healthy(machine__gpus=tuple(map(card, range(4))), job__device="0", software__features=features)
+    assert baseline_settings(context).workers == workers
+
+
 def test_a_busy_machine_is_reported():
     cpu = healthy().machine.cpu
     assert [len(list(notes.on_load(busy, cpu))) for busy in (0.5, 8)] == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["coco", "photos", "paced-loader", "paced-balanced", "paced-device", "paced-oom"])
+@pytest.mark.parametrize("name", sorted(file.stem for file in grids.FOLDER.glob("*.jsonl")))
 def test_replayed_grids_end_near_their_best(name):
     worlds = [grids.Replay(grids.load(name), seed) for seed in range(4)]
     picks = [

@@ -73,7 +73,9 @@ def test_only_what_changed_is_refreshed(large, staging, tmp_path):
     (source / "labels/train/00002.txt").unlink()
     (source / "images/train/00003.jpg").unlink()
     (copy / "images/train/00004.jpg").unlink()
+    (copy / "labels/train.cache").touch()
     again = staging(large)
+    assert not (copy / "labels/train.cache").exists()
     assert (again["written"], again["removed"], again["images"]) == (3, 1, 15)
     assert (copy / "labels/train/00001.txt").read_text() == "1 0.5 0.5 0.2 0.2\n"
     assert not list(copy.glob("labels/train/0000[23].*")) and not (copy / "images/train/00003.jpg").exists()
@@ -107,6 +109,11 @@ def test_it_refuses_the_source_and_other_peoples_folders(large, cli, tmp_path):
     for out in (large.parent, large.parent / "small", tmp_path, other):
         assert cli("stage", large, "--imgsz", "64", "--out", out).code == 2
     assert tree(tmp_path) == before
+
+
+def test_our_cache_may_lie_under_the_datasets_root(large, cli, monkeypatch):
+    monkeypatch.setenv("YOLOTUNE_CACHE", str(cache := large.parent / ".cache"))
+    assert cli("stage", large, "--imgsz", "64", "--out", cache / "staged").code == 0
 
 
 def test_free_space_is_checked_first(large, tmp_path):

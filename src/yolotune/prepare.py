@@ -7,6 +7,7 @@ from typing import Any
 from yolotune import storage
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.sample import Sample, describe
+from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
 from yolotune.inputs import models
@@ -33,10 +34,15 @@ def prepare(
     if job.data is None:
         return context, None
     sample = describe(resolve(job.data, job.task, job.arg("split")), job, seconds)
+    staging = probe_storage(staging_home(stage_dir))
+    if source := sample.layout.overlap(Path(staging.path) / "copy"):
+        if stage_dir:
+            raise InputError(f"--stage-dir overlaps the dataset at {source}.", "Choose a folder outside the dataset.")
+        staging = dataclasses.replace(staging, writable=False)
     return dataclasses.replace(
         context,
         job=dataclasses.replace(job, data=str(sample.layout.data)),
         dataset=sample.dataset,
         storage=probe_storage(Path(sample.train[0].path).parent),
-        staging=probe_storage(staging_home(stage_dir)),
+        staging=staging,
     ), sample

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.inputs import installed
 from yolotune.inputs.yaml_file import is_utf16, read_bytes, read_mapping
@@ -31,6 +32,15 @@ class Layout:
     def unsplit(self) -> bool:
         """Class folders with no train and val above them, which Ultralytics splits 80 to 20."""
         return self.classify and self.splits["train"] == (self.root,)
+
+    def overlap(self, folder: Path) -> Path | None:
+        """The part of the dataset that writing in `folder` would touch. Our cache may lie under a root like $HOME."""
+        places = [place if place.is_dir() else place.parent for split in self.splits.values() for place in split]
+        if folder.is_relative_to(storage.cache_dir().resolve()):
+            places = [place for split in self.splits.values() for place in split]
+        else:
+            places.append(self.root)
+        return next((p for p in places if folder.is_relative_to(p) or p.is_relative_to(folder)), None)
 
 
 def _find_file(data: str) -> Path:

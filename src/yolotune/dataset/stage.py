@@ -48,10 +48,8 @@ class Staged:
 
 
 def _check_destination(layout: Layout, out: Path) -> None:
-    places = [place if place.is_dir() else place.parent for split in layout.splits.values() for place in split]
-    for source in (layout.root, *places):
-        if out.is_relative_to(source) or source.is_relative_to(out):
-            raise InputError(f"{out} overlaps the dataset at {source}.", "Stage to a folder outside the dataset.")
+    if source := layout.overlap(out):
+        raise InputError(f"{out} overlaps the dataset at {source}.", "Stage to a folder outside the dataset.")
     if out.is_file() or (out.is_dir() and not (out / manifest.NAME).exists() and set(os.listdir(out)) - {_LOCK}):
         raise InputError(f"{out} already holds something that yolotune did not stage.", "Choose a new or empty folder.")
 
@@ -164,6 +162,9 @@ def _refresh(layout: Layout, recipe: Recipe, out: Path, threads: int, progress: 
         for gone in files.drop_unseen():
             _remove(gone)
             result.removed += 1
+    if result.written or result.removed:  # older releases would miss a label that changed and kept its size
+        for cache in out.rglob("*.cache"):
+            cache.unlink()
     if not result.unreadable:
         (out / _UNREADABLE).unlink()
     if any(errors):

@@ -135,4 +135,4 @@ class Software:
     cuda_available: bool | None = None
     import_errors: dict[str, str] = field(default_factory=dict)
     features: tuple[str, ...] = ()
-    """Keys that only some Ultralytics releases have: `bf16`, `channels_last`."""
+    """Of some Ultralytics releases: the keys `bf16` and `channels_last`; `hides_gpus` if `device=` hides the rest."""

@@ -26,11 +26,12 @@ def default_args() -> dict[str, Any]:
 
 
 def features() -> tuple[str, ...]:
-    """The optional keys that this release has."""
+    """How this release differs from others."""
     lines = (package_dir() / "cfg" / "default.yaml").read_text(encoding="utf-8").splitlines()
     present = {
         "bf16": any(line.startswith("amp:") and "bf16" in line for line in lines),
         "channels_last": "channels_last" in default_args(),
+        "hides_gpus": b"def parse_device(" not in (package_dir() / "utils" / "torch_utils.py").read_bytes(),
     }
     return tuple(name for name, there in present.items() if there)
 

@@ -14,7 +14,8 @@ _SIGNS: tuple[tuple[Status, str], ...] = (
         "host_oom",
         r"Unable to allocate [\d.]+ \w+ for an array|\(-4:Insufficient memory\)|Couldn't open shared file map",
     ),
-    ("gpu_oom", r"BatchHalved|OutOfMemoryError|(CUDA|MPS backend|error:) out of memory|CUBLAS_STATUS_ALLOC_FAILED"),
+    # AutoBatch logs the bare message of each failure that it provokes, so only an exception's name counts.
+    ("gpu_oom", r"BatchHalved|OutOfMemoryError|Error: .*(out of memory|CUBLAS_STATUS_ALLOC_FAILED)"),
     ("worker_killed", r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
     ("bad_loss", r"BadLoss"),
 )

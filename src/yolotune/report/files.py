@@ -8,8 +8,9 @@ from pathlib import Path
 from yolotune import storage
 from yolotune.domain import SCHEMA, VERSION
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Measured, Recommendation, Result
-from yolotune.domain.settings import knob_args, ultralytics_args
+from yolotune.domain.settings import Settings, knob_args, ultralytics_args
 from yolotune.domain.units import duration
 from yolotune.inputs.yaml_file import dump
 from yolotune.report import words
@@ -70,11 +71,18 @@ def _measured(result: Result, answer: Answer) -> Measured:
     )
 
 
+def _config_body(context: Context, settings: Settings) -> str:
+    args = ultralytics_args(context.job, settings)
+    if context.job.device is None and len(context.machine.gpus) == 1:
+        del args["device"]  # older releases would read `device: 0` as the host's first GPU, not as Slurm's grant
+    return dump(args)
+
+
 def config_text(result: Result) -> str:
     assert result.config
     comments = ["Run it with `yolo train cfg=THIS_FILE`.", *_evidence(result, result.config)]
     comments.append(f"measured: {json.dumps(storage.plain(_measured(result, result.config)))}")
-    return _commented("config", comments, dump(ultralytics_args(result.job, result.config.settings)))
+    return _commented("config", comments, _config_body(result, result.config.settings))
 
 
 def plan_text(result: Result, stage_dir: str | None = None) -> str:
@@ -97,7 +105,7 @@ def write_recommendation(path: Path, advice: Recommendation) -> None:
         "An estimate, not a measurement: `yolotune sweep` measures.",
         *(f"{k}: {v}" for k, v in advice.reasons.items()),
     ]
-    storage.write_atomically(path, _commented("config", comments, dump(ultralytics_args(advice.job, advice.settings))))
+    storage.write_atomically(path, _commented("config", comments, _config_body(advice, advice.settings)))
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Belief:
         """What one more trial of `settings` should save of the job's time: the knowledge gradient (Frazier, 2009)."""
         links, other = self._links(settings), self._links(over)
         own = _covariance(settings, settings) - float(links @ self._inverse @ links)
-        shared = _covariance(settings, over) - links @ self._inverse @ other
+        shared = _covariance(settings, over) - float(links @ self._inverse @ other)
         shift = max(1e-6, abs(own - shared) / math.sqrt(max(own, 0) + self.noise**2))
         lead = self.log_time(over) - self.log_time(settings)
         return float(lead * _NORMAL.cdf(lead / shift) + shift * _NORMAL.pdf(lead / shift))

@@ -26,6 +26,11 @@ def _pool(context: Context, settings: Settings) -> int:
     return settings.workers + settings.val_pool(context.job.task)[0]
 
 
+def _as_large(settings: Settings, other: Settings) -> bool:
+    as_precise = settings.amp == "off" or other.amp != "off"
+    return settings.kind == other.kind and settings.rank_batch >= other.rank_batch and as_precise
+
+
 def rules_out(context: Context, failed: Trial, settings: Settings, passed: Sequence[Settings]) -> bool:
     """Whether `settings` would meet the same failure. `passed` are settings that ran."""
     bad = failed.requested
@@ -33,9 +38,11 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         return False
     if settings == bad:
         return True
-    if failed.status == "gpu_oom":
-        larger = settings.rank_batch >= bad.rank_batch and (settings.amp == "off" or bad.amp != "off")
-        return settings.kind == bad.kind and larger
+    if bad.batch < 1:  # AutoBatch's choice is unknown
+        return False
+    others = () if bad in passed else passed  # where these got as far, some other knob is to blame
+    if failed.status == "gpu_oom" and not any(_as_large(other, bad) for other in others):
+        return _as_large(settings, bad)
     if failed.status == "shm":
         return footprint.shm_bytes(context, settings) >= footprint.shm_bytes(context, bad) > 0
     if failed.status == "open_files":
@@ -43,7 +50,7 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
     if failed.status in {"host_oom", "worker_killed"} and settings not in passed:
         heavier = footprint.project(context, settings).ram_bytes >= footprint.project(context, bad).ram_bytes
         return heavier and settings.allocator in {bad.allocator, "glibc"}
-    if failed.status == "bad_loss" and bad.amp != "off":
+    if failed.status == "bad_loss" and bad.amp != "off" and all(other.amp != bad.amp for other in others):
         return settings.amp == bad.amp
     if failed.status == "altered" and failed.effective:
         blamed = {k: v for k, v in bad.differences(failed.effective).items() if v is not None}

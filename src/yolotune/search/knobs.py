@@ -76,7 +76,8 @@ def stock_workers(context: Context, settings: Settings) -> int:
     if settings.kind != "cuda":
         return 0
     batches = math.ceil(context.data.train_images / max(1, settings.batch))
-    return min(context.machine.cpu.logical // max(1, len(context.machine.gpus)), batches if batches > 1 else 0)
+    visible = settings.ranks if "hides_gpus" in context.software.features else len(context.machine.gpus)
+    return min(context.machine.cpu.logical // max(1, visible), batches if batches > 1 else 0)
 
 
 def _workers(context: Context, settings: Settings, options: Options) -> list[int]:

@@ -170,8 +170,9 @@ class Search:
             ):
                 self.judged |= confirm(ledger, self.baseline, finalists, ledger.soak_cost([self.baseline]))
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
+                outcome = self._conclude(config, plan)  # first, so that the next trial cannot unsettle it
                 self._try_large_batch(plan)
-                return self._conclude(config, plan)
+                return replace(outcome, trials=tuple(ledger.trials))
 
     def run(self) -> Outcome:
         try:

@@ -61,10 +61,12 @@ def usable_candidates(context: Context, options: Options) -> tuple[Options, list
                 )
             notes.append(f"{cause}, and was left out.")
         kept[name] = tuple(allowed)
-    batches, ranks = kept.get("batch"), kept.get("ranks", (base.ranks,))
-    if batches and not any(batch % count == 0 for batch in batches for count in ranks):
+    batches = kept.get("batch") or sorted({knobs.job_batch(context), *knobs.same_recipe_batches(context)})
+    ranks = kept.get("ranks", (base.ranks,))
+    if not any(batch % count == 0 for batch in batches for count in ranks):
         raise InputError(
-            f"No batch of {batches} divides evenly among {ranks[0]} ranks.", "Give a multiple of the ranks."
+            f"No batch of {', '.join(map(str, batches))} divides evenly among {ranks[0]} ranks.",
+            f"Give a multiple, such as batch={16 * ranks[0]} nbs={16 * ranks[0]}.",
         )
     return replace(options, candidates=kept), notes
 

@@ -182,8 +182,11 @@ def run_burst(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None]
         args |= {"val": True, "close_mosaic": epochs if never_mosaic else epochs - 1}
 
     group = Group.local(rank, settings.ranks, folder) if settings.ranks > 1 else None
-    with runtime.process_settings(settings, spec.cores[rank] if spec.cores else ()), membership(group):
-        args["device"] = runtime.claim_devices(args["device"])
+    with (
+        runtime.process_settings(settings, spec.cores[rank] if spec.cores else ()),
+        runtime.claimed_devices(settings.devices) as args["device"],
+        membership(group),
+    ):
         model = YOLO(args.pop("model"), task=args.pop("task"))
         base = internals.trainer_class(model, spec.job.trainer)
         trainer = _bursting(apply.with_settings(base, None if request.stock else settings, group), spec, beat)

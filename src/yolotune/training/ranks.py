@@ -25,7 +25,8 @@ class Group:
     @classmethod
     def local(cls, rank: int, size: int, folder: Path) -> "Group":
         """Ranks on one machine meet in a file, so they need no port."""
-        return cls(rank, rank, size, (folder / "rendezvous").as_uri())
+        file = folder / "rendezvous"  # torch decodes a URL's escapes only on Windows
+        return cls(rank, rank, size, file.as_uri() if sys.platform == "win32" else f"file://{file}")
 
     @classmethod
     def from_torchrun(cls) -> "Group | None":
@@ -108,7 +109,9 @@ def distributed(base: Any, group: Group) -> Any:
             dist.destroy_process_group()
             if group.rank == 0:
                 internals.set_rank(-1, -1)
+                # It builds a loader over the whole split, which must take no more memory than one rank's did.
                 self.validator.dataloader = None
+                self.validator.args.batch, self.validator.args.workers = self.test_loader.batch_size, 0
                 super().final_eval()
 
     return RankTrainer

@@ -41,14 +41,18 @@ class Run:
 def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
     settings, args = run.plan.settings, apply.accepted(run.plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
-    with runtime.process_settings(settings, cores) if settings else contextlib.nullcontext(), membership(group):
+    with membership(group), contextlib.ExitStack() as applied:
+        if settings:
+            applied.enter_context(runtime.process_settings(settings, cores))
         name, task = args.pop("model", None), args.pop("task", None)
         model = YOLO(name, task=task) if model is None else model
         trainer = internals.trainer_class(model, run.plan.trainer)
-        # A config for several GPUs goes to Ultralytics' own launcher, which cannot take a class made here.
-        if group or "," not in str(args.get("device")):
-            if "device" in args:
-                args["device"] = runtime.claim_devices(str(args["device"]))
+        if not group and "," in str(args.get("device")):
+            # A config for several GPUs goes to Ultralytics' own launcher, which cannot take a class made here.
+            args["device"] = runtime.host_devices(args["device"])
+        else:
+            if args.get("device") is not None:
+                args["device"] = applied.enter_context(runtime.claimed_devices(str(args["device"])))
             trainer = apply.with_settings(trainer, settings, group)
             trainer = paced(trainer, pace) if pace else trainer
         try:

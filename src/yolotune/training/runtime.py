@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import psutil
 import torch
 
+from yolotune.domain.errors import InputError
 from yolotune.domain.settings import Settings
 from yolotune.training import internals
 
@@ -55,13 +56,36 @@ def process_settings(settings: Settings, cores: Sequence[int]) -> Iterator[None]
         yield
 
 
-def claim_devices(device: str) -> str:
-    """The `device=` value that reaches these GPUs within CUDA_VISIBLE_DEVICES on every Ultralytics release."""
-    if not device[:1].isdigit() or not internals.overwrites_visible_devices() or torch.cuda.is_initialized():
+def host_devices(device: str) -> str:
+    """These GPUs as a release that overwrites CUDA_VISIBLE_DEVICES must be told them: by that variable's entries."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not (visible and device[:1].isdigit() and internals.overwrites_visible_devices()):
         return device
-    wanted = device.split(",")
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        wanted = [visible.split(",")[int(index)] for index in wanted]
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(wanted)
-    torch.cuda.init()  # CUDA reads the variable now and never again
-    return ",".join(map(str, range(len(wanted))))
+    return ",".join(visible.split(",")[int(index)] for index in device.split(","))
+
+
+_claimed: list[str] = []
+
+
+@contextlib.contextmanager
+def claimed_devices(device: str) -> Iterator[str]:
+    """The `device=` value that reaches these GPUs, and no other job's, on every Ultralytics release."""
+    if not (device[:1].isdigit() and internals.overwrites_visible_devices()):
+        yield device
+        return
+    before, wanted = os.environ.get("CUDA_VISIBLE_DEVICES"), host_devices(device).split(",")
+    own = ",".join(map(str, range(len(wanted))))
+    if torch.cuda.is_initialized() and (wanted != _claimed[: len(wanted)] if _claimed else device != own):
+        raise InputError(
+            f"CUDA is already running here, and this Ultralytics release cannot move to the device {device}.",
+            "Train in a new process, or upgrade Ultralytics.",
+        )
+    try:
+        if not torch.cuda.is_initialized():
+            _claimed[:] = wanted
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(wanted)
+            torch.cuda.init()  # CUDA reads the variable now and never again
+        yield own
+    finally:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update({} if before is None else {"CUDA_VISIBLE_DEVICES": before})
