@@ -48,13 +48,11 @@ class Grid:
 def every_setting(context, lists):
     space = Space(context, Options(candidates=lists), stock=False)
     found = [space.enter(baseline_settings(context))]
-    seen = set(found)
-    for settings in found:
-        found += (
-            new := [moved for moved in dict.fromkeys(m for _, m in space.neighbours(settings)) if moved not in seen]
-        )
-        seen.update(new)
-    return list(dict.fromkeys([baseline_settings(context), *found]))
+    for name in sorted(knobs.BY_NAME, key=lambda name: name != "ranks"):  # the ranks bring threads and batch along
+        moved = (space.move(settings, name, value) for settings in found for value in space.values(name, settings))
+        found = list(dict.fromkeys(moved)) or found
+    sound = [s for s in found if space.allows(s) and s.rank_batch >= knobs.SMALLEST_BATCH]
+    return list(dict.fromkeys([baseline_settings(context), *sound]))
 
 
 def rule_of_thumb(context, largest_batch):

@@ -99,6 +99,13 @@ class Synthetic:
             return "gpu_oom"
         return "shm" if 0.8 * need.shm_bytes > machine.shm.free_bytes else None
 
+    def stable(self, s):
+        """It runs, and leaves the default headroom of this machine's true GPU memory and of everything else."""
+        peak = Trial(
+            s, "ok", 0, peak_gpu_bytes=self.gpu_bytes(s) - footprint.CUDA_CONTEXT if s.kind == "cuda" else None
+        )
+        return not self.failure(s) and not footprint.misfit(self.context, s, 0.15, [peak])
+
     def costs(self, s):
         cpu = self.context.machine.cpu
         speed = math.prod(factor for (knob, value), factor in self.effects.items() if getattr(s, knob) == value)

@@ -13,7 +13,6 @@ from yolotune.advice.recommend import recommendation
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
-from yolotune.search import footprint
 from yolotune.search.run import Search
 from yolotune.search.space import baseline_settings
 
@@ -29,8 +28,9 @@ class Simulation:
         self.machine = Synthetic(seed)
         self.context, self.measure, self.budget = self.machine.context, self.machine.measure, Options.budget
         self.lists = {"compile": (False,), "val_batch": (None,), "tf32": (False,), "cudnn_benchmark": (False,)}
+        self.lists |= {"prefetch": (None,), "val_workers": (None,)}
         self.settings = grids.every_setting(self.context, self.lists)
-        safe = [s for s in self.settings if not self.machine.failure(s) and not footprint.misfit(self.context, s, 0)]
+        safe = [s for s in self.settings if self.machine.stable(s)]
         self.seconds = {s: self.machine.trial(s).job_seconds(self.context.job.epochs) for s in safe}
 
 

@@ -115,7 +115,7 @@ class Space:
             even = [batch for batch in self.values("batch", moved) if batch % value == 0]
             if even and (moved.batch % value or moved.rank_batch < knobs.SMALLEST_BATCH):
                 moved = moved.but(batch=next((b for b in even if b >= knobs.SMALLEST_BATCH * value), even[-1]))
-        if name == "device":
+        if moved.device != settings.device:
             moved = moved.but(amp="off", ranks=1, threads=None, channels_last=None, allocator="default", pin=False)
         if name in {"batch", "ranks"} and moved.val_batch:
             moved = moved.but(val_batch=moved.rank_batch)
