@@ -30,6 +30,12 @@ ARMS = {
     "two ranks": ("one rank", TWO, None, None),
     "two ranks pinned to cores": ("two ranks", replace(TWO, pin=True), None, None),
     "a loader worker beside both threads": ("one rank", replace(ONE, workers=1), None, None),
+    "prefetch 1, no validation workers": (
+        "a loader worker beside both threads",
+        replace(ONE, workers=1, prefetch=1, val_workers=0),
+        None,
+        None,
+    ),
     "validation at the training batch": ("one rank", replace(ONE, val_batch=16), None, None),
     "fused optimizer step": ("one rank", ONE, "FusedStep", None),
     "two OpenCV threads": ("one rank", ONE, "OpenCvThreads", None),

@@ -90,7 +90,7 @@ def test_shm_too_small_for_training_or_only_for_validation(shapes, tmp_path):
     small = mounted("-t tmpfs -o size=3m none /dev/shm")
     training, validation, neither = (
         "workers=2,batch=16",
-        "workers=1,batch=8,val_batch=24",
+        "workers=1,batch=8,val_workers=1,val_batch=24",
         "workers=1,batch=8,val_workers=0",
     )
     assert bursts(shapes(), small, tmp_path, training, validation, neither) == ["shm", "shm", "ok"]

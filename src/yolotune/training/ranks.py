@@ -85,9 +85,9 @@ def distributed(base: Any, group: Group) -> Any:
                 torch.cuda.set_device(self.device)
             backend = "nccl" if self.device.type == "cuda" and dist.is_nccl_available() else "gloo"
             dist.init_process_group(backend, group.rendezvous, timedelta(hours=3), group.size, group.rank)
-            paths: list[Any] = [self.last, self.best]  # type: ignore[has-type]
+            paths: list[Any] = [self.save_dir, self.last, self.best]  # type: ignore[has-type]
             dist.broadcast_object_list(paths, 0)
-            self.last, self.best = paths
+            self.save_dir, self.last, self.best = paths
 
         def _setup_train(self) -> None:
             with internals.ddp_on(self.device):

@@ -44,6 +44,8 @@ def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
     with membership(group), contextlib.ExitStack() as applied:
         if settings:
             applied.enter_context(runtime.process_settings(settings, cores))
+        if group and group.rank:  # or it might take the run folder's name before rank 0 does
+            args["project"] = applied.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
         name, task = args.pop("model", None), args.pop("task", None)
         model = YOLO(name, task=task) if model is None else model
         trainer = internals.trainer_class(model, run.plan.trainer)
