@@ -15,7 +15,7 @@ from yolotune.search.moves import predicted_best, step_down, with_workers
 from yolotune.search.rates import Rates, load_seconds
 from yolotune.search.space import Space, baseline_settings
 
-# Seconds for each pixel. The CPU's two are from the recorded grids (YOLO11n, one thread); the GPU's is a guess.
+# Seconds for each pixel. The CPU's two are rounded up from YOLO11n on one Zen 3 thread; the GPU's is a guess.
 _CPU_STEP, _AUGMENT, _GPU_STEP = 1.2e-6, 4e-8, 6e-9
 
 
