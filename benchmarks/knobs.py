@@ -1,6 +1,6 @@
 """Each runtime change against the same tuned settings without it, in alternating rounds of bursts on the coco job.
 
-Threads, ranks, channels-last, the glibc allocator and staging are in the recorded grids: `--shares` reads those.
+Threads, ranks, channels-last and the glibc allocator are in the recorded grids: `--shares` reads those.
 """
 
 import contextlib
@@ -96,7 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("--shares", action="store_true")
     given = parser.parse_args()
     if given.shares:
-        shares("coco")
-        shares("photos")
+        for recorded in sorted({file.stem for file in grids.FOLDER.glob("*.jsonl")} - jobs.PACED.keys()):
+            shares(recorded)
     else:
         measure_arms(jobs.reference("coco", given.coco, given.work).job, given.rounds)
