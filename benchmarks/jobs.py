@@ -43,16 +43,11 @@ def coco(source, work):
     return folder / "data.yaml"
 
 
-def photos(source, work):
-    """1,024 + 32 JPEGs of 4000×3000 and about 2 MB: coco images enlarged, with noise. Repeats are hard links."""
-    import cv2
-    import numpy as np
-
-    folder = work.absolute() / "photos"
+def _repeated(source, folder, counts, write):
+    """The first 64 images of each split, each through `write`, and then as hard links up to `counts`."""
     if not (folder / "data.yaml").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        noise = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1)).astype(np.int16)
-        for split, count in (("train", 1024), ("val", 32)):
+        for split, count in zip(("train", "val"), counts, strict=True):
             images, labels = folder / "images" / split, folder / "labels" / split
             images.mkdir(parents=True)
             labels.mkdir(parents=True)
@@ -60,10 +55,7 @@ def photos(source, work):
             for index in range(count):
                 original, target = originals[index % len(originals)], images / f"{index:04}.jpg"
                 if index < len(originals):
-                    large = cv2.resize(cv2.imread(str(original)), (4000, 3000), interpolation=cv2.INTER_CUBIC)
-                    cv2.imwrite(
-                        str(target), np.clip(large + noise, 0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 85]
-                    )
+                    write(original, target)
                 else:
                     os.link(images / f"{index % len(originals):04}.jpg", target)
                 if (label := source / "labels" / split / f"{original.stem}.txt").exists():
@@ -72,15 +64,33 @@ def photos(source, work):
     return folder / "data.yaml"
 
 
+def photos(source, work):
+    """1,024 + 32 JPEGs of 4000×3000 and about 2 MB: coco images enlarged, with noise."""
+    import cv2
+    import numpy as np
+
+    noise = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1)).astype(np.int16)
+
+    def enlarge(original, target):
+        large = cv2.resize(cv2.imread(str(original)), (4000, 3000), interpolation=cv2.INTER_CUBIC)
+        cv2.imwrite(str(target), np.clip(large + noise, 0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 85])
+
+    return _repeated(source, work.absolute() / "photos", (1024, 32), enlarge)
+
+
+def coco4k(source, work):
+    """4,096 + 256 coco images, so that a GPU's epoch lasts seconds and does not fit the mosaic buffer."""
+    return _repeated(source, work.absolute() / "coco4k", (4096, 256), shutil.copyfile)
+
+
 def reference(name, source, work):
     args = {"model": "yolo11n.yaml", "imgsz": 320, "epochs": 100, "device": "cpu"}
     if name == "coco":
-        return Reference(
-            build_job(coco(source, work), args), _FIXED | {"workers": (0,), "batch": (16,), "staged": (False,)}
-        )
+        grid = {"workers": (0,), "batch": (8, 16, 32), "staged": (False,)}
+        return Reference(build_job(coco(source, work), args), _FIXED | grid)
     if name == "photos":
         grid = {
-            "workers": (0,),
+            "workers": (0, 1),
             "cache": ("none", "ram"),
             "batch": (16,),
             "channels_last": (True,),

@@ -15,7 +15,7 @@ from yolotune import storage
 from yolotune.domain.settings import ultralytics_args
 from yolotune.inputs.yaml_file import dump
 
-YOLO = str(Path(sys.executable).with_name("yolo"))
+YOLO = shutil.which("yolo", path=Path(sys.executable).parent) or "yolo"
 YOLOTUNE = [sys.executable, "-m", "yolotune"]
 
 

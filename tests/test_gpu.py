@@ -8,6 +8,7 @@ import pytest
 from benchmarks import real
 from tests.support import YOLOTUNE, run
 from yolotune.dataset.demo import generate
+from yolotune.domain.job import TASKS
 from yolotune.domain.settings import Settings
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
@@ -43,6 +44,20 @@ def test_each_knob_takes_effect(burst, change):
     trial = burst(replace(BASE, **change), model="yolo11n.yaml", imgsz=320)
     assert trial.ok, trial.message
     assert trial.peak_gpu_bytes > 50 << 20
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_soaks(burst, shapes, task):
+    suffix = {"detect": "", "segment": "-seg", "classify": "-cls"}.get(task, f"-{task}")
+    trial = burst(BASE, shapes(task), purpose="soak", model=f"yolo11n{suffix}.yaml", imgsz=128)
+    assert trial.ok, trial.message
+    assert trial.val_seconds > 0
+
+
+def test_autobatch_reports_the_batch_that_it_chose(burst):
+    trial = burst(replace(BASE, batch=-1, workers=0), stock=True, model="yolo11n.yaml", imgsz=320, batch=-1)
+    assert trial.status == "altered", trial.message
+    assert trial.effective.batch > 1
 
 
 def test_a_real_oom_is_named_and_not_halved(burst):
