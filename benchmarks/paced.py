@@ -12,6 +12,7 @@ class Paced(DetectionTrainer):
     step_seconds = 0.02
     image_seconds = 0.001
     largest_batch = 1024
+    first_step_seconds = 1.5  # a GPU loads its kernels then, and the workers prefetch meanwhile
 
     def preprocess_batch(self, batch):
         return batch  # a GPU would copy and scale the images itself
@@ -26,12 +27,12 @@ class Paced(DetectionTrainer):
         network = getattr(self.model, "module", self.model)
         blank = {"img": torch.zeros(2, 3, 64, 64), "batch_idx": torch.zeros(0), "cls": torch.zeros(0, 1)}
         items = network.loss(blank | {"bboxes": torch.zeros(0, 4)})[1]  # their form differs between releases
-        weight = next(network.parameters())
+        weight, delays = next(network.parameters()), iter([self.first_step_seconds])
 
         def step(batch, preds=None):
             if len(batch["img"]) > self.largest_batch:
                 raise torch.cuda.OutOfMemoryError("CUDA out of memory (simulated)")
-            time.sleep(self.step_seconds + self.image_seconds * len(batch["img"]))
+            time.sleep(next(delays, 0) + self.step_seconds + self.image_seconds * len(batch["img"]))
             return 1 + 0 * weight.sum(), items
 
         network.loss = step

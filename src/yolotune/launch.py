@@ -13,7 +13,7 @@ from yolotune.dataset.layout import resolve
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Job
 from yolotune.domain.machine import Machine
-from yolotune.domain.placement import choose_device, rank_cores
+from yolotune.domain.placement import choose_device, gpu_indices, rank_cores
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
 from yolotune.inputs import models
@@ -68,7 +68,7 @@ def _adapted(plan: Plan, given: dict[str, Any], machine: Machine, own_model: boo
     job = build_job(None, {key: value for key, value in args.items() if key != "resume"})
     if (device := parse_device(args.get("device"))) or plan.settings:
         # Where NVML sees no GPU, torch may still (ROCm, Jetson), so Ultralytics is left to judge.
-        unseen = device and device[0].isdigit() and not machine.gpus and plan.measured.cpu in {None, machine.cpu.name}
+        unseen = gpu_indices(device) and not machine.gpus and plan.measured.cpu in {None, machine.cpu.name}
         args["device"] = device if unseen else choose_device(machine, device or (plan.settings or Settings()).devices)
     settings = _followed(plan.settings, args, given) if plan.settings else None
     ranks = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else settings.ranks if settings else 1
@@ -76,8 +76,8 @@ def _adapted(plan: Plan, given: dict[str, Any], machine: Machine, own_model: boo
         raise InputError(
             f"batch={job.arg('batch')} does not divide among {ranks} ranks.", f"Give a multiple of {ranks}."
         )
-    named = str(args.get("device") or ("0" if machine.gpus else "cpu")).split(",")
-    if named[0].isdigit() and (local := int(os.environ.get("LOCAL_WORLD_SIZE", "0"))) > len(named):
+    named = gpu_indices(args.get("device") or ("0" if machine.gpus else "cpu"))
+    if named and (local := int(os.environ.get("LOCAL_WORLD_SIZE", "0"))) > len(named):
         args["device"] = ",".join(map(str, range(local)))
     if os.environ.get("RANK", "0") == "0":
         for difference in drift.differences(plan.measured, job, machine, probe_software(), bool(args.get("resume"))):

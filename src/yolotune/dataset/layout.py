@@ -35,11 +35,9 @@ class Layout:
 
     def overlap(self, folder: Path) -> Path | None:
         """The part of the dataset that writing in `folder` would touch. Our cache may lie under a root like $HOME."""
-        places = [place if place.is_dir() else place.parent for split in self.splits.values() for place in split]
-        if folder.is_relative_to(storage.cache_dir().resolve()):
-            places = [place for split in self.splits.values() for place in split]
-        else:
-            places.append(self.root)
+        places = [place for split in self.splits.values() for place in split]
+        if not folder.is_relative_to(storage.cache_dir().resolve()):
+            places = [*(place if place.is_dir() else place.parent for place in places), self.root]
         return next((p for p in places if folder.is_relative_to(p) or p.is_relative_to(folder)), None)
 
 

@@ -5,6 +5,11 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.settings import Settings
 
 
+def gpu_indices(device: object) -> list[str]:
+    """The GPUs that a `device=` value names."""
+    return [part for part in str(device).split(",") if part.isdigit()]
+
+
 def choose_device(machine: Machine, named: str | None) -> str:
     """The named device, with the freest GPU in place of each -1 or when none is named."""
     if named == "mps" and not machine.mps:

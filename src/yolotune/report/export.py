@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
+from yolotune.domain.placement import gpu_indices
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import whole_gib
@@ -45,7 +46,7 @@ def _command(plan: Plan, file: Path) -> str:
 
 
 def _gpus(plan: Plan) -> list[str]:
-    return [part for part in str(plan.train.get("device", "")).split(",") if part.isdigit()]
+    return gpu_indices(plan.train.get("device"))
 
 
 def _own_gpus(plan: Plan) -> str:

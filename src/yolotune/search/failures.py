@@ -9,13 +9,14 @@ from yolotune.domain.trial import Status, Trial
 from yolotune.search import footprint, knobs
 from yolotune.search.space import Space
 
+SHM_SAVERS = ("prefetch", "val_batch", "val_workers")  # shallower queues and a lighter validation
 # The knobs that relieve each cause, the cheapest in speed first.
 _ANY = ("compile", "ranks", "allocator", "channels_last", "staged", "cache", "amp", "workers")
 _RELIEF: dict[Status, tuple[str, ...]] = {
     "gpu_oom": ("batch", "amp"),
     "host_oom": ("cache", "allocator", "workers", "ranks", "batch"),
     "worker_killed": ("cache", "workers"),
-    "shm": ("prefetch", "val_batch", "val_workers", "workers", "batch"),
+    "shm": (*SHM_SAVERS, "workers", "batch"),
     "open_files": ("workers", "ranks"),
     "disk_full": ("cache", "staged"),
     "bad_loss": ("amp", "compile", "channels_last"),

@@ -38,8 +38,7 @@ def with_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obsta
         moved = space.move(settings, "workers", count)
         if not obstacle(moved):
             return moved
-        # Shallower queues and a lighter validation let more workers fit a small /dev/shm.
-        for name in ("prefetch", "val_batch", "val_workers"):
+        for name in failures.SHM_SAVERS:
             least = min((value for value in space.values(name, moved) if value is not None), default=None)
             if (
                 (against := obstacle(moved))

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from yolotune.domain.errors import InputError
+from yolotune.domain.placement import gpu_indices
 from yolotune.domain.settings import Settings
 from yolotune.training import internals
 
@@ -59,7 +60,7 @@ def process_settings(settings: Settings, cores: Sequence[int]) -> Iterator[None]
 def host_devices(device: str) -> str:
     """These GPUs as a release that overwrites CUDA_VISIBLE_DEVICES must be told them: by that variable's entries."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not (visible and device[:1].isdigit() and internals.overwrites_visible_devices()):
+    if not (visible and gpu_indices(device) and internals.overwrites_visible_devices()):
         return device
     return ",".join(visible.split(",")[int(index)] for index in device.split(","))
 
@@ -70,7 +71,7 @@ _claimed: list[str] = []
 @contextlib.contextmanager
 def claimed_devices(device: str) -> Iterator[str]:
     """The `device=` value that reaches these GPUs, and no other job's, on every Ultralytics release."""
-    if not (device[:1].isdigit() and internals.overwrites_visible_devices()):
+    if not (gpu_indices(device) and internals.overwrites_visible_devices()):
         yield device
         return
     before, wanted = os.environ.get("CUDA_VISIBLE_DEVICES"), host_devices(device).split(",")

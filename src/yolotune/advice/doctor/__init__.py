@@ -8,6 +8,7 @@ from yolotune.advice.doctor import container, environment, job, storage, topolog
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.advice.recommend import starting_settings
 from yolotune.domain.job import Context
+from yolotune.domain.placement import gpu_indices
 from yolotune.domain.result import Finding
 from yolotune.domain.trial import Trial
 
@@ -25,7 +26,7 @@ def examine(
 ) -> tuple[Finding, ...]:
     # A GPU that was asked for and is not there is a finding, and the other rules then look at the CPU.
     named = context.job.device
-    absent = named if named and named[0].isdigit() and not context.machine.gpus else None
+    absent = named if gpu_indices(named) and not context.machine.gpus else None
     if absent:
         context = replace(context, job=replace(context.job, device="cpu"))
     case = Case(
