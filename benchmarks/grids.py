@@ -20,6 +20,8 @@ from yolotune.sweep import open_rig
 
 FOLDER = jobs.HERE / "grids"
 GRID_SHARE = 0.15
+REPEATS = 2
+CLOSE = 1.2  # a leader takes at most this many times as long as the best
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Replay:
         self.context, self.lists, self.seconds = grid.context, grid.lists, grid.seconds()
         self._recorded, self._rng = grid.by_settings(), random.Random(seed)
         self.settings = every_setting(grid.context, grid.lists)
-        self.budget = GRID_SHARE * sum(trial.wall_seconds for trial in grid.trials)
+        self.budget = GRID_SHARE * sum(t.wall_seconds for trials in self._recorded.values() for t in trials[:REPEATS])
 
     def measure(self, request):
         return dataclasses.replace(self._rng.choice(self._recorded[request.settings]), purpose=request.purpose)
@@ -100,31 +102,33 @@ def load(name):
     return storage.load(Grid, head | {"trials": trials})
 
 
-def record(name, reference, repeats):
-    options, trials = Options(), []
-    with open_rig(reference.job, options, Progress()) as rig:
+def _rounds(name, rig, grid, count):
+    for repeat in range(count):
+        for settings in grid[:: -1 if repeat % 2 else 1]:
+            trial = rig.measure(Request(settings, knobs.is_stock(rig.context, settings), "screen", repeat))
+            rate = f"{trial.images_per_second or 0:.1f} images/s in {trial.wall_seconds:.0f} s"
+            print(name, settings, trial.status, rate, flush=True)
+            yield trial
+
+
+def record(name, reference, leader_rounds, extend):
+    """The best of many settings timed twice is mostly the luckiest, so the leaders are timed again."""
+    with open_rig(reference.job, Options(), Progress()) as rig:
         grid = every_setting(rig.context, reference.grid)
         grid += [rule_of_thumb(rig.context, batch) for batch in reference.grid["batch"]]
         grid = list(dict.fromkeys(grid))
         random.Random(0).shuffle(grid)
-        for repeat in range(repeats):
-            for settings in grid[:: -1 if repeat % 2 else 1]:
-                stock = knobs.is_stock(rig.context, settings)
-                trials.append(trial := rig.measure(Request(settings, stock, "screen", repeat, options.window)))
-                print(
-                    name,
-                    settings,
-                    trial.status,
-                    f"{trial.images_per_second or 0:.1f} images/s in {trial.wall_seconds:.0f} s",
-                    flush=True,
-                )
-        save(name, rig.context, reference.grid, trials)
+        trials = load(name).trials if extend else tuple(_rounds(name, rig, grid, REPEATS))
+        seconds = Grid(rig.context, reference.grid, trials).seconds()
+        leaders = sorted((s for s in seconds if seconds[s] < CLOSE * min(seconds.values())), key=grid.index)
+        save(name, rig.context, reference.grid, (*trials, *_rounds(name, rig, leaders, leader_rounds)))
 
 
 if __name__ == "__main__":
     parser = jobs.parser(__doc__)
     parser.add_argument("names", nargs="*", default=["coco", "photos", *jobs.PACED])
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--leader-rounds", type=int, default=4)
+    parser.add_argument("--extend", action="store_true", help="keep what is recorded, and only time its leaders again")
     given = parser.parse_args()
     for chosen in given.names:
-        record(chosen, jobs.reference(chosen, given.coco, given.work), given.repeats)
+        record(chosen, jobs.reference(chosen, given.coco, given.work), given.leader_rounds, given.extend)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from yolotune.domain.job import Job
 from yolotune.inputs.arguments import build_job
+from yolotune.probe import probe_machine
 
 HERE = Path(__file__).parent
 PACED = {
@@ -78,21 +79,23 @@ def photos(source, work):
     return _repeated(source, work.absolute() / "photos", (1024, 32), enlarge)
 
 
-def coco4k(source, work):
-    """4,096 + 256 coco images, so that a GPU's epoch lasts seconds and does not fit the mosaic buffer."""
-    return _repeated(source, work.absolute() / "coco4k", (4096, 256), shutil.copyfile)
+def repeated_coco(source, work, count):
+    """So many coco images that a GPU's epoch lasts seconds and does not fit the mosaic buffer."""
+    return _repeated(source, work.absolute() / f"coco-{count}", (count, count // 16), shutil.copyfile)
 
 
 def reference(name, source, work):
     args = {"model": "yolo11n.yaml", "imgsz": 320, "epochs": 100, "device": "cpu"}
+    precisions = ("off", "bf16") if probe_machine().cpu.bf16 else ("off",)
     if name == "coco":
-        grid = {"workers": (0,), "batch": (8, 16, 32), "staged": (False,)}
+        grid = {"workers": (0,), "batch": (8, 16, 32), "staged": (False,), "amp": precisions}
         return Reference(build_job(coco(source, work), args), _FIXED | grid)
     if name == "photos":
         grid = {
             "workers": (0, 1),
             "cache": ("none", "ram"),
             "batch": (16,),
+            "amp": precisions[-1:],
             "channels_last": (True,),
             "allocator": ("glibc",),
         }

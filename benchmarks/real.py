@@ -34,10 +34,13 @@ class Run:
     wall_seconds: float
     output: str
 
+    def epoch_seconds_after(self, untimed):
+        """The mean of the later epochs: training, validation and checkpoints."""
+        return (float(self.rows[-1]["time"]) - float(self.rows[untimed - 1]["time"])) / (len(self.rows) - untimed)
+
     @property
     def epoch_seconds(self):
-        """From the end of the first epoch to the end of the last: training, validation and checkpoints."""
-        return (float(self.rows[-1]["time"]) - float(self.rows[0]["time"])) / (len(self.rows) - 1)
+        return self.epoch_seconds_after(1)
 
 
 def train(command, work, name):

@@ -69,6 +69,11 @@ class Noise:
         return math.exp(self.level + self.rng.gauss(0, self.spread) + bite)
 
 
+def _slowest(seconds, overlap):
+    """The sum for an overlap of 1, and nearer to the largest as it grows."""
+    return sum(part**overlap for part in seconds) ** (1 / overlap)
+
+
 class Synthetic:
     def __init__(self, seed, noise_seed=0, context=None):
         rng = random.Random(seed)
@@ -89,6 +94,8 @@ class Synthetic:
             ("allocator", "expandable"): u(0.98, 1.01),
             ("cudnn_benchmark", True): u(0.98, 1.06),
         }
+        # A GPU computes while Python queues its next kernels, and its first step takes seconds.
+        self.overlap, self.start = (u(1, 4), u(5, 15)) if gpu else (1, 4)
 
     def gpu_bytes(self, s):
         return int(self.appetite * footprint.project(self.context, s).gpu_bytes)
@@ -113,7 +120,8 @@ class Synthetic:
         if s.kind == "cpu":
             speed /= self.serial + (1 - self.serial) / min(threads, 1.15 * cpu.usable_physical / s.ranks)
             speed /= max(1, threads * s.ranks / cpu.usable) ** 1.3
-        device = (self.image / speed + self.step / s.rank_batch) / s.ranks * (1 + self.exchange * math.log2(s.ranks))
+        device = _slowest((self.image / speed, self.step / s.rank_batch), self.overlap)
+        device *= (1 + self.exchange * math.log2(s.ranks)) / s.ranks
         load = (
             self.decode
             * (self.context.staged_share * 1.6 if s.staged else 1)
@@ -132,7 +140,7 @@ class Synthetic:
             costs.loader / (s.workers * s.ranks),
             (costs.loader + min(costs.trainer_cpu, cores * costs.device)) / cores,
         )
-        return sum(limit**16 for limit in limits[:2]) ** (1 / 16) if limits[2] <= max(limits[:2]) else limits[2]
+        return _slowest(limits[:2], 16) if limits[2] <= max(limits[:2]) else limits[2]
 
     def trial(self, s, noise=1.0):
         data, costs, per_image = self.context.data, self.costs(s), self.per_image(s) * noise
@@ -147,7 +155,7 @@ class Synthetic:
         return Trial(
             s,
             "ok",
-            4 + max(3, 5 * s.batch * per_image),
+            self.start + max(3, 5 * s.batch * per_image),
             effective=s,
             images_per_second=1 / per_image,
             wait_share=max(0.0, 1 - costs.device * noise / per_image),

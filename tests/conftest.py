@@ -88,12 +88,13 @@ def burst(children, shapes, tmp_path_factory):
     """Runs one real burst."""
 
     def measure(settings, data=None, trainer=None, purpose="screen", stock=None, machine=None, options=None, **args):
+        options = options or Options(window=0.1)
         job = build_job(data or shapes(), {"model": TINY, "imgsz": 64} | args, trainer and f"tests.faults:{trainer}")
         context, sample = prepare(job, machine or probe_machine())
         scratch = tmp_path_factory.mktemp("burst")
-        supervisor = Supervisor(context, sample, job.model, options or Options(), children, scratch, scratch)
+        supervisor = Supervisor(context, sample, job.model, options, children, scratch, scratch)
         return supervisor.measure(
-            Request(settings, is_stock(context, settings) if stock is None else stock, purpose, 0, 0.1)
+            Request(settings, is_stock(context, settings) if stock is None else stock, purpose, 0, options.window)
         )
 
     return measure

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import tree
 from yolotune.dataset.demo import generate
+from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.inputs import installed
 from yolotune.probe import probe_machine
@@ -92,6 +93,10 @@ def test_a_cache_that_declines_itself_does_not_count(burst):
 def test_compile_without_a_compiler_does_not_count(burst):
     trial = burst(replace(BASE, compile=True), trainer="NoCompiler")
     assert trial.status in {"altered", "crash"}
+
+
+def test_a_slow_first_step_does_not_cut_the_window_to_one_step(burst):
+    assert burst(BASE, trainer="SlowStep", options=Options(window=0.9)).steps > 1
 
 
 def test_a_short_job_still_has_mosaic_until_its_soak_closes_it(witness):

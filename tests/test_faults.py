@@ -38,8 +38,8 @@ def test_a_fault_is_named(burst, trainer, settings, status):
 
 
 def test_a_stall_is_ended_and_a_slow_step_is_not(burst):
-    assert burst(Settings(), trainer="Stalls", options=Options(stall=1)).status == "timeout"
-    assert burst(Settings(), trainer="SlowStep", options=Options(stall=1)).status == "ok"
+    assert burst(Settings(), trainer="Stalls", options=Options(stall=1, window=0.1)).status == "timeout"
+    assert burst(Settings(), trainer="SlowStep", options=Options(stall=1, window=0.1)).status == "ok"
 
 
 def test_the_memory_guard_ends_a_trial_before_the_limit(burst):

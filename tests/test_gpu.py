@@ -70,9 +70,11 @@ def test_a_sweep_samples_the_gpu_and_its_plan_trains(tmp_path, device):
     if len(MACHINE.gpus) <= int(device[-1]):
         pytest.skip("there is only one GPU")
     data = generate(tmp_path / "data", train=512)
-    words = ["--model", "yolo11n.yaml", "--imgsz", "320", "--device", device, "--budget", "75s", "--json"]
-    result = json.loads(run("sweep", data, *words, cwd=tmp_path).stdout)
+    words = ["--model", "yolo11n.yaml", "--imgsz", "320", "--device", device, "--preset", "smoke", "--budget", "100s"]
+    result = json.loads(run("sweep", data, *words, "--json", cwd=tmp_path).stdout)
     assert result["plan"]["soaked"] and result["trials"][0]["telemetry"]["memory_bytes"]
+    assert result["trials"][0]["steps"] > 2
+    assert not (tmp_path / "weights").exists()
     assert (
         len(real.train([*YOLOTUNE, "train", tmp_path / "yolotune.plan.yaml", "epochs=2"], tmp_path, "plan").rows) == 2
     )

@@ -9,25 +9,16 @@ from yolotune.domain.options import Options
 from yolotune.domain.result import Recommendation
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Costs, Status
-from yolotune.domain.units import GIB, size
-from yolotune.search import footprint, knobs
+from yolotune.domain.units import size
+from yolotune.search import footprint, knobs, priors
 from yolotune.search.moves import predicted_best, step_down, with_workers
 from yolotune.search.rates import Rates, load_seconds
 from yolotune.search.space import Space, baseline_settings
 
-# Seconds for each pixel. The CPU's two are rounded up from YOLO11n on one Zen 3 thread; the GPU's is a guess.
-_CPU_STEP, _AUGMENT, _GPU_STEP = 1.2e-6, 4e-8, 6e-9
-
 
 def estimated_rates(context: Context, settings: Settings) -> Rates:
-    pixels, weight = context.job.imgsz**2, (context.parameters / 2.6e6) ** 0.8
-    step = _CPU_STEP
-    if gpus := context.gpus(settings.devices):  # memory is the only sign of a card's class that every driver gives
-        step = _GPU_STEP * (16 * GIB / min(80 * GIB, gpus[0].total_bytes or 16 * GIB)) ** 0.6
-    device = (
-        step * pixels * weight * (0.4 if context.job.task == "classify" else 1) / knobs.device_speed(context, settings)
-    )
-    augment = _AUGMENT * pixels + load_seconds(context, settings) * (context.job.task == "classify")
+    device = priors.step_seconds(context, settings) / knobs.device_speed(context, settings)
+    augment = priors.augment_seconds(context) + load_seconds(context, settings) * (context.job.task == "classify")
     busy = device * knobs.threads_of(context, settings) * settings.ranks + (0 if settings.workers else augment)
     return Rates(context, settings, Costs(device, 0.0, busy, 0.0, augment))
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
+from yolotune.search import priors
 
 SMALLEST_BATCH = 8  # for each rank; below it, batch normalisation's statistics suffer
 
@@ -54,9 +55,17 @@ def _batches(context: Context, settings: Settings, options: Options) -> list[int
     return [b for b in batches if SMALLEST_BATCH <= b <= context.data.train_images]
 
 
+def _amp_speed(context: Context, settings: Settings) -> float:
+    return 1.0 if settings.amp == "off" else 1.35
+
+
 def _batch_speed(context: Context, settings: Settings) -> float:
     """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
-    if settings.kind != "cpu":
+    if settings.kind == "cuda":  # Python and the GPU work side by side, and the slower one sets the pace
+        launching = priors.LAUNCH_SECONDS / settings.rank_batch
+        computing = priors.step_seconds(context, settings) / _amp_speed(context, settings)
+        return float(computing / (launching**3 + computing**3) ** (1 / 3))
+    if settings.kind == "mps":
         return settings.rank_batch / (settings.rank_batch + 8)
     megapixels = settings.rank_batch * context.job.imgsz**2 / 1e6
     return float(megapixels / (megapixels + 0.04) / max(1.0, megapixels) ** 0.05)
@@ -171,7 +180,7 @@ KNOBS = (
         "device",
         _precisions,
         stock=lambda c, s: s.amp == "off" or s.kind == "cuda",
-        speed=lambda c, s: 1.0 if s.amp == "off" else 1.35,
+        speed=_amp_speed,
         doubt=0.1,
         learning=lambda c, s: "the network's arithmetic is rounded differently",
     ),

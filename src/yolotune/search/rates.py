@@ -47,14 +47,15 @@ class Rates:
         in_trainer = 0 if settings.workers else costs.loader
         lanes = knobs.threads_of(context, settings) * settings.ranks
         self._busy = min(1.0, max(0.0, costs.trainer_cpu - in_trainer) / (costs.device * lanes))
-        self._augment = costs.augment
-        if context.job.task == "classify":  # its decoding cannot be timed apart
-            self._augment = max(0.2 * costs.augment, costs.augment - load_seconds(context, settings))
         seen = defaultdict(list)
         for trial in trials:
             if trial.costs:
-                seen[self._source(trial.requested)].append(trial.costs.loader)
-        self._loader = {source: fmean(values) for source, values in seen.items()}
+                seen[self._source(trial.requested)].append(trial.costs)
+        self._loader = {source: fmean(c.loader for c in values) for source, values in seen.items()}
+        # The same mean as the tried source has, or one lucky trial would flatter every source not yet tried.
+        self._augment = fmean(c.augment for c in seen.get(self._source(settings), [costs]))
+        if context.job.task == "classify":  # its decoding cannot be timed apart
+            self._augment = max(0.2 * self._augment, self._augment - load_seconds(context, settings))
 
     def _source(self, settings: Settings) -> tuple[str, bool, bool]:
         return settings.cache, settings.staged, self._context.resident(settings.rank_batch)

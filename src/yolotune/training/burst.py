@@ -122,7 +122,7 @@ def _bursting(base: Any, spec: BurstSpec, beat: Callable[[], None]) -> Any:
             start = time.perf_counter()
             result = super().validate()
             self.validated_at = time.perf_counter()
-            self.val_overhead = self.validated_at - start - sum(s.wait + s.work for s in self.watch.validated)
+            self.val_overhead = self.validated_at - start - self.watch.validating
             return result
 
         def run_callbacks(self, event: str) -> None:

@@ -14,6 +14,11 @@ def synchronise(device: Any) -> None:
         torch.mps.synchronize()
 
 
+def plans_each_shape(device: Any) -> bool:
+    """Whether the first batch of each shape is slow. Validation's batches are rectangles of many shapes."""
+    return bool(device.type != "cpu")
+
+
 def peak_memory(device: Any) -> int | None:
     if device.type == "cuda":
         return int(torch.cuda.max_memory_reserved(device))

@@ -16,7 +16,7 @@ from ultralytics.data import build
 from ultralytics.data import utils as data_utils
 from ultralytics.data.base import BaseDataset
 from ultralytics.engine.trainer import BaseTrainer
-from ultralytics.utils import DEFAULT_CFG_DICT, SETTINGS, callbacks, torch_utils
+from ultralytics.utils import DEFAULT_CFG_DICT, SETTINGS, callbacks, downloads, torch_utils
 
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import buffer_length
@@ -73,8 +73,13 @@ def use_folders(folders: dict[str, str]) -> None:
     _set_constants(DATASETS_DIR=Path(folders["datasets_dir"]), WEIGHTS_DIR=Path(folders["weights_dir"]))
 
 
+def _refuse_download(*args: Any, **kwargs: Any) -> None:
+    raise ConnectionError("yolotune downloads nothing during a sweep")
+
+
 def cut_integrations() -> None:
-    """No tracker, analytics or Platform callback, and no font download."""
+    """No tracker, analytics or Platform callback, and no download: even a failed one leaves a `weights` folder."""
+    downloads.safe_download = _refuse_download
     callbacks.add_integration_callbacks = lambda instance: None
     data_utils.check_font = lambda *args, **kwargs: None
 

@@ -32,7 +32,7 @@ class Stopwatch:
         self.validated: list[Step] = []
         self.losses: list[Any] = []
         self.optimizer_seconds: list[float] = []
-        self.seconds = self.cpu = self.transfer = 0.0
+        self.seconds = self.cpu = self.transfer = self.validating = 0.0
         self.window = (0.0, 0.0)
         self.step_now = False
         self._votes: Any = None
@@ -68,11 +68,18 @@ class Stopwatch:
                 sum(s.load + s.augment for s in recent) / len(recent),
                 sum(s.work + s.wait for s in self.warm[1:]),
             )
-            too_slow = work > 3 * window and not self.request.settings.compile
-            if spent >= window / 6 or too_slow:
+            slow_start = self.request.settings.compile or device.plans_each_shape(self.trainer.device)
+            if spent >= window / 6 or (work > 3 * window and not slow_start):
                 return work, loading
 
     def train(self, feed: Feed) -> Iterator[Any]:
+        yield from self._time(feed)
+        if self._slowest(self.seconds)[0] < self.request.window_seconds / 3:  # only the first steps were slow
+            self.warm, self.timed = self.warm + self.timed, []
+            yield from self._time(feed)
+        self.check_loss()
+
+    def _time(self, feed: Feed) -> Iterator[Any]:
         window, workers = self.request.window_seconds, feed.num_workers
         work, loading = yield from self._warm_up(feed)
         pace, multiple = (max(work, loading / workers) if workers else work + loading), 1
@@ -100,7 +107,6 @@ class Stopwatch:
         if not loader_paced:
             taken = len(self.optimizer_seconds)
             self.seconds -= sum(self.optimizer_seconds) * (1 - count / self.cycle / taken)
-        self.check_loss()
 
     def soak(self, feed: Feed) -> Iterator[Any]:
         """The first epoch takes two optimizer steps; the second, after mosaic has closed, takes one."""
@@ -119,18 +125,23 @@ class Stopwatch:
         self.check_loss()
 
     def validate(self, feed: Feed) -> Iterator[Any]:
+        opened = time.perf_counter()
         for _ in range(len(feed)):
             batch, step = feed.fetch()
+            if device.plans_each_shape(self.trainer.device):  # which the real job pays for in its first epoch alone
+                yield dict(batch)
+                device.synchronise(self.trainer.device)
             start = time.perf_counter()
             yield batch
             device.synchronise(self.trainer.device)
             step.work = time.perf_counter() - start
             self.validated.append(step)
             self.beat()
-            if sum(s.wait + s.work for s in self.validated) > self.request.window_seconds / 2:
+            if time.perf_counter() - opened > self.request.window_seconds / 2:
                 break
         if self.request.purpose == "soak":
             feed.settle(2 * self.request.window_seconds)
+        self.validating = time.perf_counter() - opened
 
     def full_validation(self, feed: Feed, images: float) -> float:
         """The loop's seconds for `images` once its workers are running: they prefetch while the epoch trains."""
