@@ -1,5 +1,6 @@
 """On a CUDA machine, offline: real epochs of plain defaults, batch=-1, the config and the plan, side by side.
 
+A plan that is the same as the config is not run again.
 The sweep's trials are recorded as benchmarks/grids/gpu/NAME.jsonl, in the form that the yardstick's grids have.
 """
 
@@ -51,6 +52,8 @@ def main():
         "plan": ([*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")], result.plan),
         "autobatch": ([*real.plain(job), "batch=-1"], None),
     }
+    if result.plan.settings == result.config.settings:
+        del arms["plan"]
     print(f"On {machine.label}, after a sweep of {result.elapsed_seconds:.0f} s:")
     epochs = {}
     for name, (command, answer) in arms.items():

@@ -131,13 +131,13 @@ def _bursting(base: Any, spec: BurstSpec, beat: Callable[[], None]) -> Any:
                 self.validated_at = time.perf_counter()
                 if self.watch.closed:
                     raise Finished(self.report())
-            elif event == "on_train_epoch_start" and self.watch.timed:
+            elif event == "on_train_epoch_start" and self.watch.timed.steps:
                 self.gap = time.perf_counter() - self.validated_at
                 if not soak:
                     raise Finished(self.report())
 
         def report(self) -> BurstReport:
-            watch, val = self.watch, getattr(self, "test_loader", None)
+            watch, timed, val = self.watch, self.watch.timed, getattr(self, "test_loader", None)
             loaders = [self.train_loader, *([val] if val else [])]
             val_seconds = 0.0
             if val and watch.validated and spec.job.arg("val"):
@@ -145,16 +145,16 @@ def _bursting(base: Any, spec: BurstSpec, beat: Callable[[], None]) -> Any:
                 val_seconds = self.val_overhead + watch.full_validation(val, spec.val_images / sharing)
             report = BurstReport(
                 effective=self.effective,
-                images=sum(s.images for s in watch.timed),
-                steps=len(watch.timed),
-                seconds=watch.seconds,
-                wait=sum(s.wait for s in watch.timed),
-                transfer=watch.transfer,
-                cpu=watch.cpu,
-                load=sum(s.load for s in watch.timed),
-                augment=sum(s.augment for s in watch.timed),
-                window=watch.window,
-                startup=self.startup + max(0.0, watch.warm[0].work - watch.timed[-1].work),
+                images=sum(s.images for s in timed.steps),
+                steps=len(timed.steps),
+                seconds=timed.seconds,
+                wait=timed.wait,
+                transfer=timed.transfer,
+                cpu=timed.cpu,
+                load=sum(s.load for s in timed.steps),
+                augment=sum(s.augment for s in timed.steps),
+                window=timed.span,
+                startup=self.startup + max(0.0, watch.warm[0].work - timed.steps[-1].work),
                 cache_per_image=self.cache_per_image,
                 full_val_seconds=val_seconds,
                 gap=self.gap,

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,12 +14,27 @@ from yolotune.domain.trial import Request
 from yolotune.training import device
 from yolotune.training.feed import Feed, Step
 
-# The loader is taken to set the pace unless it is this much faster than the device.
-_CLEARLY_FASTER = 1.3
+# The loader against the device. Between these two, a burst times both steady states and keeps the one that holds.
+_CLEARLY_FASTER, _CLEARLY_SLOWER = 1.15, 2.0
+_WAITING = 0.02  # of the time: more than taking batches from a queue costs
 
 
 class BadLoss(Exception):
     pass
+
+
+@dataclass
+class Timing:
+    steps: list[Step] = field(default_factory=list)
+    seconds: float = 0.0
+    cpu: float = 0.0
+    transfer: float = 0.0
+    span: tuple[float, float] = (0.0, 0.0)
+    """Its start and end, by the wall clock."""
+
+    @property
+    def wait(self) -> float:
+        return sum(step.wait for step in self.steps)
 
 
 class Stopwatch:
@@ -27,13 +44,12 @@ class Stopwatch:
         self.beat = beat
         self.cycle = max(round(trainer.args.nbs / trainer.batch_size), 1)
         self.warm: list[Step] = []
-        self.timed: list[Step] = []
+        self.timed = Timing()
         self.closed: list[Step] = []
         self.validated: list[Step] = []
         self.losses: list[Any] = []
         self.optimizer_seconds: list[float] = []
-        self.seconds = self.cpu = self.transfer = self.validating = 0.0
-        self.window = (0.0, 0.0)
+        self.transfer = self.validating = 0.0
         self.step_now = False
         self._votes: Any = None
 
@@ -72,24 +88,9 @@ class Stopwatch:
             if spent >= window / 6 or (work > 3 * window and not slow_start):
                 return work, loading
 
-    def train(self, feed: Feed) -> Iterator[Any]:
-        yield from self._time(feed)
-        if self._slowest(self.seconds)[0] < self.request.window_seconds / 3:  # only the first steps were slow
-            self.warm, self.timed = self.warm + self.timed, []
-            yield from self._time(feed)
-        self.check_loss()
-
-    def _time(self, feed: Feed) -> Iterator[Any]:
-        window, workers = self.request.window_seconds, feed.num_workers
-        work, loading = yield from self._warm_up(feed)
-        pace, multiple = (max(work, loading / workers) if workers else work + loading), 1
-        if workers and loading / workers * _CLEARLY_FASTER > work:
-            feed.drain(loading)
-            yield from self._step(feed, self.warm)
-            multiple = workers  # they deliver in rounds, and a window must hold whole ones
-        else:
-            feed.settle(2 * window)
-        loader_paced = bool(workers) and loading / workers > work
+    def _time(self, feed: Feed, pace: float, multiple: int = 1, starved: bool = False) -> Generator[Any, None, Timing]:
+        """About a window's worth of steps that take `pace` seconds each, in a multiple of `multiple`."""
+        window, timing = self.request.window_seconds, Timing()
         if math.lcm(multiple, self.cycle) * pace <= 1.5 * window:
             multiple = math.lcm(multiple, self.cycle)
         count = multiple * math.ceil(max(round(window / pace), 1 if pace > 2 * window else 2) / multiple)
@@ -99,28 +100,61 @@ class Stopwatch:
         self.transfer = 0.0
         opened, start, cpu = time.time(), time.perf_counter(), time.process_time()
         for index in range(count):
-            yield from self._step(feed, self.timed, optimize=(count - 1 - index) % self.cycle == 0)
+            yield from self._step(feed, timing.steps, optimize=(count - 1 - index) % self.cycle == 0)
         device.synchronise(self.trainer.device)
-        self.seconds, self.cpu = time.perf_counter() - start, time.process_time() - cpu
-        self.window = (opened, time.time())
+        timing.seconds, timing.cpu = time.perf_counter() - start, time.process_time() - cpu
+        timing.transfer, timing.span = self.transfer, (opened, time.time())
         # A window too short for whole accumulation cycles holds more than its share of optimizer steps.
-        if not loader_paced:
-            taken = len(self.optimizer_seconds)
-            self.seconds -= sum(self.optimizer_seconds) * (1 - count / self.cycle / taken)
+        if not starved:
+            timing.seconds -= sum(self.optimizer_seconds) * (1 - count / self.cycle / len(self.optimizer_seconds))
+        return timing
+
+    def _fed(self, feed: Feed, pace: float) -> Generator[Any, None, Timing]:
+        """From a full queue: the steady state where the loader keeps up."""
+        window = self.request.window_seconds
+        feed.settle(2 * window)
+        timing = yield from self._time(feed, pace)
+        if (seconds := self._slowest(timing.seconds)[0]) < window / 3:  # only the first steps were slow
+            timing = yield from self._time(feed, seconds / len(timing.steps))
+        return timing
+
+    def _starved(self, feed: Feed, work: float, loading: float) -> Generator[Any, None, Timing]:
+        """From an empty queue: the steady state where it does not. Workers deliver in rounds, so time whole ones."""
+        workers = feed.num_workers
+        feed.drain(loading)
+        yield from self._step(feed, self.warm)
+        return (yield from self._time(feed, max(work, loading / workers), workers, loading / workers > work))
+
+    def train(self, feed: Feed) -> Iterator[Any]:
+        workers = feed.num_workers
+        work, loading = yield from self._warm_up(feed)
+        if workers and loading / workers > _CLEARLY_SLOWER * work:
+            self.timed = yield from self._starved(feed, work, loading)
+        else:
+            self.timed = yield from self._fed(feed, work if workers else work + loading)
+            steps = self.timed.steps
+            work, loading = self._slowest(fmean(s.work for s in steps), fmean(s.load + s.augment for s in steps))
+            if workers and loading / workers * _CLEARLY_FASTER > work:
+                # Workers that do keep up race to refill an empty queue, on cores that the trainer would have had.
+                starved = yield from self._starved(feed, work, loading)
+                if self._slowest(starved.wait / starved.seconds)[0] > _WAITING:
+                    self.timed = starved
+        self.check_loss()
 
     def soak(self, feed: Feed) -> Iterator[Any]:
         """The first epoch takes two optimizer steps; the second, after mosaic has closed, takes one."""
-        if self.timed:
+        timed = self.timed
+        if timed.steps:
             yield from self._step(feed, self.closed, optimize=True)
         else:
             yield from self._step(feed, self.warm, optimize=True)
-            opened = time.time()
+            opened, self.transfer = time.time(), 0.0
             while True:
-                yield from self._step(feed, self.timed, optimize=True)
-                self.seconds = sum(s.wait + s.work for s in self.timed)
-                if self._slowest(self.seconds)[0] >= self.request.window_seconds / 3:
+                yield from self._step(feed, timed.steps, optimize=True)
+                timed.seconds = sum(s.wait + s.work for s in timed.steps)
+                if self._slowest(timed.seconds)[0] >= self.request.window_seconds / 3:
                     break
-            self.window = (opened, time.time())
+            timed.transfer, timed.span = self.transfer, (opened, time.time())
         feed.settle(2 * self.request.window_seconds)
         self.check_loss()
 
