@@ -75,6 +75,9 @@ class Replay:
         self.settings = every_setting(grid.context, grid.lists)
         self.budget = GRID_SHARE * sum(t.wall_seconds for trials in self._recorded.values() for t in trials[:REPEATS])
 
+    def truth(self, settings):
+        return self.seconds.get(settings)
+
     def measure(self, request):
         return dataclasses.replace(self._rng.choice(self._recorded[request.settings]), purpose=request.purpose)
 

@@ -47,7 +47,8 @@ def main():
             print(
                 f"  {label}: epoch {fmean(run.epoch_seconds for run in timed):.1f} s, "
                 f"predicted {answer.epoch_seconds:.1f} s; "
-                f"the whole {given.epochs}-epoch command {timed[0].wall_seconds:.0f} s, predicted {predicted:.0f} s"
+                f"the whole {given.epochs}-epoch command {', '.join(f'{run.wall_seconds:.0f}' for run in timed)} s, "
+                f"predicted {predicted:.0f} s"
             )
 
 

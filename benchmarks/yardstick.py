@@ -30,8 +30,12 @@ class Simulation:
         self.lists = {"compile": (False,), "val_batch": (None,), "tf32": (False,), "cudnn_benchmark": (False,)}
         self.lists |= {"prefetch": (None,), "val_workers": (None,)}
         self.settings = grids.every_setting(self.context, self.lists)
-        safe = [s for s in self.settings if self.machine.stable(s)]
-        self.seconds = {s: self.machine.trial(s).job_seconds(self.context.job.epochs) for s in safe}
+        self.seconds = {s: seconds for s in self.settings if (seconds := self.truth(s))}
+
+    def truth(self, settings):
+        """A sweep can reach a few settings that the grid does not list."""
+        runs = settings and self.machine.stable(settings)
+        return self.machine.trial(settings).job_seconds(self.context.job.epochs) if runs else None
 
 
 def _nearest(world, wanted):
@@ -117,7 +121,8 @@ def _scores(worlds, methods):
     scores = {method: [] for method in methods}
     for seed, world in enumerate(worlds):
         for method in methods:
-            scores[method].append(min(world.seconds.values()) / world.seconds.get(method(world, seed), float("inf")))
+            seconds = world.truth(method(world, seed))
+            scores[method].append(min(1.0, min(world.seconds.values()) / seconds) if seconds else 0.0)
     return " | ".join(f"{fmean(values):.1%}" for values in scores.values())
 
 

@@ -1,13 +1,16 @@
 import json
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 import yaml
 
+from benchmarks import grids
 from tests.support import card, healthy
-from yolotune.advice.recommend import recommendation
+from yolotune.advice.recommend import estimated_rates, recommendation
 from yolotune.domain.units import GIB, MIB
 from yolotune.inputs import installed
+from yolotune.search import footprint
 
 
 def test_it_runs_without_a_dataset_and_marks_its_config_as_an_estimate(cli):
@@ -49,3 +52,23 @@ def test_it_keeps_headroom_and_avoids_faulty_fp16():
     )
     assert advice.settings.amp == "off"
     assert advice.footprint.shm_bytes <= 0.85 * 700 * MIB and advice.footprint.gpu_bytes <= 0.85 * 6 * GIB
+
+
+@pytest.mark.parametrize("name", ["coco", "photos", "gpu/nvidia-h200"])
+def test_estimates_are_near_the_recorded_trials(name):
+    """Speeds differ twofold between the machines recorded. Memory must be far closer, and not too low."""
+    grid = grids.load(name)
+    trials = [(trial, estimated_rates(grid.context, trial.requested)) for trial in grid.trials]
+    for stage in ("device", "loader"):
+        ratios = [getattr(rates, stage)(trial.requested) / getattr(trial.costs, stage) for trial, rates in trials]
+        assert 0.5 < geometric_mean(ratios) < 2.5
+    for trial in grid.trials:
+        needs = footprint.project(grid.context, trial.requested)
+        assert 0.7 < needs.ram_bytes / trial.peak_ram_bytes < 1.7
+        assert not trial.peak_gpu_bytes or 0.9 < needs.gpu_bytes / trial.peak_gpu_bytes < 1.3
+
+
+def test_it_advises_the_batch_that_was_fastest_on_a_real_gpu():
+    grid = grids.load("gpu/nvidia-h200")
+    seconds = grid.seconds()
+    assert recommendation(grid.context).settings.batch == min(seconds, key=seconds.get).batch

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from benchmarks.false_wins import declares_a_win
 from benchmarks.synthetic import Synthetic
 from tests.support import card, healthy
 from yolotune.advice import notes
+from yolotune.advice.recommend import estimated_rates
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
@@ -23,8 +25,9 @@ from yolotune.measure import causes
 from yolotune.search import footprint, knobs
 from yolotune.search.confirm import interval, judge
 from yolotune.search.failures import rules_out
+from yolotune.search.moves import fitted
 from yolotune.search.run import Search
-from yolotune.search.space import baseline_settings, usable_candidates
+from yolotune.search.space import Space, baseline_settings, usable_candidates
 
 PINS = st.fixed_dictionaries(
     {},
@@ -69,14 +72,14 @@ def test_equal_settings_are_rarely_called_a_win():
     assert sum(map(declares_a_win, range(30))) <= 3
 
 
-@given(st.lists(st.floats(0.2, 5), min_size=3, max_size=6))
+@given(st.lists(st.floats(0.2, 5), min_size=2, max_size=6))
 def test_the_interval_holds_its_mean_and_mirrors_when_the_sides_swap(ratios):
     mean, low, high = interval(ratios)
     assert low <= mean <= high
     assert interval([1 / ratio for ratio in ratios]) == pytest.approx((1 / mean, 1 / high, 1 / low))
 
 
-@pytest.mark.parametrize("pairs", [3, 4, 5, 6])
+@pytest.mark.parametrize("pairs", [2, 3, 4, 5, 6])
 def test_the_interval_covers_the_truth_95_times_in_100(pairs):
     rng = random.Random(pairs)
     intervals = [interval([1.2 * math.exp(rng.gauss(0, 0.1)) for _ in range(pairs)]) for _ in range(2000)]
@@ -108,6 +111,60 @@ def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
     assert [s == outcome.baseline.settings for s in order[:6]] == [True, False, False, True, True, False]
     assert outcome.plan.verdict == "faster" and outcome.plan.speedup > outcome.config.speedup
     assert (outcome.config.settings.workers, outcome.config.settings.threads) == (0, None)
+
+
+def slow_starting(budget):
+    """A GPU whose bursts take 35 s, and on which the default batch is a third as fast as the best."""
+    context = healthy(machine__gpus=(card(total_bytes=80 * GIB, free_bytes=80 * GIB),), job__imgsz=320)
+    machine = Synthetic(1, context=context)
+    machine.start, machine.step, machine.noise.spread = 32, 0.1, 0.01
+    outcome = Search(context, Options(budget=budget), machine.measure).run()
+    answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan")}
+    return Result(**vars(context), **answers, budget_seconds=budget)
+
+
+def test_two_pairs_confirm_a_large_gain_only_where_three_do_not_fit():
+    assert [(plan.verdict, plan.pairs) for plan in (slow_starting(budget).plan for budget in (290, 600))] == [
+        ("faster", 2),
+        ("faster", 3),
+    ]
+
+
+def test_an_unconfirmed_gain_names_a_budget_that_confirms_it():
+    result = slow_starting(150)
+    (minutes,) = re.findall(r"--budget (\d+)m", " ".join(notes.on_result(result)))
+    assert (result.plan.verdict, slow_starting(60 * int(minutes)).plan.verdict) == ("unconfirmed", "faster")
+
+
+def test_a_long_job_is_screened_for_longer_than_a_short_one():
+    def screened(epochs):
+        outcomes = [searched(healthy(job__epochs=epochs), seed, screen_share=0.01) for seed in range(4)]
+        return sum(trial.purpose == "screen" for outcome in outcomes for trial in outcome.trials)
+
+    assert screened(1000) > screened(1)
+
+
+def test_a_pin_costs_no_trial_of_the_baseline_with_only_that_pin():
+    context = healthy(machine__gpus=(), job__imgsz=160)
+    second = searched(context, candidates={"channels_last": (True,)}).trials[1].requested
+    assert second.channels_last and len(second.differences(baseline_settings(context))) > 1
+
+
+def test_a_ram_cache_gives_way_to_ranks_that_could_not_each_hold_it():
+    context = healthy(machine__gpus=(), job__imgsz=320, dataset__train_images=100_000)
+    space, cached = Space(context, Options(), stock=False), Settings(cache="ram")
+
+    def obstacle(settings):
+        return footprint.misfit(context, settings, 0.15)
+
+    moved = space.move(cached, "ranks", 4)
+    fitting = fitted(space, moved, estimated_rates(context, cached), obstacle)
+    assert obstacle(moved) and not obstacle(cached) and not obstacle(fitting) and fitting.ranks == 4
+
+
+def test_validation_has_no_more_workers_than_cpus():
+    counts = [knobs.val_workers(healthy(), Settings(workers=workers, device="0")) for workers in (4, 12)]
+    assert counts == [8, 16]
 
 
 def test_dockers_64_mib_of_shm_still_gets_a_plan_with_workers():
@@ -217,9 +274,9 @@ def test_a_busy_machine_is_reported():
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in grids.FOLDER.glob("*.jsonl")))
 def test_replayed_grids_end_near_their_best(name):
-    worlds = [grids.Replay(grids.load(name), seed) for seed in range(4)]
+    worlds = [grids.Replay(grids.load(name), seed) for seed in range(12)]
     picks = [
         Search(w.context, Options(candidates=w.lists, try_listed=False), w.measure).run().plan.settings for w in worlds
     ]
     seconds = worlds[0].seconds
-    assert sum(min(seconds.values()) / seconds[pick] for pick in picks) / 4 > 0.93
+    assert sum(min(seconds.values()) / seconds[pick] for pick in picks) / len(picks) > 0.93

@@ -1,5 +1,6 @@
 """What a reader of a sweep's verdict must also know."""
 
+import math
 from collections.abc import Iterator
 
 from yolotune.domain.job import Context
@@ -64,6 +65,16 @@ def _on_comparisons(result: Result) -> Iterator[str]:
         )
 
 
+def _on_budget(result: Result) -> Iterator[str]:
+    assert result.baseline and result.config and result.plan
+    waiting = {a.settings for a in (result.config, result.plan) if a.verdict == "unconfirmed" and a.pairs < 3}
+    if waiting:
+        seconds = {trial.requested: trial.wall_seconds for trial in result.trials if trial.ok}
+        pair = sum(seconds.get(settings, 0.0) for settings in {result.baseline.settings, *waiting})
+        minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 4 * pair) / 60)
+        yield f"To confirm the gain, run this again with --budget {minutes}m. Finished trials are reused."
+
+
 def on_result(result: Result) -> Iterator[str]:
     if reused := sum(trial.reused for trial in result.trials):
         yield (
@@ -80,6 +91,7 @@ def on_result(result: Result) -> Iterator[str]:
         return
     yield from _on_learning(result)
     yield from _on_comparisons(result)
+    yield from _on_budget(result)
     for settings in dict.fromkeys((result.config.settings, result.plan.settings)):
         if settings.cache == "disk" and not settings.staged:
             need = size(footprint.npy_bytes(result, settings))

@@ -12,7 +12,7 @@ class Options:
     window: float = 2.5
     """Seconds of steady training that a burst times, at least."""
     screen_share: float = 0.25
-    """The share of the budget after which screening stops."""
+    """The share of the budget after which a trial must promise much, or repay its time in the job."""
     patience: float = 0.005
     """Screening stops when no trial is expected to gain this share of the job's time."""
     exhaustive: bool = False

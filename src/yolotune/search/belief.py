@@ -18,7 +18,7 @@ from yolotune.domain.trial import Trial
 from yolotune.search.knobs import KNOBS
 from yolotune.search.rates import Rates
 
-_INTERACTION = 0.02  # what no single knob explains
+_INTERACTION = 0.035  # what no single knob explains
 _NOISE, _NOISE_WEIGHT = 0.05, 2  # of one process, until repeats show otherwise
 _VARIANCES = [(knob.name, knob.doubt**2) for knob in KNOBS]
 _NORMAL = NormalDist()

@@ -1,16 +1,18 @@
 """Screening: finds settings that run, then moves the limiting stage's knobs for as long as a trial should pay."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from yolotune.domain.settings import Settings
 from yolotune.search import footprint
 from yolotune.search.belief import Belief
-from yolotune.search.ledger import Ledger
-from yolotune.search.moves import TIE, predicted_best, step_down, with_workers
+from yolotune.search.ledger import REPAID, Ledger
+from yolotune.search.moves import TIE, fitted, predicted_best, step_down
 from yolotune.search.space import Space
 
-_LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more
+_LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
 _LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
+_TWO_PAIR_GAIN = 1.8  # the least that two pairs are likely to confirm
 
 
 class Climb:
@@ -33,6 +35,17 @@ class Climb:
         tied = [settings for settings in eligible if belief.log_time(settings) <= fastest + TIE]
         return min(tied, key=lambda s: (len(s.differences(self.baseline)), footprint.project(context, s).ram_bytes))
 
+    def leap(self, space: Space) -> None:
+        """Where nothing that has run is allowed or fits, enter the space at its predicted best."""
+        ledger = self.ledger
+        if self._eligible(space) or not ledger.timings:
+            return
+        if start := step_down(space, space.enter(self.baseline), ledger.obstacle):
+            belief = self.belief()
+            settings = predicted_best(space, start, belief.rates, ledger.obstacle, belief.log_time)
+            if 2 * ledger.cost(settings) < ledger.left:
+                ledger.run(settings)
+
     def find_footing(self, space: Space, start: Settings) -> bool:
         """Step down from `start` until something in the space runs."""
         while not self._eligible(space):
@@ -48,33 +61,42 @@ class Climb:
         yield predicted_best(space, best, rates, obstacle, belief.log_time)
         yield from self._eligible(space)
         for knob, moved in space.neighbours(best):
-            for settings in dict.fromkeys((moved, with_workers(space, moved, rates, obstacle))):
+            for settings in dict.fromkeys((moved, fitted(space, moved, rates, obstacle))):
                 limiting = knob.stage == "device" and not rates.loader_limited(best)
                 if limiting or rates.job_seconds(settings) < rates.job_seconds(best) * (1 - TIE):
                     yield settings
 
-    def _owed(self, space: Space, best: Settings) -> Iterator[Settings]:
+    def _owed(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
         """Trials that are due whatever they promise: values that the user listed, and comparisons that we report."""
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
             asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
             reported = knob.name == "device" or (knob.name == "ranks" and best.kind == "cuda")
             if (asked or reported) and all(getattr(other, knob.name) != getattr(moved, knob.name) for other in tried):
-                yield moved
+                # One GPU with one rank's share of the workers would starve, and flatter the many.
+                yield fitted(space, moved, belief.rates, self.ledger.obstacle) if reported else moved
+
+    def _confirming(self, finalists: Sequence[Settings], belief: Belief, room: float) -> float:
+        """The seconds to confirm every finalist, or failing that the last one. If nothing fits, screening gets all."""
+        ledger = self.ledger
+        if not finalists or ledger.options.max_pairs < 3:
+            return 0.0
+        plans = [(3, finalists), (3, finalists[-1:])]
+        if belief.log_time(self.baseline) - belief.log_time(finalists[-1]) > math.log(_TWO_PAIR_GAIN):
+            plans.append((2, finalists[-1:]))
+        costs = (1.07 * pairs * sum(map(ledger.cost, {self.baseline, *some})) for pairs, some in plans)
+        return next((cost for cost in costs if cost <= room), 0.0)
 
     def _next(self, spaces: Sequence[Space]) -> Settings | None:
         ledger, options, belief = self.ledger, self.ledger.options, self.belief()
         leaders = [(space, best) for space in spaces if (best := self.best(space))]
         finalists = [best for _, best in leaders]
         room = ledger.left - ledger.soak_cost(finalists)
-        # Keep time to confirm every finalist, or failing that the last one. If neither fits, it all goes to screening.
-        costs = (3.2 * sum(map(ledger.cost, {self.baseline, *some})) for some in (finalists, finalists[-1:]))
-        reserve = next((cost for cost in costs if cost <= room and options.max_pairs >= 3), 0.0)
+        reserve = self._confirming(finalists, belief, room)
 
         def affordable(settings: Settings, reserve: float) -> bool:
             return not ledger.obstacle(settings) and ledger.cost(settings) + reserve <= room
 
-        late = ledger.spent > options.screen_share * options.budget
         offers = []
         for space, best in leaders:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
@@ -83,10 +105,16 @@ class Climb:
                 if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
                     offers.append((gain, settings))
         gain, settings = max(offers, key=lambda offer: offer[0], default=(0.0, self.baseline))
-        owed = next((s for space, best in leaders[::-1] for s in self._owed(space, best) if affordable(s, 0)), None)
+        owed = next(
+            (s for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0)), None
+        )
         if owed and gain < _LARGE_GAIN:
             return owed
-        return settings if gain > max(1e-4, options.patience) * (_LATE_PATIENCE if late else 1) else None
+        least = max(1e-4, options.patience)
+        if offers and ledger.spent > options.screen_share * options.budget:
+            repaying = REPAID * ledger.cost(settings) / math.exp(belief.log_time(finalists[-1]))
+            least = min(_LATE_PATIENCE * least, max(least, repaying))
+        return settings if gain > least else None
 
     def screen(self, spaces: Sequence[Space]) -> None:
         while self.ledger.timings and (settings := self._next(spaces)):

@@ -8,15 +8,15 @@ from statistics import fmean, stdev
 from yolotune.domain.result import Verdict
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
-from yolotune.search.ledger import Ledger
+from yolotune.search.ledger import REPAID, Ledger
 
 LEAST_GAIN = 1.03
 _LOOKS = (3, 6)
-_T_95 = {3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571}  # Student's t, two-sided, by the number of pairs
+_T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571}  # Student's t, two-sided, by the number of pairs
 
 
 def interval(ratios: Sequence[float]) -> tuple[float, float, float]:
-    """The geometric mean of three to six ratios, and the ends of its 95% interval."""
+    """The geometric mean of two to six ratios, and the ends of its 95% interval."""
     logs = [math.log(ratio) for ratio in ratios]
     mean, half = fmean(logs), _T_95[len(logs)] * stdev(logs) / math.sqrt(len(logs))
     return math.exp(mean), math.exp(mean - half), math.exp(mean + half)
@@ -42,6 +42,12 @@ def judge(pairs: Sequence[tuple[Trial, Trial]], epochs: int) -> Comparison:
     return Comparison(verdict, speedup, (low, high), len(pairs))
 
 
+def _at_stake(ledger: Ledger, baseline: Settings, settings: Settings, so_far: Comparison) -> bool:
+    job_seconds = ledger.timed(baseline)[-1].job_seconds(ledger.context.job.epochs)
+    trials = (_LOOKS[-1] - so_far.pairs) * (ledger.cost(baseline) + ledger.cost(settings))
+    return job_seconds * (1 - 1 / so_far.speedup) > REPAID * trials
+
+
 def confirm(
     ledger: Ledger, baseline: Settings, finalists: Sequence[Settings], reserve: float
 ) -> dict[Settings, Comparison]:
@@ -49,8 +55,16 @@ def confirm(
     pairs: dict[Settings, list[tuple[Trial, Trial]]] = {settings: [] for settings in finalists}
     judged: dict[Settings, Comparison] = {}
     running, done = list(pairs), 0
-    for look in (look for look in _LOOKS if look <= ledger.options.max_pairs):
-        while running and (look - done) * sum(map(ledger.cost, (baseline, *running))) > ledger.left - reserve:
+
+    def fits(look: int, some: Sequence[Settings]) -> bool:
+        return (look - done) * sum(map(ledger.cost, (baseline, *some))) <= ledger.left - reserve
+
+    looks = [look for look in _LOOKS if look <= ledger.options.max_pairs]
+    # Two pairs can settle only a large gain. They replace the other looks, so that false wins stay as rare.
+    if looks and not fits(looks[0], running[:1]):
+        looks = [2]
+    for look in looks:
+        while running and not fits(look, running):
             running.pop()
         while running and done < look:
             order = [baseline, *running][:: -1 if done % 2 else 1]
@@ -65,4 +79,6 @@ def confirm(
             done += 1
         judged |= {settings: judge(pairs[settings], ledger.context.job.epochs) for settings in running}
         running = [settings for settings in running if judged[settings].verdict in {"unconfirmed", "noisy"}]
+        if finalists and finalists[0] not in running:  # the rest go on alone only where the job repays the time
+            running = [settings for settings in running if _at_stake(ledger, baseline, settings, judged[settings])]
     return judged

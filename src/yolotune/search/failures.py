@@ -24,7 +24,7 @@ _RELIEF: dict[Status, tuple[str, ...]] = {
 
 
 def _pool(context: Context, settings: Settings) -> int:
-    return settings.workers + settings.val_pool(context.job.task)[0]
+    return settings.workers + knobs.val_workers(context, settings)
 
 
 def _as_large(settings: Settings, other: Settings) -> bool:

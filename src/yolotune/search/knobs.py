@@ -56,7 +56,7 @@ def _batches(context: Context, settings: Settings, options: Options) -> list[int
 
 
 def _amp_speed(context: Context, settings: Settings) -> float:
-    return 1.0 if settings.amp == "off" else 1.35
+    return 1.0 if settings.amp == "off" else 1.5 if settings.kind == "cpu" else 1.35
 
 
 def _batch_speed(context: Context, settings: Settings) -> float:
@@ -80,13 +80,23 @@ def _batch_learning(context: Context, settings: Settings) -> str | None:
     return f"batch normalisation sees {settings.rank_batch} images at a time; the effective batch is unchanged"
 
 
+def _worker_cap(context: Context, settings: Settings) -> int:
+    """Ultralytics gives no loader more workers than the CPUs for each visible GPU."""
+    visible = settings.ranks if "hides_gpus" in context.software.features else len(context.machine.gpus)
+    return context.machine.cpu.logical // (max(1, visible) if settings.kind == "cuda" else 1)
+
+
+def val_workers(context: Context, settings: Settings) -> int:
+    asked = settings.val_pool(context.job.task)[0]
+    return min(asked, _worker_cap(context, settings)) if settings.val_workers is None else asked
+
+
 def stock_workers(context: Context, settings: Settings) -> int:
-    """The most workers that Ultralytics starts: none off CUDA, else the CPUs for each visible GPU, or the batches."""
+    """The most workers that Ultralytics starts: none off CUDA, and no more than there are batches."""
     if settings.kind != "cuda":
         return 0
     batches = math.ceil(context.data.train_images / max(1, settings.batch))
-    visible = settings.ranks if "hides_gpus" in context.software.features else len(context.machine.gpus)
-    return min(context.machine.cpu.logical // max(1, visible), batches if batches > 1 else 0)
+    return min(_worker_cap(context, settings), batches if batches > 1 else 0)
 
 
 def _workers(context: Context, settings: Settings, options: Options) -> list[int]:
@@ -120,7 +130,7 @@ def _thread_speed(context: Context, settings: Settings) -> float:
     cpu, threads = context.machine.cpu, threads_of(context, settings)
     useful = min(threads, cpu.usable_physical / settings.ranks)
     crowding = min(1.0, cpu.usable / (threads * settings.ranks))  # OpenMP threads spin while they wait for each other
-    return float(useful**0.6 * crowding) if settings.kind == "cpu" else 1.0
+    return float(useful**0.68 * crowding) if settings.kind == "cpu" else 1.0
 
 
 def _ranks(context: Context, settings: Settings, options: Options) -> list[int]:
@@ -189,7 +199,7 @@ KNOBS = (
         "device",
         _ranks,
         stock=lambda c, s: s.ranks == 1 or s.kind == "cuda",
-        speed=lambda c, s: float(s.ranks**0.9),
+        speed=lambda c, s: float(s.ranks ** (0.8 if s.kind == "cpu" else 0.9)),
         doubt=0.08,
         learning=lambda c, s: f"each rank normalises its own {s.rank_batch} images; the effective batch is unchanged",
     ),
@@ -212,7 +222,7 @@ KNOBS = (
             else [None, s.kind == "cpu" or "channels_last" not in c.software.features or c.machine.system == "Windows"]
         ),
         stock=lambda c, s: s.channels_last is None or (s.kind == "cuda" and "channels_last" in c.software.features),
-        speed=lambda c, s: {None: 1.0, True: 1.15, False: 0.9}[s.channels_last],
+        speed=lambda c, s: {None: 1.0, True: 1.2, False: 0.9}[s.channels_last],
         doubt=0.06,
     ),
     Knob(
@@ -222,8 +232,8 @@ KNOBS = (
             "default",
             *{"cpu": ["glibc"], "cuda": ["expandable"]}.get(s.kind, []) * (c.machine.libc == "glibc"),
         ],
-        speed=lambda c, s: 1.1 if s.allocator == "glibc" else 1.0,
-        doubt=0.03,
+        speed=lambda c, s: 1.08 if s.allocator == "glibc" else 1.0,
+        doubt=0.04,
     ),
     Knob(
         "pin",

@@ -9,6 +9,7 @@ from yolotune.domain.trial import Measure, Purpose, Request, Status, Trial
 from yolotune.search import failures, footprint, knobs
 from yolotune.search.rates import COMPILE_SECONDS
 
+REPAID = 4  # an optional trial should save the job this many times its own seconds
 _GRACE = 1.05  # a burst that was started in time may run this far past the budget
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 

@@ -49,15 +49,21 @@ def with_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obsta
     return settings
 
 
+def fitted(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -> Settings:
+    """A move with the loader that it calls for. A RAM cache is held by every rank, and must not bar more ranks."""
+    if settings.ranks > 1 and settings.cache == "ram" and (against := obstacle(settings)) and against[0] == "host_oom":
+        others = (space.move(settings, "cache", cache) for cache in space.values("cache", settings))
+        settings = min((other for other in others if not obstacle(other)), key=rates.job_seconds, default=settings)
+    return with_workers(space, settings, rates, obstacle)
+
+
 def predicted_best(
     space: Space, start: Settings, rates: Rates, obstacle: Obstacle, time: Callable[[Settings], float]
 ) -> Settings:
     """Climb on predictions alone. One trial of where this ends saves one for each step on the way."""
     best = start
     for _ in range(2 * len(KNOBS)):
-        moves = (
-            with_workers(space, s, rates, obstacle) for _, s in space.neighbours(best) if not s.compile or best.compile
-        )
+        moves = (fitted(space, s, rates, obstacle) for _, s in space.neighbours(best) if not s.compile or best.compile)
         step = min((s for s in moves if not obstacle(s)), key=time, default=best)
         if time(step) > time(best) - 2 * TIE:
             break

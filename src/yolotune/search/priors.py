@@ -5,9 +5,9 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
 
 # Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on a 16 GiB GPU that is kept full.
-_CPU_STEP, _GPU_STEP = 1.2e-6, 7e-9
+_CPU_STEP, _GPU_STEP = 9e-7, 7e-9
 _AUGMENT = 3e-8
-LAUNCH_SECONDS = 0.055
+LAUNCH_SECONDS = 0.06
 """What Python takes to hand a GPU one step, whatever the batch."""
 
 

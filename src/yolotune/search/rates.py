@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from yolotune.domain.job import Context
@@ -37,6 +38,16 @@ def one_off_seconds(context: Context, settings: Settings) -> float:
     )
 
 
+def _uncrowded(context: Context, trial: Trial, costs: Costs) -> Costs:
+    """The loader is timed by the clock, which also runs while a worker waits for a core that compute threads hold."""
+    settings = trial.requested
+    if settings.kind != "cpu" or not settings.workers or context.storage.slow:
+        return costs
+    computing = knobs.threads_of(context, settings) * (1 - (trial.wait_share or 0))
+    crowding = max(1.0, settings.ranks * (computing + 1) / context.machine.cpu.usable)
+    return replace(costs, load=costs.load / crowding, augment=costs.augment / crowding)
+
+
 class Rates:
     """Scales one trial's costs to other settings, by the knobs' guesses and by the loader costs seen so far."""
 
@@ -46,11 +57,13 @@ class Rates:
         self._speed = functools.cache(functools.partial(knobs.device_speed, context))
         in_trainer = 0 if settings.workers else costs.loader
         lanes = knobs.threads_of(context, settings) * settings.ranks
-        self._busy = min(1.0, max(0.0, costs.trainer_cpu - in_trainer) / (costs.device * lanes))
+        # Compute threads idle in gaps too short to be of use to a worker.
+        busy = 1.0 if settings.kind == "cpu" else (costs.trainer_cpu - in_trainer) / (costs.device * lanes)
+        self._busy = min(1.0, max(0.0, busy))
         seen = defaultdict(list)
         for trial in trials:
             if trial.costs:
-                seen[self._source(trial.requested)].append(trial.costs)
+                seen[self._source(trial.requested)].append(_uncrowded(context, trial, trial.costs))
         self._loader = {source: fmean(c.loader for c in values) for source, values in seen.items()}
         # The same mean as the tried source has, or one lucky trial would flatter every source not yet tried.
         self._augment = fmean(c.augment for c in seen.get(self._source(settings), [costs]))
@@ -82,7 +95,7 @@ class Rates:
         )
 
     def validation(self, settings: Settings) -> float:
-        context, workers = self._context, settings.val_pool(self._context.job.task)[0]
+        context, workers = self._context, knobs.val_workers(self._context, settings)
         device = _VAL_SHARE * self.device(settings) * (1.03 if settings.val_batch and settings.kind == "cuda" else 1)
         loader = load_seconds(context, settings) / min(context.machine.cpu.usable, max(1, workers) * settings.ranks)
         return (

@@ -29,8 +29,8 @@ class Outcome:
 
 
 def needed_budget(ledger: Ledger, baseline: Settings) -> int:
-    """Minutes for a few screening trials, two soaks and three pairs."""
-    return math.ceil(12 * ledger.cost(baseline) / 60)
+    """Minutes for a few screening trials, two soaks and three pairs, all of which tend to outlast the baseline's."""
+    return math.ceil(15 * ledger.cost(baseline) / 60)
 
 
 class Search:
@@ -64,7 +64,7 @@ class Search:
         elif self.baseline.batch < 1:
             self.climb.baseline = replace(self.baseline, batch=knobs.job_batch(self.ledger.context))
         options, needed = self.ledger.options, needed_budget(self.ledger, self.baseline)
-        if options.max_pairs >= 3 and 9 * self.ledger.cost(self.baseline) > options.budget:
+        if options.max_pairs >= 3 and 10 * self.ledger.cost(self.baseline) > self.ledger.left:
             self.say(
                 f"One burst of this job takes {self.ledger.cost(self.baseline):.0f} s, so the budget may not cover "
                 f"confirmation. About --budget {needed}m would."
@@ -155,6 +155,7 @@ class Search:
     def _search(self) -> Outcome:
         ledger, climb = self.ledger, self.climb
         self._time_baseline()
+        climb.leap(self.plan)
         if not all(climb.find_footing(space, space.enter(self.baseline)) for space in self.spaces):
             return self._conclude(climb.best(self.config), None)
         climb.screen(self.spaces)

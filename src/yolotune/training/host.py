@@ -64,7 +64,8 @@ def _perform(order: Order, rank: int) -> Any:
     with contextlib.suppress(ImportError):
         importlib.import_module("polars")  # or the first checkpoint would pay for it; its threads rule out preloading
     report = burst.run_burst(storage.load(BurstSpec, order.payload), Path(order.folder), rank, beat)
-    return dataclasses.replace(report, startup=report.startup + importing)
+    # In a real run, rank 0 has imported everything before it starts the others, which then do the same.
+    return dataclasses.replace(report, startup=report.startup + importing * min(order.ranks, 2))
 
 
 def _carry_out(order: Order, rank: int, owner: int) -> None:

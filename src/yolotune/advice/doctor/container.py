@@ -93,10 +93,8 @@ def open_files_low(case: Case) -> Diagnosis:
 
 def commit_limit(case: Case) -> Diagnosis:
     """Every spawned worker loads torch's libraries anew, and with CUDA they commit over a gigabyte."""
-    free, workers = (
-        case.machine.memory.commit_free_bytes,
-        case.settings.workers + case.settings.val_pool(case.job.task)[0],
-    )
+    free = case.machine.memory.commit_free_bytes
+    workers = case.settings.workers + knobs.val_workers(case, case.settings)
     need = footprint.project(case, case.settings).ram_bytes + workers * GIB
     if free is not None and need > free:
         message = (
