@@ -14,7 +14,7 @@ from yolotune.domain.machine import Software, Storage
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request, Trial
 from yolotune.report.progress import Progress
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, knobs, trainer
 from yolotune.search.space import Space, baseline_settings
 from yolotune.sweep import open_rig
 
@@ -60,7 +60,7 @@ def every_setting(context, lists):
 def rule_of_thumb(context, largest_batch):
     """Workers at 3/4 of the cores, the largest batch that fits, a RAM cache and AMP, as Ultralytics runs them."""
     wanted = dataclasses.replace(baseline_settings(context), batch=largest_batch, cache="ram")
-    workers = min(3 * context.machine.cpu.usable // 4, knobs.stock_workers(context, wanted))
+    workers = min(3 * context.machine.cpu.usable // 4, trainer.stock_workers(context, wanted))
     return dataclasses.replace(
         wanted, workers=workers, cache="none" if footprint.cache_declined(context, wanted) else "ram"
     )
@@ -114,14 +114,14 @@ def _rounds(name, rig, grid, count):
             yield trial
 
 
-def record(name, reference, leader_rounds, extend):
+def record(name, reference, leader_rounds):
     """The best of many settings timed twice is mostly the luckiest, so the leaders are timed again."""
     with open_rig(reference.job, Options(), Progress()) as rig:
         grid = every_setting(rig.context, reference.grid)
         grid += [rule_of_thumb(rig.context, batch) for batch in reference.grid["batch"]]
         grid = list(dict.fromkeys(grid))
         random.Random(0).shuffle(grid)
-        trials = load(name).trials if extend else tuple(_rounds(name, rig, grid, REPEATS))
+        trials = tuple(_rounds(name, rig, grid, REPEATS))
         seconds = Grid(rig.context, reference.grid, trials).seconds()
         leaders = sorted((s for s in seconds if seconds[s] < CLOSE * min(seconds.values())), key=grid.index)
         save(name, rig.context, reference.grid, (*trials, *_rounds(name, rig, leaders, leader_rounds)))
@@ -131,7 +131,6 @@ if __name__ == "__main__":
     parser = jobs.parser(__doc__)
     parser.add_argument("names", nargs="*", default=["coco", "photos", *jobs.PACED])
     parser.add_argument("--leader-rounds", type=int, default=4)
-    parser.add_argument("--extend", action="store_true", help="keep what is recorded, and only time its leaders again")
     given = parser.parse_args()
     for chosen in given.names:
-        record(chosen, jobs.reference(chosen, given.coco, given.work), given.leader_rounds, given.extend)
+        record(chosen, jobs.reference(chosen, given.coco, given.work), given.leader_rounds)

@@ -54,6 +54,7 @@ def shares(name):
         {"ranks": 2, "threads": 1},
         {"channels_last": True},
         {"allocator": "glibc"},
+        {"amp": "bf16"},
         {"batch": 32},
         {"staged": True},
         {"cache": "ram"},

@@ -6,7 +6,7 @@ screen_share: 0.25 # of the budget, after which a trial must promise much, or re
 patience: 0.005 # screening ends when no trial is expected to save this share of the job's time
 exhaustive: false # true tries every value of every knob once
 try_listed: true # false only keeps to the listed values, and need not try each
-max_pairs: 6 # for confirmation: 6, 3 or 0
+max_pairs: 6 # for confirmation: 6, 3 or 0; two stand in where the budget has no room for three
 headroom: 0.15
 stall: 60s # without progress, after which a burst counts as hung
 stock_only: false

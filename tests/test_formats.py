@@ -1,11 +1,18 @@
 """Files that earlier releases wrote still open whole. Never edit the stored ones: add a folder for a new version."""
 
+import contextlib
 import json
+import os
+import sqlite3
 
 import pytest
+from PIL import Image
 
 from tests.support import ROOT
 from yolotune import storage
+from yolotune.dataset.layout import resolve
+from yolotune.dataset.stage import stage
+from yolotune.domain.job import Job
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
 from yolotune.inputs.saved import read_plan, read_result
@@ -46,3 +53,28 @@ def test_a_config_however_it_is_saved(tmp_path, encoding, newline):
     (file := tmp_path / "config.yaml").write_bytes(text.replace("\n", newline).encode(encoding))
     config = read_plan(file)
     assert (config.settings, config.train["data"], config.measured.cpus) == (None, "/data/data.yaml", 16)
+
+
+def small_dataset(root):
+    """Its files have the same sizes and times everywhere, as the stored record of its staged copy needs."""
+    for split in ("train", "val"):
+        image, label = root / "images" / split / "a.bmp", root / "labels" / split / "a.txt"
+        for file in (image, label):
+            file.parent.mkdir(parents=True)
+        Image.new("RGB", (128, 96), "red").save(image)
+        label.write_bytes(b"0 0.5 0.5 0.2 0.2\n")
+        for file in (image, label):
+            os.utime(file, (1e9, 1e9))
+    (root / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [thing]\n")
+    return root / "data.yaml"
+
+
+def test_a_staged_copy_is_still_up_to_date(tmp_path):
+    data, out = small_dataset(tmp_path / "source"), tmp_path / "staged"
+    layout, job = resolve(str(data), "detect"), Job("yolo11n.yaml", str(data), imgsz=64)
+    assert stage(layout, job, out, threads=1).written == 2
+    (out / "yolotune-stage.db").unlink()
+    with contextlib.closing(sqlite3.connect(out / "yolotune-stage.db")) as db:
+        db.executescript((STORED / "yolotune-stage.sql").read_text().replace("{source}", str(data.parent)))
+    again = stage(layout, job, out, threads=1)
+    assert (again.images, again.written, again.removed) == (2, 0, 0)

@@ -19,12 +19,14 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import REMEDIES, Trial
+from yolotune.domain.trial import REMEDIES, Telemetry, Trial
 from yolotune.domain.units import GIB, MIB
 from yolotune.measure import causes
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, knobs, trainer
+from yolotune.search.answer import summarise
 from yolotune.search.confirm import interval, judge
 from yolotune.search.failures import rules_out
+from yolotune.search.ledger import Ledger
 from yolotune.search.moves import fitted
 from yolotune.search.run import Search
 from yolotune.search.space import Space, baseline_settings, usable_candidates
@@ -163,7 +165,7 @@ def test_a_ram_cache_gives_way_to_ranks_that_could_not_each_hold_it():
 
 
 def test_validation_has_no_more_workers_than_cpus():
-    counts = [knobs.val_workers(healthy(), Settings(workers=workers, device="0")) for workers in (4, 12)]
+    counts = [trainer.val_workers(healthy(), Settings(workers=workers, device="0")) for workers in (4, 12)]
     assert counts == [8, 16]
 
 
@@ -207,8 +209,8 @@ def test_several_gpus_are_compared_with_one_and_a_mac_with_its_cpu():
 
 
 def test_batches_keep_the_recipe_unless_large_ones_are_asked_for():
-    assert knobs.same_recipe_batches(healthy()) == [1, 2, 4, 8, 16, 32, 64]
-    assert knobs.same_recipe_batches(healthy(job__args={"batch": 40})) == [40, 80]
+    assert trainer.same_recipe_batches(healthy()) == [1, 2, 4, 8, 16, 32, 64]
+    assert trainer.same_recipe_batches(healthy(job__args={"batch": 40})) == [40, 80]
     context = healthy(machine__gpus=(card(free_bytes=80 * GIB),), job__imgsz=160)
     plain, large = searched(context, budget=900), searched(context, budget=900, large_batch=True)
     assert (
@@ -265,6 +267,17 @@ def test_autobatchs_own_probing_is_no_failure():
 def test_the_baseline_has_the_workers_that_this_release_starts(features, workers):
     context = healthy(machine__gpus=tuple(map(card, range(4))), job__device="0", software__features=features)
     assert baseline_settings(context).workers == workers
+
+
+@pytest.mark.parametrize(("utilisation", "said"), [(None, True), (95, False)])
+def test_a_gpu_that_idles_with_data_ready_is_explained(utilisation, said):
+    grid = grids.load("gpu/nvidia-h200")
+    ledger = Ledger(grid.context, Options(), measure=None)
+    ledger.trials = [replace(t, telemetry=Telemetry(utilisation)) if utilisation else t for t in grid.trials]
+    baseline, plan = (summarise(ledger, trial.requested, "faster") for trial in grid.trials[:2])
+    result = Result(**vars(grid.context), trials=tuple(ledger.trials), baseline=baseline, config=plan, plan=plan)
+    assert any("busy 26% of the time" in note for note in notes.on_result(result)) == said
+    assert any("launches kernels" in note for note in notes.on_result(result)) == said
 
 
 def test_a_busy_machine_is_reported():

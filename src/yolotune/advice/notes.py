@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from statistics import fmean
 
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Cpu, Machine
 from yolotune.domain.protocol import Survey
 from yolotune.domain.result import Result
 from yolotune.domain.units import size
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, knobs, trainer
 
 
 def on_setup(context: Context, survey: Survey, probed: Machine) -> Iterator[str]:
@@ -44,7 +45,7 @@ def _on_learning(result: Result) -> Iterator[str]:
 
 def _on_comparisons(result: Result) -> Iterator[str]:
     assert result.plan
-    best, top = result.plan.settings, knobs.job_effective_batch(result)
+    best, top = result.plan.settings, trainer.job_effective_batch(result)
     timed = [trial for trial in result.trials if trial.ok and trial.purpose != "soak"]
 
     def fastest(**values: object) -> float:
@@ -62,6 +63,17 @@ def _on_comparisons(result: Result) -> Iterator[str]:
             f"batch={2 * top} ran at {large / result.plan.images_per_second:.2f}× the plan's rate in one trial. "
             "It would "
             "double the effective batch and weight decay, so only --large-batch lets it be chosen."
+        )
+
+
+def _on_idle_gpu(result: Result) -> Iterator[str]:
+    assert result.plan
+    timed = (t for t in result.trials if t.requested == result.plan.settings and t.purpose != "soak")
+    busy = [t.telemetry.utilisation for t in timed if t.telemetry and t.telemetry.utilisation is not None]
+    if busy and fmean(busy) < 50 and result.plan.limit == "device":
+        yield (
+            f"With the plan, the GPU was busy {fmean(busy):.0f}% of the time although data was ready, so the CPU sets "
+            "the pace as it launches kernels. A faster GPU would gain little; a larger batch or compile=True may."
         )
 
 
@@ -91,6 +103,7 @@ def on_result(result: Result) -> Iterator[str]:
         return
     yield from _on_learning(result)
     yield from _on_comparisons(result)
+    yield from _on_idle_gpu(result)
     yield from _on_budget(result)
     for settings in dict.fromkeys((result.config.settings, result.plan.settings)):
         if settings.cache == "disk" and not settings.staged:

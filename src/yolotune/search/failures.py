@@ -6,7 +6,7 @@ from typing import Any
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Status, Trial
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, trainer
 from yolotune.search.space import Space
 
 SHM_SAVERS = ("prefetch", "val_batch", "val_workers")  # shallower queues and a lighter validation
@@ -24,7 +24,7 @@ _RELIEF: dict[Status, tuple[str, ...]] = {
 
 
 def _pool(context: Context, settings: Settings) -> int:
-    return settings.workers + knobs.val_workers(context, settings)
+    return settings.workers + trainer.val_workers(context, settings)
 
 
 def _as_large(settings: Settings, other: Settings) -> bool:
@@ -63,7 +63,7 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
 def _lighter(space: Space, settings: Settings, name: str, cause: Status) -> list[Any]:
     now, values = getattr(settings, name), space.values(name, settings)
     if name == "batch" and not space.listed(name, settings):
-        same = knobs.same_recipe_batches(space.context)
+        same = trainer.same_recipe_batches(space.context)
         values = sorted({*same, *([now // 2] if same[0] > now // 2 > 0 else [])})
     if name == "amp":
         return [v for v in values if v != now and (v != "off" if cause == "gpu_oom" else now != "off")][::-1]

@@ -8,7 +8,7 @@ from yolotune.domain.result import Footprint
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Status, Trial
 from yolotune.domain.units import MIB, size, whole_gib
-from yolotune.search import knobs
+from yolotune.search import trainer
 
 CUDA_CONTEXT = 400 * MIB
 _PROCESS = {"cpu": 750 * MIB, "mps": 750 * MIB, "cuda": 2000 * MIB}
@@ -71,7 +71,7 @@ def bytes_read(context: Context, settings: Settings) -> float:
 def shm_bytes(context: Context, settings: Settings) -> float:
     """Every batch that both pools have prefetched, and the one in use from each."""
     job = context.job
-    val_workers = knobs.val_workers(context, settings)
+    val_workers = trainer.val_workers(context, settings)
     val_batch = min(settings.val_pool(job.task)[1], context.data.val_images)
     classify = job.task == "classify"
     per_pixel = 12 if classify else 3.3 if job.task == "segment" else 3
@@ -89,7 +89,7 @@ def shm_advice(context: Context, settings: Settings) -> str:
 
 def _processes(context: Context, settings: Settings) -> float:
     """The part that a burst shows in full."""
-    workers = settings.workers + knobs.val_workers(context, settings)
+    workers = settings.workers + trainer.val_workers(context, settings)
     worker = _FORKED_WORKER if context.machine.system == "Linux" else _SPAWNED_WORKER
     decoding = 0 if settings.cache == "ram" else 6 * _pixels(context, settings)
     model = 0 if settings.kind == "cuda" else _model(context, settings)

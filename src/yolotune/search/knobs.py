@@ -8,7 +8,7 @@ from typing import Any, Literal
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.search import priors
+from yolotune.search import priors, trainer
 
 SMALLEST_BATCH = 8  # for each rank; below it, batch normalisation's statistics suffer
 
@@ -29,80 +29,25 @@ class Knob:
     """What a change to this value can do to what is learned."""
 
 
-def effective_batch(context: Context, batch: int) -> int:
-    return batch * max(1, round(int(context.job.arg("nbs")) / batch))
-
-
-def job_batch(context: Context) -> int:
-    """The user's batch, with Ultralytics' default standing in for AutoBatch."""
-    return int(batch) if (batch := context.job.arg("batch")) >= 1 else 16
-
-
-def job_effective_batch(context: Context) -> int:
-    return effective_batch(context, job_batch(context) if context.job.arg("batch") >= 1 else 1)
-
-
-def same_recipe_batches(context: Context) -> list[int]:
-    """The batches that keep the user's effective batch, and so their weight decay."""
-    target = job_effective_batch(context)
-    small = [b for b in range(1, math.isqrt(target) + 1) if target % b == 0]
-    return sorted({b for b in (*small, *(target // b for b in small)) if effective_batch(context, b) == target})
-
-
 def _batches(context: Context, settings: Settings, options: Options) -> list[int]:
-    batches = same_recipe_batches(context)
+    batches = trainer.same_recipe_batches(context)
     batches += [2 * batches[-1], 4 * batches[-1]] * options.large_batch
     return [b for b in batches if SMALLEST_BATCH <= b <= context.data.train_images]
 
 
-def _amp_speed(context: Context, settings: Settings) -> float:
-    return 1.0 if settings.amp == "off" else 1.5 if settings.kind == "cpu" else 1.35
-
-
-def _batch_speed(context: Context, settings: Settings) -> float:
-    """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
-    if settings.kind == "cuda":  # Python and the GPU work side by side, and the slower one sets the pace
-        launching = priors.LAUNCH_SECONDS / settings.rank_batch
-        computing = priors.step_seconds(context, settings) / _amp_speed(context, settings)
-        return float(computing / (launching**3 + computing**3) ** (1 / 3))
-    if settings.kind == "mps":
-        return settings.rank_batch / (settings.rank_batch + 8)
-    megapixels = settings.rank_batch * context.job.imgsz**2 / 1e6
-    return float(megapixels / (megapixels + 0.04) / max(1.0, megapixels) ** 0.05)
-
-
 def _batch_learning(context: Context, settings: Settings) -> str | None:
-    if settings.batch not in (same := same_recipe_batches(context)):
-        now = effective_batch(context, settings.batch)
+    if settings.batch not in (same := trainer.same_recipe_batches(context)):
+        now = trainer.effective_batch(context, settings.batch)
         return f"the effective batch goes from {same[-1]} to {now}, and weight decay scales with it"
     if context.job.task == "classify":
         return "classification's loss is a mean, so the gradient's scale changes with the batch"
     return f"batch normalisation sees {settings.rank_batch} images at a time; the effective batch is unchanged"
 
 
-def _worker_cap(context: Context, settings: Settings) -> int:
-    """Ultralytics gives no loader more workers than the CPUs for each visible GPU."""
-    visible = settings.ranks if "hides_gpus" in context.software.features else len(context.machine.gpus)
-    return context.machine.cpu.logical // (max(1, visible) if settings.kind == "cuda" else 1)
-
-
-def val_workers(context: Context, settings: Settings) -> int:
-    asked = settings.val_pool(context.job.task)[0]
-    return min(asked, _worker_cap(context, settings)) if settings.val_workers is None else asked
-
-
-def stock_workers(context: Context, settings: Settings) -> int:
-    """The most workers that Ultralytics starts: none off CUDA, and no more than there are batches."""
-    if settings.kind != "cuda":
-        return 0
-    batches = math.ceil(context.data.train_images / max(1, settings.batch))
-    return min(_worker_cap(context, settings), batches if batches > 1 else 0)
-
-
 def _workers(context: Context, settings: Settings, options: Options) -> list[int]:
     # Workers that wait on slow storage use little CPU, so more of them than cores can pay.
     most = max(1, context.machine.cpu.usable * (2 if context.storage.slow else 1) // settings.ranks)
-    counts = {0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, most, stock_workers(context, settings)}
+    counts = {0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, most, trainer.stock_workers(context, settings)}
     return sorted(count for count in counts if count <= most)
 
 
@@ -113,10 +58,6 @@ def _precisions(context: Context, settings: Settings, options: Options) -> list[
     return ["off", *["fp16"] * fp16, *["bf16"] * (bf16 or (settings.kind == "cpu" and bool(context.machine.cpu.bf16)))]
 
 
-def threads_of(context: Context, settings: Settings) -> int:
-    return settings.threads or context.machine.cpu.stock_threads if settings.kind == "cpu" else 1
-
-
 def _threads(context: Context, settings: Settings, options: Options) -> list[int | None]:
     if settings.kind != "cpu":
         return [None]
@@ -124,13 +65,6 @@ def _threads(context: Context, settings: Settings, options: Options) -> list[int
     totals = (cpu.usable_physical // 2, cpu.usable_physical, cpu.usable - settings.workers * settings.ranks, cpu.usable)
     counts = sorted({max(1, total // settings.ranks) for total in totals})
     return [None if count == cpu.stock_threads and settings.ranks == 1 else count for count in counts]
-
-
-def _thread_speed(context: Context, settings: Settings) -> float:
-    cpu, threads = context.machine.cpu, threads_of(context, settings)
-    useful = min(threads, cpu.usable_physical / settings.ranks)
-    crowding = min(1.0, cpu.usable / (threads * settings.ranks))  # OpenMP threads spin while they wait for each other
-    return float(useful**0.68 * crowding) if settings.kind == "cpu" else 1.0
 
 
 def _ranks(context: Context, settings: Settings, options: Options) -> list[int]:
@@ -168,13 +102,13 @@ def _on_cuda(value: Any, off: Any = False) -> Callable[[Context, Settings, Optio
 
 
 KNOBS = (
-    Knob("workers", "loader", _workers, stock=lambda c, s: s.workers <= stock_workers(c, s)),
+    Knob("workers", "loader", _workers, stock=lambda c, s: s.workers <= trainer.stock_workers(c, s)),
     Knob(
         "batch",
         "device",
         _batches,
         stock=lambda c, s: True,
-        speed=_batch_speed,
+        speed=priors.batch_speed,
         doubt=0.05,
         learning=_batch_learning,
     ),
@@ -190,7 +124,7 @@ KNOBS = (
         "device",
         _precisions,
         stock=lambda c, s: s.amp == "off" or s.kind == "cuda",
-        speed=_amp_speed,
+        speed=priors.amp_speed,
         doubt=0.1,
         learning=lambda c, s: "the network's arithmetic is rounded differently",
     ),
@@ -211,7 +145,7 @@ KNOBS = (
         speed=lambda c, s: 8.0 if s.kind == "mps" else 1.0,
         doubt=0.8,
     ),
-    Knob("threads", "device", _threads, speed=_thread_speed, doubt=0.1),
+    Knob("threads", "device", _threads, speed=priors.thread_speed, doubt=0.1),
     Knob(
         "channels_last",
         "device",

@@ -1,14 +1,14 @@
-"""What an image costs before anything has been measured. A test holds these figures to the recorded trials."""
+"""Costs and gains before anything has been measured. A test holds these figures to the recorded trials."""
 
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
+from yolotune.search import trainer
 
 # Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on a 16 GiB GPU that is kept full.
 _CPU_STEP, _GPU_STEP = 9e-7, 7e-9
 _AUGMENT = 3e-8
-LAUNCH_SECONDS = 0.06
-"""What Python takes to hand a GPU one step, whatever the batch."""
+_LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
 
 
 def step_seconds(context: Context, settings: Settings) -> float:
@@ -22,3 +22,26 @@ def step_seconds(context: Context, settings: Settings) -> float:
 
 def augment_seconds(context: Context) -> float:
     return _AUGMENT * context.job.imgsz**2
+
+
+def amp_speed(context: Context, settings: Settings) -> float:
+    return 1.0 if settings.amp == "off" else 1.5 if settings.kind == "cpu" else 1.35
+
+
+def batch_speed(context: Context, settings: Settings) -> float:
+    """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
+    if settings.kind == "cuda":  # Python and the GPU work side by side, and the slower one sets the pace
+        launching = _LAUNCH_SECONDS / settings.rank_batch
+        computing = step_seconds(context, settings) / amp_speed(context, settings)
+        return float(computing / (launching**3 + computing**3) ** (1 / 3))
+    if settings.kind == "mps":
+        return settings.rank_batch / (settings.rank_batch + 8)
+    megapixels = settings.rank_batch * context.job.imgsz**2 / 1e6
+    return float(megapixels / (megapixels + 0.04) / max(1.0, megapixels) ** 0.05)
+
+
+def thread_speed(context: Context, settings: Settings) -> float:
+    cpu, threads = context.machine.cpu, trainer.threads_of(context, settings)
+    useful = min(threads, cpu.usable_physical / settings.ranks)
+    crowding = min(1.0, cpu.usable / (threads * settings.ranks))  # OpenMP threads spin while they wait for each other
+    return float(useful**0.68 * crowding) if settings.kind == "cpu" else 1.0

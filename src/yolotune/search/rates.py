@@ -9,7 +9,7 @@ from statistics import fmean
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Trial
-from yolotune.search import knobs
+from yolotune.search import knobs, trainer
 
 COMPILE_SECONDS = {"cpu": 250.0, "mps": 250.0, "cuda": 120.0}
 _VAL_SHARE = 0.4  # a validation image's cost on the device, against a training image's
@@ -43,7 +43,7 @@ def _uncrowded(context: Context, trial: Trial, costs: Costs) -> Costs:
     settings = trial.requested
     if settings.kind != "cpu" or not settings.workers or context.storage.slow:
         return costs
-    computing = knobs.threads_of(context, settings) * (1 - (trial.wait_share or 0))
+    computing = trainer.threads_of(context, settings) * (1 - (trial.wait_share or 0))
     crowding = max(1.0, settings.ranks * (computing + 1) / context.machine.cpu.usable)
     return replace(costs, load=costs.load / crowding, augment=costs.augment / crowding)
 
@@ -56,7 +56,7 @@ class Rates:
         self._work = costs.device * knobs.device_speed(context, settings)
         self._speed = functools.cache(functools.partial(knobs.device_speed, context))
         in_trainer = 0 if settings.workers else costs.loader
-        lanes = knobs.threads_of(context, settings) * settings.ranks
+        lanes = trainer.threads_of(context, settings) * settings.ranks
         # Compute threads idle in gaps too short to be of use to a worker.
         busy = 1.0 if settings.kind == "cpu" else (costs.trainer_cpu - in_trainer) / (costs.device * lanes)
         self._busy = min(1.0, max(0.0, busy))
@@ -86,16 +86,16 @@ class Rates:
         cores = context.machine.cpu.usable
         if not settings.workers:
             return device + loader / min(cores, settings.ranks)
-        trainer_cpu = self._busy * device * min(cores, knobs.threads_of(context, settings) * settings.ranks)
+        trainer_cpu = self._busy * device * min(cores, trainer.threads_of(context, settings) * settings.ranks)
         waiting = 0 if settings.staged or settings.cache == "ram" else min(0.9 * loader, context.data.read_seconds)
         # A worker that takes a core from a team of compute threads holds up the whole team.
-        team = knobs.threads_of(context, settings) if trainer_cpu > 0.8 * cores * device else 1
+        team = trainer.threads_of(context, settings) if trainer_cpu > 0.8 * cores * device else 1
         return max(
             device, loader / (settings.workers * settings.ranks), (team * (loader - waiting) + trainer_cpu) / cores
         )
 
     def validation(self, settings: Settings) -> float:
-        context, workers = self._context, knobs.val_workers(self._context, settings)
+        context, workers = self._context, trainer.val_workers(self._context, settings)
         device = _VAL_SHARE * self.device(settings) * (1.03 if settings.val_batch and settings.kind == "cuda" else 1)
         loader = load_seconds(context, settings) / min(context.machine.cpu.usable, max(1, workers) * settings.ranks)
         return (

@@ -10,7 +10,7 @@ from yolotune.domain.options import Options
 from yolotune.domain.result import Answer, Verdict
 from yolotune.domain.settings import CORE, Settings
 from yolotune.domain.trial import REMEDIES, Measure, Trial
-from yolotune.search import knobs
+from yolotune.search import trainer
 from yolotune.search.answer import summarise
 from yolotune.search.climb import Climb
 from yolotune.search.confirm import LEAST_GAIN, Comparison, confirm
@@ -62,7 +62,7 @@ class Search:
             self.climb.baseline = replace(self.baseline, **taken)
             self.ledger.run(self.baseline)
         elif self.baseline.batch < 1:
-            self.climb.baseline = replace(self.baseline, batch=knobs.job_batch(self.ledger.context))
+            self.climb.baseline = replace(self.baseline, batch=trainer.job_batch(self.ledger.context))
         options, needed = self.ledger.options, needed_budget(self.ledger, self.baseline)
         if options.max_pairs >= 3 and 10 * self.ledger.cost(self.baseline) > self.ledger.left:
             self.say(
@@ -73,7 +73,7 @@ class Search:
     def _try_large_batch(self, best: Settings) -> None:
         """Show what a batch above the effective one would gain. The space does not allow it as an answer."""
         ledger, doubled = self.ledger, replace(best, batch=2 * best.batch, val_batch=None)
-        at_top = best.batch == knobs.same_recipe_batches(ledger.context)[-1] and not ledger.options.candidates.get(
+        at_top = best.batch == trainer.same_recipe_batches(ledger.context)[-1] and not ledger.options.candidates.get(
             "batch"
         )
         fits = doubled.batch <= ledger.context.data.train_images and 1.5 * ledger.cost(doubled) < ledger.left

@@ -9,7 +9,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
 from yolotune.domain.settings import Amp, Cache, Settings
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, knobs, trainer
 from yolotune.search.knobs import BY_NAME, KNOBS, Knob
 
 _FOLLOWERS = {"threads", "prefetch", "val_workers", "val_batch"}  # other knobs move these, but never off a list
@@ -29,7 +29,7 @@ def baseline_settings(context: Context) -> Settings:
     if not gpus or (amp == "fp16" and not all(gpu.fp16 for gpu in gpus)):
         amp = "off"
     settings = Settings(
-        batch=-1 if job.arg("batch") < 1 and len(gpus) == 1 else knobs.job_batch(context),
+        batch=-1 if job.arg("batch") < 1 and len(gpus) == 1 else trainer.job_batch(context),
         cache=requested_cache(context),
         amp=cast(Amp, amp),
         ranks=max(1, len(gpus)),
@@ -38,7 +38,7 @@ def baseline_settings(context: Context) -> Settings:
         deterministic=job.arg("deterministic"),
     )
     cache = "none" if footprint.cache_declined(context, settings) else settings.cache
-    return settings.but(cache=cache, workers=min(job.arg("workers"), knobs.stock_workers(context, settings)))
+    return settings.but(cache=cache, workers=min(job.arg("workers"), trainer.stock_workers(context, settings)))
 
 
 def usable_candidates(context: Context, options: Options) -> tuple[Options, list[str]]:
@@ -61,7 +61,7 @@ def usable_candidates(context: Context, options: Options) -> tuple[Options, list
                 )
             notes.append(f"{cause}, and was left out.")
         kept[name] = tuple(allowed)
-    batches = kept.get("batch") or sorted({knobs.job_batch(context), *knobs.same_recipe_batches(context)})
+    batches = kept.get("batch") or sorted({trainer.job_batch(context), *trainer.same_recipe_batches(context)})
     ranks = kept.get("ranks", (base.ranks,))
     if not any(batch % count == 0 for batch in batches for count in ranks):
         raise InputError(
@@ -98,9 +98,9 @@ class Space:
         for name in self.options.candidates:
             if (listed := self.listed(name, settings)) and getattr(settings, name) not in listed:
                 return False
-        own = settings.batch in (*self.options.candidates.get("batch", ()), knobs.job_batch(self.context))
+        own = settings.batch in (*self.options.candidates.get("batch", ()), trainer.job_batch(self.context))
         free = own or self.options.large_batch or self.context.job.arg("batch") < 1
-        if not free and settings.batch > knobs.job_effective_batch(self.context):
+        if not free and settings.batch > trainer.job_effective_batch(self.context):
             return False
         return settings.batch % settings.ranks == 0 and all(
             self._applicable(k, settings) for k in KNOBS if self._restricted(k)
@@ -127,7 +127,7 @@ class Space:
             if (listed := self.listed(follower, moved)) and getattr(moved, follower) not in listed:
                 moved = moved.but(**{follower: listed[0]})
         if self.stock:
-            moved = moved.but(workers=min(moved.workers, knobs.stock_workers(self.context, moved)))
+            moved = moved.but(workers=min(moved.workers, trainer.stock_workers(self.context, moved)))
         return moved
 
     def enter(self, settings: Settings) -> Settings:

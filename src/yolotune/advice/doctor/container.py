@@ -2,7 +2,7 @@
 
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.domain.units import GIB, size, whole_gib
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, trainer
 
 
 def shm_too_small(case: Case) -> Diagnosis:
@@ -24,7 +24,7 @@ def shm_too_small(case: Case) -> Diagnosis:
 
 def cpu_oversubscribed(case: Case) -> Diagnosis:
     cpu, settings = case.machine.cpu, case.settings
-    wanted = max(knobs.threads_of(case, settings), settings.workers * settings.ranks)
+    wanted = max(trainer.threads_of(case, settings), settings.workers * settings.ranks)
     if wanted > cpu.usable and cpu.usable < cpu.logical:
         what = "threads" if settings.kind == "cpu" else "workers"
         message = (
@@ -94,7 +94,7 @@ def open_files_low(case: Case) -> Diagnosis:
 def commit_limit(case: Case) -> Diagnosis:
     """Every spawned worker loads torch's libraries anew, and with CUDA they commit over a gigabyte."""
     free = case.machine.memory.commit_free_bytes
-    workers = case.settings.workers + knobs.val_workers(case, case.settings)
+    workers = case.settings.workers + trainer.val_workers(case, case.settings)
     need = footprint.project(case, case.settings).ram_bytes + workers * GIB
     if free is not None and need > free:
         message = (

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import replace
 
 from yolotune.advice.doctor.case import Case, Diagnosis
-from yolotune.search import footprint, knobs
+from yolotune.search import footprint, trainer
 from yolotune.search.space import requested_cache
 
 
@@ -62,8 +62,8 @@ def cache_declined(case: Case) -> Diagnosis:
 
 
 def effective_batch(case: Case) -> Diagnosis:
-    batch, nbs = knobs.job_batch(case), case.job.arg("nbs")
-    if case.job.arg("batch") >= 1 and (effective := knobs.effective_batch(case, batch)) != nbs:
+    batch, nbs = trainer.job_batch(case), case.job.arg("nbs")
+    if case.job.arg("batch") >= 1 and (effective := trainer.effective_batch(case, batch)) != nbs:
         nearest = max(b for b in range(1, min(batch, nbs) + 1) if nbs % b == 0)
         message = (
             f"batch={batch} trains as {effective} images a step, not nbs={nbs}, "
