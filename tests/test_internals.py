@@ -6,11 +6,11 @@ import pytest
 import torch
 import ultralytics
 from ultralytics.cfg import get_cfg
-from ultralytics.data import build, utils
+from ultralytics.data import build
 from ultralytics.data.utils import IMG_FORMATS, check_det_dataset
 from ultralytics.engine import trainer
 from ultralytics.engine.trainer import BaseTrainer
-from ultralytics.utils import DEFAULT_CFG_DICT, NUM_THREADS, SETTINGS, callbacks, downloads
+from ultralytics.utils import DEFAULT_CFG_DICT, NUM_THREADS, SETTINGS, downloads
 
 from yolotune.dataset.listing import SUFFIXES
 from yolotune.domain.errors import InputError
@@ -57,9 +57,8 @@ def test_a_knob_whose_hook_is_gone_is_dropped(monkeypatch):
 
 
 def test_the_amp_check_in_a_burst_leaves_no_weights_folder(monkeypatch, tmp_path):
-    for owner, name in ((downloads, "safe_download"), (callbacks, "add_integration_callbacks"), (utils, "check_font")):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    internals.cut_integrations()
+    monkeypatch.setattr(downloads, "safe_download", downloads.safe_download)  # so that it is put back
+    internals.refuse_downloads()
     with pytest.raises(ConnectionError):  # which the check takes for being offline
         ultralytics.YOLO(tmp_path / "weights" / "yolo11n.pt")
     assert not any(tmp_path.iterdir())

@@ -132,9 +132,15 @@ def test_two_pairs_confirm_a_large_gain_only_where_three_do_not_fit():
     ]
 
 
+def test_the_time_that_screening_keeps_for_confirmation_is_spent_on_it():
+    machine = Synthetic(11)
+    assert Search(machine.context, Options(budget=120), machine.measure).run().plan.pairs
+
+
 def test_an_unconfirmed_gain_names_a_budget_that_confirms_it():
     result = slow_starting(150)
     (minutes,) = re.findall(r"--budget (\d+)m", " ".join(notes.on_result(result)))
+    assert "--budget" not in " ".join(notes.on_result(result, confirming=False))
     assert (result.plan.verdict, slow_starting(60 * int(minutes)).plan.verdict) == ("unconfirmed", "faster")
 
 

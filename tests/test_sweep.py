@@ -157,7 +157,10 @@ def test_no_network_no_tracker_and_no_change_to_settings(own_data, tmp_path, pro
 
 def test_a_download_script_runs_only_on_request_and_missing_weights_fall_back(tmp_path):
     source, target = generate(tmp_path / "source", train=16, val=4, width=64).parent, tmp_path / "fetched"
-    script = f"import shutil; shutil.copytree({str(source)!r}, {str(target)!r})"
+    script = (
+        f"from ultralytics.utils import downloads; downloads.safe_download({str(source / 'data.yaml')!r}); "
+        f"import shutil; shutil.copytree({str(source)!r}, {str(target)!r})"
+    )
     spec = yaml.safe_load((source / "data.yaml").read_text()) | {"path": str(target), "download": script}
     (data := tmp_path / "remote.yaml").write_text(yaml.safe_dump(spec))
     assert "--download" in run(*quick_sweep(data), cwd=tmp_path, code=2).stderr and not target.exists()

@@ -179,7 +179,8 @@ def _run(
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
     findings = doctor.examine(context, outcome.trials)
-    return dataclasses.replace(result, findings=findings, notes=(*remarks, *notes.on_result(result))), outcome.error
+    remarks += notes.on_result(result, confirming=options.max_pairs >= 3)
+    return dataclasses.replace(result, findings=findings, notes=tuple(remarks)), outcome.error
 
 
 def sweep(

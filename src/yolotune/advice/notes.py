@@ -87,7 +87,7 @@ def _on_budget(result: Result) -> Iterator[str]:
         yield f"To confirm the gain, run this again with --budget {minutes}m. Finished trials are reused."
 
 
-def on_result(result: Result) -> Iterator[str]:
+def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
     if reused := sum(trial.reused for trial in result.trials):
         yield (
             f"{reused} of {len(result.trials)} trials come from the journal of an earlier run; "
@@ -104,7 +104,8 @@ def on_result(result: Result) -> Iterator[str]:
     yield from _on_learning(result)
     yield from _on_comparisons(result)
     yield from _on_idle_gpu(result)
-    yield from _on_budget(result)
+    if confirming:
+        yield from _on_budget(result)
     for settings in dict.fromkeys((result.config.settings, result.plan.settings)):
         if settings.cache == "disk" and not settings.staged:
             need = size(footprint.npy_bytes(result, settings))

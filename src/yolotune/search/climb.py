@@ -81,10 +81,14 @@ class Climb:
         ledger = self.ledger
         if not finalists or ledger.options.max_pairs < 3:
             return 0.0
-        plans = [(3, finalists), (3, finalists[-1:])]
+
+        def pairs(count: int, some: Sequence[Settings]) -> float:
+            return 1.07 * count * sum(map(ledger.cost, {self.baseline, *some}))
+
+        fallback = 0.0 if self.baseline in finalists else ledger.soak_cost([self.baseline])
+        costs = [pairs(3, finalists) + fallback, pairs(3, finalists[-1:])]
         if belief.log_time(self.baseline) - belief.log_time(finalists[-1]) > math.log(_TWO_PAIR_GAIN):
-            plans.append((2, finalists[-1:]))
-        costs = (1.07 * pairs * sum(map(ledger.cost, {self.baseline, *some})) for pairs, some in plans)
+            costs.append(pairs(2, finalists[-1:]))
         return next((cost for cost in costs if cost <= room), 0.0)
 
     def _next(self, spaces: Sequence[Space]) -> Settings | None:

@@ -51,7 +51,10 @@ def _at_stake(ledger: Ledger, baseline: Settings, settings: Settings, so_far: Co
 def confirm(
     ledger: Ledger, baseline: Settings, finalists: Sequence[Settings], reserve: float
 ) -> dict[Settings, Comparison]:
-    """Finalists come in order of importance, and share the baseline's trials. `reserve` seconds are left unspent."""
+    """Finalists come in order of importance, and share the baseline's trials.
+
+    `reserve` seconds are left unspent, unless the first finalist needs them.
+    """
     pairs: dict[Settings, list[tuple[Trial, Trial]]] = {settings: [] for settings in finalists}
     judged: dict[Settings, Comparison] = {}
     running, done = list(pairs), 0
@@ -60,6 +63,8 @@ def confirm(
         return (look - done) * sum(map(ledger.cost, (baseline, *some))) <= ledger.left - reserve
 
     looks = [look for look in _LOOKS if look <= ledger.options.max_pairs]
+    if looks and not fits(looks[0], running[:1]):
+        reserve = 0.0
     # Two pairs can settle only a large gain. They replace the other looks, so that false wins stay as rare.
     if looks and not fits(looks[0], running[:1]):
         looks = [2]

@@ -57,6 +57,7 @@ def _perform(order: Order, rank: int) -> Any:
     from yolotune.training import burst, internals, survey
 
     internals.cut_integrations()
+    internals.refuse_downloads()
     internals.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
     beat()
     if order.action == "survey":

@@ -73,13 +73,17 @@ def use_folders(folders: dict[str, str]) -> None:
     _set_constants(DATASETS_DIR=Path(folders["datasets_dir"]), WEIGHTS_DIR=Path(folders["weights_dir"]))
 
 
-def _refuse_download(*args: Any, **kwargs: Any) -> None:
-    raise ConnectionError("yolotune downloads nothing during a sweep")
+def refuse_downloads() -> None:
+    """The AMP check fetches a model, and even a failed download leaves a `weights` folder."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ConnectionError("yolotune downloads nothing during a burst")
+
+    downloads.safe_download = refuse
 
 
 def cut_integrations() -> None:
-    """No tracker, analytics or Platform callback, and no download: even a failed one leaves a `weights` folder."""
-    downloads.safe_download = _refuse_download
+    """No tracker, analytics or Platform callback, and no font download."""
     callbacks.add_integration_callbacks = lambda instance: None
     data_utils.check_font = lambda *args, **kwargs: None
 
@@ -122,6 +126,11 @@ def loader_options(workers: int | None, prefetch: int | None) -> contextlib.Abst
 
 def worker_pids(loader: Any) -> list[int]:
     return [worker.pid for worker in getattr(loader.iterator, "_workers", ())]
+
+
+def is_sharded(loader: Any) -> bool:
+    """Whether all ranks share this loader's split. On older releases rank 0 validates alone."""
+    return hasattr(loader.sampler, "num_replicas")
 
 
 def close_loader(loader: Any) -> None:

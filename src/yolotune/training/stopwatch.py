@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from yolotune.domain.trial import Request
-from yolotune.training import device
+from yolotune.training import device, internals
 from yolotune.training.feed import Feed, Step
 
 # The loader against the device. Between these two, a burst times both steady states and keeps the one that holds.
@@ -175,6 +175,8 @@ class Stopwatch:
                 break
         if self.request.purpose == "soak":
             feed.settle(2 * self.request.window_seconds)
+        if internals.is_sharded(feed):  # or waiting for a rank that took one more batch would count in every epoch
+            self._slowest(0.0)
         self.validating = time.perf_counter() - opened
 
     def full_validation(self, feed: Feed, images: float) -> float:
