@@ -43,7 +43,8 @@ class Climb:
         if start := step_down(space, space.enter(self.baseline), ledger.obstacle):
             belief = self.belief()
             settings = predicted_best(space, start, belief.rates, ledger.obstacle, belief.log_time)
-            if 2 * ledger.cost(settings) < ledger.left:
+            gain = 1 - math.exp(belief.log_time(settings) - belief.log_time(start))
+            if gain > ledger.options.patience and 2 * ledger.cost(settings) < ledger.left:
                 ledger.run(settings)
 
     def find_footing(self, space: Space, start: Settings) -> bool:
