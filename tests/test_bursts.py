@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import tree
+from tests.support import healthy, tree
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
+from yolotune.domain.protocol import BurstReport
 from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Trial
 from yolotune.inputs import installed
+from yolotune.measure.supervisor import Supervisor
 from yolotune.probe import probe_machine
 
 pytestmark = pytest.mark.trainer
@@ -139,6 +142,15 @@ def test_two_ranks_hold_the_same_weights_on_cores_of_their_own(witness):
     weights = [[line["weights"] for line in seen if line.get("rank") == rank] for rank in (0, 1)]
     assert weights[0] == weights[1] and len(set(weights[0])) > 1
     assert len({tuple(line["cores"]) for line in seen if "cores" in line}) == min(2, len(probe_machine().cpu.affinity))
+
+
+def test_the_other_ranks_build_their_caches_after_the_first(tmp_path):
+    context = healthy(dataset__train_images=900, dataset__val_images=100)
+    supervisor = Supervisor(context, None, "", Options(), None, tmp_path, tmp_path)
+    blank = dict.fromkeys(BurstReport.__dataclass_fields__, 0)
+    report = BurstReport(**blank | {"images": 1, "seconds": 1, "cache_per_image": 0.05})
+    trial = Trial(Settings(cache="ram"), "ok", 1)
+    assert [supervisor._measured(trial, [report] * ranks).setup_seconds for ranks in (1, 2, 4)] == [50, 100, 100]
 
 
 def test_a_jpeg_with_trailing_bytes_is_not_rewritten(burst, own_data):

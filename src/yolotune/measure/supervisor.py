@@ -93,7 +93,9 @@ class Supervisor:
         images, seconds = sum(r.images for r in reports), max(r.seconds for r in reports)
         wait = min(max(r.wait for r in reports), 0.99 * seconds)
         val, gap = max(r.full_val_seconds for r in reports), first.gap
-        one_off = first.cache_per_image + self._views.staging_per_image * trial.requested.staged
+        # Rank 0 builds its cache while the others wait, and then they build theirs.
+        caching = first.cache_per_image + max((r.cache_per_image for r in reports[1:]), default=0.0)
+        one_off = caching + self._views.staging_per_image * trial.requested.staged
         return dataclasses.replace(
             trial,
             effective=first.effective,
