@@ -152,6 +152,11 @@ def test_a_long_job_is_screened_for_longer_than_a_short_one():
     assert screened(1000) > screened(1)
 
 
+def test_patience_is_a_share_of_the_job_which_no_gain_reaches_in_full():
+    outcome = searched(healthy(machine__gpus=(), machine__cpu__bf16=True, job__imgsz=160), patience=1)
+    assert {trial.requested for trial in outcome.trials} == {outcome.baseline.settings}
+
+
 def test_a_pin_costs_no_trial_of_the_baseline_with_only_that_pin():
     context = healthy(machine__gpus=(), job__imgsz=160)
     second = searched(context, candidates={"channels_last": (True,)}).trials[1].requested

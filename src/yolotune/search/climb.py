@@ -119,7 +119,7 @@ class Climb:
         if offers and ledger.spent > options.screen_share * options.budget:
             repaying = REPAID * ledger.cost(settings) / math.exp(belief.log_time(finalists[-1]))
             least = min(_LATE_PATIENCE * least, max(least, repaying))
-        return settings if gain > least else None
+        return settings if 1 - math.exp(-gain) > least else None  # the gain is in log time
 
     def screen(self, spaces: Sequence[Space]) -> None:
         while self.ledger.timings and (settings := self._next(spaces)):
