@@ -13,6 +13,7 @@ import matplotlib
 
 from yolotune import storage
 from yolotune.domain.settings import ultralytics_args
+from yolotune.inputs.resolve import SETTING_KEYS
 from yolotune.inputs.yaml_file import dump
 
 YOLO = shutil.which("yolo", path=Path(sys.executable).parent) or "yolo"
@@ -71,7 +72,7 @@ def write_plan(path, job, settings):
     """A plan made by hand, without a sweep."""
     plan = {
         "schema": 1,
-        "train": ultralytics_args(job, settings),
+        "train": {key: value for key, value in ultralytics_args(job, settings).items() if key not in SETTING_KEYS},
         "settings": storage.plain(settings),
         "trainer": job.trainer,
     }

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import json
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import settings
 
 from benchmarks.real import environment
@@ -98,3 +100,42 @@ def burst(children, shapes, tmp_path_factory):
         )
 
     return measure
+
+
+@pytest.fixture
+def large(tmp_path):
+    return generate(tmp_path / "source", train=12, val=4, width=333)
+
+
+@pytest.fixture
+def staging(cli, tmp_path):
+    def invoke(data, *more):
+        printed = cli("stage", data, "--imgsz", "64", "--out", tmp_path / "staged", "--json", *more)
+        assert printed.code == 0, printed.err
+        return json.loads(printed.out)
+
+    return invoke
+
+
+@pytest.fixture
+def plan(tmp_path, own_data):
+    def write(trainer=None, train=None, file="plan.yaml", **settings):
+        args = {
+            "model": TINY,
+            "data": str(own_data),
+            "imgsz": 64,
+            "epochs": 2,
+            "batch": 16,
+            "device": "cpu",
+        }
+        args |= {"project": str(tmp_path / "runs"), "name": "a", "plots": False, "source": str(tmp_path / "seen.jsonl")}
+        content = {
+            "schema": 1,
+            "train": args | (train or {}),
+            "settings": settings,
+            "trainer": trainer and f"tests.faults:{trainer}",
+        }
+        (file := tmp_path / file).write_text(yaml.safe_dump(content))
+        return file
+
+    return write

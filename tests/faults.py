@@ -155,3 +155,20 @@ class PhonesHome(Stepping):
 
         with contextlib.suppress(OSError):
             requests.get(os.environ["http_proxy"], timeout=5)
+
+
+class Interrupted(DetectionTrainer):
+    """Ctrl-C at the start of the second epoch, unless it was resumed."""
+
+    def run_callbacks(self, event):
+        super().run_callbacks(event)
+        if event == "on_train_epoch_start" and self.epoch == 1 and not self.resume:
+            raise KeyboardInterrupt
+
+
+class TakesAnObject(DetectionTrainer):
+    """Calls whatever it was given as `embed`, which training ignores."""
+
+    def __init__(self, overrides, **more):
+        overrides.pop("embed")[0]()
+        super().__init__(overrides=overrides, **more)

@@ -9,9 +9,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.synthetic import Synthetic
 from yolotune.domain.job import Context, Dataset, Job
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, Storage
+from yolotune.domain.options import Options
+from yolotune.domain.result import Result
 from yolotune.domain.units import GIB
+from yolotune.search.run import Search
 
 ROOT = Path(__file__).parents[1]
 TINY = str(ROOT / "benchmarks" / "tiny.yaml")
@@ -114,3 +118,11 @@ def healthy(**changes):
     for path, value in changes.items():
         context = changed(context, path, value)
     return context
+
+
+def swept(context, measure=None, **options):
+    """The result of a search on a simulated machine."""
+    options = Options(**options)
+    outcome = Search(context, options, measure or Synthetic(1, context=context).measure).run()
+    answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan")}
+    return Result(**vars(context), **answers, budget_seconds=options.budget)

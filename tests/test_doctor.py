@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import card, healthy, run
 from yolotune.advice.doctor import RULES, examine
+from yolotune.domain.job import Sizing
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Telemetry, Trial
 from yolotune.domain.units import GIB, MIB
@@ -24,9 +25,14 @@ CASES = {
     ),
     "cuda-unusable": ({"software__cuda_available": False}, "finds no GPU", CPU | {"software__cuda_available": False}),
     "torchvision-mismatch": (
-        {"software__torchvision": "0.20.1"},
-        "torchvision==0.24.*",
-        {"software__torchvision": "0.24.0+cu130"},
+        {"software__import_errors": {"torchvision": "no operator nms"}, "software__torchvision_needs": "torch==2.5.1"},
+        "asks for torch==2.5.1",
+        {"software__torch": "2.16.0", "software__torchvision": "0.29.2"},
+    ),
+    "staged-too-small": (
+        {"dataset__shrunk_to": Sizing(96, "long")},
+        "staged at 96",
+        {"dataset__shrunk_to": Sizing(640, "long")},
     ),
     "other-interpreter": (
         {"software__active_environment": "/conda"},

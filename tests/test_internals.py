@@ -12,7 +12,6 @@ from ultralytics.engine import trainer
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils import DEFAULT_CFG_DICT, NUM_THREADS, SETTINGS, downloads
 
-from yolotune.dataset.listing import SUFFIXES
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import DEFAULTS, buffer_length
 from yolotune.domain.settings import Settings
@@ -31,7 +30,7 @@ def dataset(data, mode, batch):
 
 def test_defaults_formats_threads_and_folders():
     assert {key: DEFAULT_CFG_DICT[key] for key in DEFAULTS} == DEFAULTS
-    assert set(IMG_FORMATS) <= SUFFIXES
+    assert set(IMG_FORMATS) == installed.image_suffixes()
     assert probe_machine().cpu.stock_threads == NUM_THREADS
     assert installed.folders()["datasets_dir"] == SETTINGS["datasets_dir"]
 

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from pathlib import Path
@@ -12,21 +11,6 @@ from yolotune.dataset.demo import generate
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.stage import stage
 from yolotune.domain.job import Job
-
-
-@pytest.fixture
-def large(tmp_path):
-    return generate(tmp_path / "source", train=12, val=4, width=333)
-
-
-@pytest.fixture
-def staging(cli, tmp_path):
-    def invoke(data, *more):
-        printed = cli("stage", data, "--imgsz", "64", "--out", tmp_path / "staged", "--json", *more)
-        assert printed.code == 0, printed.err
-        return json.loads(printed.out)
-
-    return invoke
 
 
 @pytest.mark.trainer

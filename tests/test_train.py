@@ -21,31 +21,6 @@ from yolotune.training.pace import Pace
 trains = pytest.mark.trainer
 
 
-@pytest.fixture
-def plan(tmp_path, own_data):
-    def write(trainer=None, train=None, **settings):
-        args = {
-            "model": TINY,
-            "data": str(own_data),
-            "imgsz": 64,
-            "epochs": 2,
-            "batch": 16,
-            "device": "cpu",
-            "amp": False,
-        }
-        args |= {"project": str(tmp_path / "runs"), "name": "a", "plots": False, "source": str(tmp_path / "seen.jsonl")}
-        content = {
-            "schema": 1,
-            "train": args | (train or {}),
-            "settings": settings,
-            "trainer": trainer and f"tests.faults:{trainer}",
-        }
-        (file := tmp_path / "plan.yaml").write_text(yaml.safe_dump(content))
-        return file
-
-    return write
-
-
 def weights_by_rank(tmp_path):
     seen = [json.loads(line) for line in (tmp_path / "seen.jsonl").read_text().splitlines()]
     return [[line["weights"] for line in seen if line.get("rank") == rank] for rank in (0, 1)]

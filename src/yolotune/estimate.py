@@ -11,7 +11,8 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm
 from yolotune.domain.result import Finding, Recommendation
 from yolotune.domain.units import parse_size
-from yolotune.inputs.arguments import build_job, folklore
+from yolotune.inputs.arguments import build_job
+from yolotune.inputs.checks import folklore
 from yolotune.prepare import job_arguments, prepare
 from yolotune.probe import probe_machine
 from yolotune.probe.software import with_imports_checked

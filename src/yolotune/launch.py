@@ -1,92 +1,95 @@
 """Trains with a config or a plan: `yolotune train`, and the same from Python."""
 
-import dataclasses
+import contextlib
 import functools
+import itertools
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from yolotune import storage
 from yolotune.advice import drift
-from yolotune.dataset.layout import resolve
+from yolotune.dataset import layout as layouts
+from yolotune.dataset.staging import readers
+from yolotune.domain import objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Job
 from yolotune.domain.machine import Machine
-from yolotune.domain.placement import choose_device, gpu_indices, rank_cores
+from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
-from yolotune.domain.settings import Settings
-from yolotune.inputs import models
-from yolotune.inputs.arguments import build_job, check_args, parse_device, read_cfg
-from yolotune.inputs.saved import read_plan
+from yolotune.inputs import paths
+from yolotune.inputs.arguments import job_of
+from yolotune.inputs.resolve import Resolved, on_machine, resolve
+from yolotune.inputs.saved import read_stored
 from yolotune.prepare import staging_home
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
 from yolotune.report.staging import staging_progress, staging_summary
+from yolotune.report.words import printable
 
 
 def _say(message: str) -> None:
-    print(f"yolotune: {message}", file=sys.stderr, flush=True)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"yolotune: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def _followed(settings: Settings, args: dict[str, Any], given: dict[str, Any]) -> Settings | None:
-    """The plan's settings, after the user's own `workers=`, `amp=`, `batch=` and `device=`."""
-    changes = {"workers": given["workers"]} if "workers" in given else {}
-    if "amp" in given and given["amp"] != "bf16":
-        changes["amp"] = "off" if settings.kind != "cuda" else settings.amp
-    if "batch" in given:
-        changes |= {"batch": args["batch"], "val_batch": None}
-    moved = dataclasses.replace(settings, **changes, device=args["device"])
-    if moved.kind != settings.kind:
-        _say(f"The plan is for the device {settings.device}, so on {moved.device} only its Ultralytics keys apply.")
-        return None
-    return dataclasses.replace(moved, ranks=len(moved.device.split(","))) if moved.kind == "cuda" else moved
-
-
-def _staged(job: Job, home: str | None, machine: Machine) -> str:
+def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine, held: contextlib.ExitStack) -> str:
+    """A copy that another run is reading stays as it is, and this run gets one of its own."""
     from yolotune.dataset.stage import stage
 
-    layout = resolve(str(job.data), job.task, job.arg("split"))
-    out = staging_home(home) / f"{layout.root.name}-{job.imgsz}-{storage.digest(str(layout.data), job.sizing)[:8]}"
-    _say(f"Staging the dataset in {out}")
-    with staging_progress() as progress:
-        staged = stage(layout, job, out, machine.cpu.usable, progress=progress)
-    _say(staging_summary(staged.images, staged.written, staged.bytes, staged.seconds, staged.unreadable, out))
+    name = replace(job, data=paths.canonical("data", str(layout.data))).copy_name(str(layout.root))
+    for number in itertools.count(1):
+        out = staging_home(home) / (name if number == 1 else f"{name}-{number}")
+        _say(f"Staging the dataset in {out}")
+        try:
+            with staging_progress() as progress:
+                staged = stage(layout, job, out, machine.cpu.usable, progress=progress, hold=held)
+            break
+        except readers.CopyInUse:
+            _say("The source has changed, and another run is still reading that copy.")
+    _say(staging_summary(staged, out))
     return staged.data
 
 
-def _adapted(plan: Plan, given: dict[str, Any], machine: Machine, own_model: bool) -> Plan:
-    cfg = given.pop("cfg", None)
-    given = (read_cfg(Path(cfg)) if cfg else {}) | check_args(given)
-    args = {key: value for key, value in (plan.train | given).items() if key != "mode"}
-    if args.get("resume") is True and "model" in given:
-        args["resume"] = args["model"]
-    if not args.get("data") or not (args.get("model") or own_model):
+def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> str:
+    """What to pass as `data=`. A staged copy cannot change until `held` is closed."""
+    job, staging = job_of(plan.train), plan.settings and plan.settings.staged
+    path = Path(str(job.data)).expanduser()
+    held.enter_context(readers.reading([path]))
+    try:
+        layout = layouts.of_job(job)
+    except InputError:
+        if staging or path.is_absolute() or (path.suffix in {".yaml", ".yml"} and _complete(path)):
+            raise
+        return str(job.data)  # a name such as coco8.yaml, a URL or an archive is Ultralytics' to fetch
+    held.enter_context(readers.reading(layout.places))
+    if warning := drift.copy_too_small(readers.shrunk_to(layout.places), job):
+        _say(f"Warning: {warning}")
+    return _staged(job, layout, plan.stage_dir, machine, held) if staging else str(layout.data)
+
+
+def _complete(data: Path) -> bool:
+    """Whether this is a file of the user's that has nothing to download."""
+    return data.is_file() and b"download:" not in data.read_bytes()
+
+
+def _report(resolved: Resolved, source: object, machine: Machine) -> None:
+    plan, measured = resolved.plan, resolved.plan.measured
+    spelt = {key: paths.canonical(key, plan.train[key]) for key in ("model", "data")}
+    measured = replace(measured, **{key: paths.canonical(key, getattr(measured, key)) for key in spelt})
+    job = replace(job_of(plan.train | spelt), trainer=plan.trainer)
+    differences = drift.differences(measured, job, machine, probe_software(), bool(plan.train.get("resume")))
+    for line in (*resolved.lines(source), *differences):
+        _say(line)
+
+
+def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
+    args = resolved.plan.train
+    if not (args.get("data") and args.get("model")):
         raise InputError("The file names no model or no data.", "Add model=... and data=... after it.")
-    if not own_model:
-        args["model"] = models.resolve_model(str(args["model"]))
-    job = build_job(None, {key: value for key, value in args.items() if key != "resume"})
-    if (device := parse_device(args.get("device"))) or plan.settings:
-        # Where NVML sees no GPU, torch may still (ROCm, Jetson), so Ultralytics is left to judge.
-        unseen = gpu_indices(device) and not machine.gpus and plan.measured.cpu in {None, machine.cpu.name}
-        args["device"] = device if unseen else choose_device(machine, device or (plan.settings or Settings()).devices)
-    settings = _followed(plan.settings, args, given) if plan.settings else None
-    ranks = int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else settings.ranks if settings else 1
-    if ranks > 1 and (job.arg("batch") < 1 or job.arg("batch") % ranks):
-        raise InputError(
-            f"batch={job.arg('batch')} does not divide among {ranks} ranks.", f"Give a multiple of {ranks}."
-        )
-    named = gpu_indices(args.get("device") or ("0" if machine.gpus else "cpu"))
-    if named and (local := int(os.environ.get("LOCAL_WORLD_SIZE", "0"))) > len(named):
-        args["device"] = ",".join(map(str, range(local)))
-    if os.environ.get("RANK", "0") == "0":
-        for difference in drift.differences(plan.measured, job, machine, probe_software(), bool(args.get("resume"))):
-            _say(difference)
-    if settings and settings.staged:
-        args["data"] = _staged(job, plan.stage_dir, machine)
-    elif os.path.isabs(job.data or ""):  # a bare name such as coco8.yaml is Ultralytics' to find and fetch
-        resolve(str(job.data), job.task, job.arg("split"))
-    return dataclasses.replace(plan, train=args, settings=settings)
+    found = paths.with_weights_found(args | {"model": None} if own_model else args)
+    return replace(resolved, plan=replace(resolved.plan, train=found | {"model": found["model"] or args["model"]}))
 
 
 def train(file: str | Path, model: Any = None, *, stage_dir: str | Path | None = None, **args: Any) -> Any:
@@ -96,19 +99,36 @@ def train(file: str | Path, model: Any = None, *, stage_dir: str | Path | None =
     """
     if isinstance(model, str | Path):
         args, model = args | {"model": str(model)}, None
-    plan, machine = read_plan(Path(file).expanduser()), probe_machine()
-    if stage_dir:
-        plan = dataclasses.replace(plan, stage_dir=str(stage_dir))
-    if model is not None and not args.get("resume"):
+    elif model is not None:
         args["model"] = str(model.ckpt_path or model.cfg)
-    plan = _adapted(plan, args, machine, own_model=model is not None)
+    file = Path(file).expanduser()
+    stored, machine = read_stored(file, _say), probe_machine()
+    asked = resolve(replace(stored, stage_dir=str(stage_dir) if stage_dir else stored.stage_dir), args)
+    with contextlib.ExitStack() as held:
+        if asked.plan.train.get("resume"):
+            from yolotune.training import resume
 
-    from yolotune.training.run import Run, run_training
+            resolved, record = resume.continued(asked, resume.new_record(file, stored, asked), file)
+        else:
+            resolved, record = _with_inputs_found(asked, own_model=model is not None), None
+        resolved = on_machine(resolved, machine, os.environ)
+        _report(resolved, "the run" if record else file, machine)
+        plan = replace(resolved.plan, train=resolved.plan.train | {"data": _data(resolved.plan, machine, held)})
 
-    return run_training(Run(plan, rank_cores(machine, plan.settings) if plan.settings else ()), model, _say)
+        from yolotune.training import resume
+        from yolotune.training.run import Run, run_training
+
+        record = replace(
+            record or resume.new_record(file, stored, resolved),
+            settings=plan.settings,
+            trainer=plan.trainer,
+            stage_dir=plan.stage_dir and str(staging_home(plan.stage_dir)),
+            unsaved=objects.unsaved(plan.train),
+        )
+        return run_training(Run(plan, rank_cores(machine, plan.settings) if plan.settings else (), record), model, _say)
 
 
 def apply(file: str | Path, model: Any) -> None:
     """From now on, `model.train(...)` trains with this config or plan."""
-    read_plan(Path(file).expanduser())
+    read_stored(file := Path(file).expanduser().absolute())
     model.train = functools.partial(train, file, model)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune import storage
-from yolotune.dataset.layout import resolve
+from yolotune.dataset.layout import of_job
 from yolotune.dataset.sample import Sample, describe
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context, Job
@@ -33,7 +33,7 @@ def prepare(
     context = Context(machine, job, None, models.estimate_parameters(job.model), probe_software())
     if job.data is None:
         return context, None
-    sample = describe(resolve(job.data, job.task, job.arg("split")), job, seconds)
+    sample = describe(of_job(job), job, seconds)
     staging = probe_storage(staging_home(stage_dir))
     if source := sample.layout.overlap(Path(staging.path) / "copy"):
         if stage_dir:

@@ -2,14 +2,18 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import hashlib
 import json
+import math
 import os
+import pickle
+import sys
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from yolotune.domain import SCHEMA
+from yolotune.domain import SCHEMA, objects
 from yolotune.domain.errors import InputError, YolotuneError
 
 T = TypeVar("T")
@@ -22,9 +26,27 @@ def cache_dir() -> Path:
     return Path(os.environ.get("YOLOTUNE_CACHE") or platformdirs.user_cache_dir("yolotune")).absolute()
 
 
+def remedy(error: OSError) -> str:
+    return {
+        errno.ENOSPC: "Make room on that disk.",
+        errno.EDQUOT: "Make room: your quota on that disk is used up.",
+        errno.EROFS: "That disk is read-only: choose a folder on another one.",
+        errno.EACCES: "Check its permissions.",
+        errno.EPERM: "Check its permissions.",
+        errno.ENOENT: "Check the path.",
+        errno.ENOTDIR: "A part of that path is a file: choose another.",
+        errno.EEXIST: "A file is in the way: move it, or choose another path.",
+        errno.EISDIR: "That is a folder: name a file.",
+        errno.ELOOP: "A link there leads back to itself: remove it.",
+        errno.ENAMETOOLONG: "Choose a shorter path.",
+        errno.ENOMEM: "Memory ran out: free some, or allow more.",
+        errno.EMFILE: "Too many files are open: raise the limit with `ulimit -n 4096`.",
+    }.get(error.errno or 0, "Check that path and its disk.")
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,17 +56,21 @@ def write_atomically(path: Path, text: str) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise YolotuneError(
-            f"Cannot write {path}: {error.strerror}.", "Free some space or choose another path."
-        ) from None
+        raise YolotuneError(f"Cannot write {path}: {error.strerror}.", remedy(error)) from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
+def _encodable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return objects.as_data(value) or repr(value)
+
+
 def plain(record: Any) -> Any:
-    """A record as dicts, lists and scalars."""
-    return json.loads(json.dumps(record, default=dataclasses.asdict))
+    """A record as dicts, lists and scalars. An object of the user's that cannot describe itself becomes its repr."""
+    return json.loads(json.dumps(record, default=_encodable))
 
 
 def to_json(record: Any) -> str:
@@ -62,6 +88,15 @@ def _adapter(kind: Any) -> Any:
     return TypeAdapter(kind)
 
 
+def _infinite(value: Any, where: str) -> str | None:
+    """Where a record holds a number that is not finite."""
+    if isinstance(value, float):
+        return None if math.isfinite(value) else where
+    inner = vars(value) if dataclasses.is_dataclass(value) else value
+    items = inner.items() if isinstance(inner, dict) else enumerate(inner) if isinstance(inner, list | tuple) else ()
+    return next(filter(None, (_infinite(item, f"{where}.{key}") for key, item in items)), None)
+
+
 def load(kind: type[T], data: Any, source: str = "the record") -> T:
     """Check plain data against a record type, and name the first value that does not fit."""
     from pydantic import ValidationError
@@ -74,6 +109,8 @@ def load(kind: type[T], data: Any, source: str = "the record") -> T:
         raise InputError(
             f"In {source}, {where}: {first['msg']}.", "Correct that value, or write the file anew."
         ) from None
+    if place := _infinite(record, ""):
+        raise InputError(f"In {source}, {place[1:]} is not a finite number.", "Correct that value.")
     return record
 
 
@@ -83,3 +120,22 @@ def check_schema(data: dict[str, Any], source: str) -> None:
             f"{source} has format version {data.get('schema')!r}, and this yolotune reads version {SCHEMA}.",
             "Upgrade yolotune, or run the command that wrote it again.",
         )
+
+
+def pack(path: Path, value: Any) -> None:
+    """For a child process of ours. A job's arguments may be objects, of classes that the user's script defines."""
+    import cloudpickle
+
+    try:
+        content = cloudpickle.dumps(value)
+    except Exception as error:
+        raise InputError(
+            f"An argument cannot be passed to another process: {error}.", "Give an object that can be pickled."
+        ) from None
+    path.write_bytes(pickle.dumps(([os.path.abspath(folder) for folder in sys.path], content)))
+
+
+def unpack(path: Path) -> Any:
+    folders, content = pickle.loads(path.read_bytes())
+    sys.path.extend(folder for folder in folders if folder not in sys.path)
+    return pickle.loads(content)

@@ -15,6 +15,7 @@ from typing import Any
 from yolotune import storage
 from yolotune.advice import doctor, notes
 from yolotune.dataset.layout import NotDownloaded, resolve
+from yolotune.dataset.staging import readers
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
@@ -24,7 +25,7 @@ from yolotune.domain.protocol import Survey
 from yolotune.domain.result import Result
 from yolotune.domain.trial import Measure, Request, Trial
 from yolotune.domain.units import parse_duration
-from yolotune.inputs import presets
+from yolotune.inputs import models, paths, presets
 from yolotune.inputs.arguments import build_job
 from yolotune.measure.children import Children, sealed_environment
 from yolotune.measure.journal import Journal, journal_key
@@ -71,8 +72,18 @@ class Rig:
     """Seconds spent on downloads and on other sweeps, which the budget does not pay for."""
 
 
+def _weights(job: Job) -> dict[str, str]:
+    named = job.args | {"model": job.model}
+    return {key: named[key] for key in paths.WEIGHTS if isinstance(named.get(key), str) and named[key]}
+
+
+def _missing_weights(job: Job) -> dict[str, str]:
+    published = {key: name for key, name in _weights(job).items() if name.lower().endswith(".pt")}
+    return {key: name for key, name in published.items() if models.on_this_machine(name).endswith(".yaml")}
+
+
 def _download(job: Job, scratch: Path) -> None:
-    wanted = [("weights", job.model)] if job.model.endswith(".pt") and not os.path.isabs(job.model) else []
+    wanted = [("weights", name) for name in _missing_weights(job).values()]
     try:
         resolve(str(job.data), job.task, job.arg("split"))
     except NotDownloaded:
@@ -105,20 +116,24 @@ def _lock_names(context: Context) -> list[str]:
 def open_rig(
     job: Job, options: Options, progress: Progress, download: bool = False, stage_dir: str | Path | None = None
 ) -> Iterator[Rig]:
-    with scratch_folder() as scratch, contextlib.closing(Children(scratch)) as children:  # torch loads meanwhile
+    with contextlib.ExitStack() as held:
+        scratch = held.enter_context(scratch_folder())
+        children = held.enter_context(contextlib.closing(Children(scratch)))  # torch loads meanwhile
         start = time.monotonic()
         if download:
             _download(job, scratch)
         waited, machine = time.monotonic() - start, probe_machine()
+        weights = {key: models.on_this_machine(name) for key, name in _weights(job).items()}
 
         def surveyed() -> Survey:
-            return storage.load(Survey, errand(children, machine, "survey", {"job": job}))
+            return storage.load(Survey, errand(children, machine, "survey", {"job": job, "weights": weights}))
 
         # Only its weights tell the task of a user's own model, and the task decides how the dataset is read.
         survey = surveyed() if os.path.isabs(job.model) else None
         job = dataclasses.replace(job, task=survey.task) if survey else job
         context, sample = prepare(job, machine, stage_dir=stage_dir)
         assert sample
+        held.enter_context(readers.reading(sample.layout.places))
         survey = survey or surveyed()
         context = dataclasses.replace(
             context,
@@ -127,15 +142,20 @@ def open_rig(
             parameters=survey.parameters,
             software=dataclasses.replace(context.software, cuda_available=bool(survey.gpus)),
         )
-        remarks = [*sample.layout.notes, *notes.on_setup(context, survey, machine)]
+        untrained = {name: weights[key] for key, name in _missing_weights(job).items()}
+        remarks = [*sample.layout.notes, *notes.on_setup(context, survey, machine, untrained)]
         start = time.monotonic()
         with device_locks(_lock_names(context), progress.say):
             waited += time.monotonic() - start
             if time.monotonic() - start > 1:  # the sweep before ours has given its memory back
                 context = dataclasses.replace(context, machine=_as_torch_sees_it(probe_machine(), survey))
             remarks += notes.on_load(busy_cores(machine.cpu), machine.cpu)
-            home = storage.cache_dir() / "sweeps" / journal_key(context)
-            supervisor = Supervisor(context, sample, survey.model, options, children, scratch, home, progress.tick)
+            own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
+            loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
+            home = storage.cache_dir() / "sweeps" / journal_key(context, loaded)
+            supervisor = Supervisor(
+                context, sample, survey.model, options, children, scratch, home, progress.tick, survey.other_weights
+            )
             yield Rig(context, survey, supervisor.measure, home, tuple(remarks), waited)
 
 
@@ -227,13 +247,15 @@ def sweep(
         nondeterministic=nondeterministic or options.nondeterministic,
         candidates=options.candidates | {k: presets.parse_candidates(k, v) for k, v in lists.items() if v is not None},
     )
-    job = build_job(data, job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device), trainer)
+    progress = progress or Progress()
+    typed = job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device)
+    job = build_job(data, typed, trainer, progress.say)
     if job.data is None:
         raise InputError("No dataset was given.", "Name a data.yaml, or try `yolotune sweep --demo`.")
     options, outputs = presets.checked(options, "--"), files.Outputs.beside(Path(out)) if out else None
     if outputs:
         outputs.check(force)
-    result, error = _run(job, options, progress or Progress(), fresh, download, stage_dir, started)
+    result, error = _run(job, options, progress, fresh, download, stage_dir, started)
     if result.interrupted:
         raise SweepInterrupted(result)
     if outputs:

@@ -1,9 +1,18 @@
 """How the machine and the job differ from those that a plan was measured on."""
 
-from yolotune.domain.job import Job
+from yolotune.domain.job import Job, Sizing
 from yolotune.domain.machine import Machine, Software
 from yolotune.domain.result import Measured
 from yolotune.domain.units import size
+
+
+def copy_too_small(shrunk_to: Sizing | None, job: Job) -> str | None:
+    if shrunk_to is None or shrunk_to.covers(job.sizing):
+        return None
+    return (
+        f"The dataset is a copy staged at {shrunk_to.pixels} pixels on the {shrunk_to.side} side, and this job uses "
+        f"{job.sizing.pixels} on the {job.sizing.side} side: it would train on enlarged, blurred images."
+    )
 
 
 def differences(measured: Measured, job: Job, machine: Machine, software: Software, resumed: bool = False) -> list[str]:
@@ -16,6 +25,7 @@ def differences(measured: Measured, job: Job, machine: Machine, software: Softwa
         "model": (None if resumed else measured.model, job.model),
         "imgsz": (measured.imgsz, job.imgsz),
         "data": (measured.data, job.data),
+        "the trainer": (measured.trainer, job.trainer),
     }
     changed = [
         f"{name} was {then} and is {now or 'none'}" for name, (then, now) in pairs.items() if then and then != now
@@ -23,6 +33,10 @@ def differences(measured: Measured, job: Job, machine: Machine, software: Softwa
     warnings = (
         [f"This differs from what was measured: {'; '.join(changed)}. Sweep again to be sure."] if changed else []
     )
+    if missing := [key for key in measured.unsaved if key not in job.args]:
+        warnings.append(
+            f"The sweep had {', '.join(missing)} as Python objects, and this run does not. Pass them again."
+        )
     for name, need, free in (
         ("RAM", measured.ram_bytes, machine.memory.available_bytes),
         ("shared memory", measured.shm_bytes, machine.shm.free_bytes),

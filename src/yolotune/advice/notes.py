@@ -1,23 +1,31 @@
 """What a reader of a sweep's verdict must also know."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 
+from yolotune.advice import drift
+from yolotune.domain import objects
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Cpu, Machine
 from yolotune.domain.protocol import Survey
 from yolotune.domain.result import Result
 from yolotune.domain.units import size
 from yolotune.search import footprint, knobs, trainer
+from yolotune.search.confirm import LEAST_GAIN
+from yolotune.search.rates import Rates
 
 
-def on_setup(context: Context, survey: Survey, probed: Machine) -> Iterator[str]:
+def on_setup(context: Context, survey: Survey, probed: Machine, untrained: Mapping[str, str]) -> Iterator[str]:
     if survey.simulated:
         yield "SIMULATED: this job's trainer stands in for a device. No figure here is of real hardware."
-    if survey.model.endswith(".yaml") and context.job.model.endswith(".pt"):
+    if warning := drift.copy_too_small(context.data.shrunk_to, context.job):
+        yield f"Warning: {warning}"
+    for key in objects.unsaved(context.job.args):
+        yield f"{key}= holds Python objects that no file can store. Pass it again when you train."
+    for weights, architecture in untrained.items():
         yield (
-            f"{context.job.model} is not on this machine, so the sweep trained its architecture, {survey.model}, "
+            f"{weights} is not on this machine, so the sweep used its architecture, {architecture}, "
             "untrained. Validation may take a different time with the weights; --download fetches them."
         )
     if probed.gpus and not survey.gpus and context.job.device is None:
@@ -84,7 +92,24 @@ def _on_budget(result: Result) -> Iterator[str]:
         seconds = {trial.requested: trial.wall_seconds for trial in result.trials if trial.ok}
         pair = sum(seconds.get(settings, 0.0) for settings in {result.baseline.settings, *waiting})
         minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 4 * pair) / 60)
-        yield f"To confirm the gain, run this again with --budget {minutes}m. Finished trials are reused."
+        yield f"To confirm the gain, run this again with --budget {minutes}m. Its screening is reused."
+
+
+def _on_disk_cache(result: Result) -> Iterator[str]:
+    assert result.config
+    now, cached = result.config.settings, result.config.settings.but(cache="disk")
+    timings = [trial for trial in result.trials if trial.costs and trial.purpose != "soak"]
+    own = next((trial for trial in timings if trial.requested == now), None)
+    if not (own and own.costs) or any(trial.requested.cache == "disk" for trial in result.trials):
+        return
+    rates = Rates(result.for_epochs_of(own.epoch_seconds or 1), now, own.costs, timings)
+    gain = rates.job_seconds(now) / rates.job_seconds(cached)
+    if gain >= LEAST_GAIN and not footprint.misfit(result, cached, result.headroom):
+        yield (
+            f"cache=disk would make the config an estimated {gain:.2f}× as fast. It was not tried, because it writes "
+            f"about {size(footprint.npy_bytes(result, cached))} of .npy files into your dataset; "
+            "--cache none,ram,disk allows it."
+        )
 
 
 def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
@@ -104,6 +129,7 @@ def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
     yield from _on_learning(result)
     yield from _on_comparisons(result)
     yield from _on_idle_gpu(result)
+    yield from _on_disk_cache(result)
     if confirming:
         yield from _on_budget(result)
     for settings in dict.fromkeys((result.config.settings, result.plan.settings)):

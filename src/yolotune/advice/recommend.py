@@ -76,7 +76,8 @@ def _reasons(context: Context, settings: Settings, rates: Rates, headroom: float
 
 
 def recommendation(context: Context) -> Recommendation:
-    start, headroom = starting_settings(context), Options.headroom
+    start, headroom, asked = starting_settings(context), Options.headroom, context
+    context = context.for_epochs_of(estimated_rates(context, start).epoch_seconds(start))
     # An estimate is no ground for writing .npy files into a dataset, or for undoing the user's own amp=.
     caches = dict.fromkeys(("none", *["ram"] * bool(context.dataset), start.cache))
     lists = {"cache": tuple(caches), "ranks": (start.ranks,)} | (
@@ -96,5 +97,5 @@ def recommendation(context: Context) -> Recommendation:
     settings = predicted_best(space, fitting, rates, obstacle, lambda s: math.log(rates.job_seconds(s)))
     reasons = _reasons(context, settings, rates, headroom)
     return Recommendation(
-        **vars(context), settings=settings, reasons=reasons, footprint=footprint.project(context, settings)
+        **vars(asked), settings=settings, reasons=reasons, footprint=footprint.project(context, settings)
     )

@@ -57,11 +57,8 @@ def main() -> None:
         if os.environ.get("YOLOTUNE_DEBUG"):
             raise
         from yolotune.report.words import printable
+        from yolotune.storage import remedy
 
-        known = (
-            error
-            if isinstance(error, YolotuneError)
-            else YolotuneError(f"{error}.", "Check that path, its permissions and its disk.")
-        )
+        known = error if isinstance(error, YolotuneError) else YolotuneError(f"{error}.", remedy(error))
         print(*map(printable, f"Error: {known}".split("\n")), sep="\n", file=sys.stderr)
         sys.exit(known.exit_code)

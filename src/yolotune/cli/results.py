@@ -54,8 +54,6 @@ def compare(
     names = [path.stem if len({p.stem for p in results}) == len(results) else str(path) for path in results]
     rows = comparison.rows(list(zip(names, loaded, strict=True)), comparison.hourly_prices(price or [], len(results)))
     warnings = comparison.differences(loaded)
-    for warning in warnings:
-        Screen(stderr=True).line(warning, "yellow")
     if json or form == "json":
         print_json({"results": rows, "warnings": warnings})
     elif form == "table":
@@ -63,6 +61,11 @@ def compare(
         Screen().table(header, lines)
     else:
         sys.stdout.write((comparison.as_csv if form == "csv" else comparison.as_markdown)(rows))
+    if warnings:  # last, where it is read
+        unchecked = ", and --min-ratio says nothing about the machines" * bool(min_ratio)
+        Screen(stderr=True).line(f"WARNING: THESE ARE DIFFERENT JOBS. The ratios mix that in{unchecked}.", "bold red")
+        for warning in warnings:
+            Screen(stderr=True).line(f"  {warning}", "yellow")
     if min_ratio and (slow := next((row for row in rows[1:] if (row.ratio or 0) < min_ratio), None)):
         cause = (
             f"{slow.name} reaches {slow.ratio or 0:.2f}× the throughput of {rows[0].name}, "

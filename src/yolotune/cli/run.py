@@ -59,7 +59,7 @@ def stage(
     screen = Screen(stderr=json)
     for problem in staged.examples:
         screen.line(f"Unreadable: {problem}", "yellow")
-    screen.line(staging_summary(staged.images, staged.written, staged.bytes, staged.seconds, staged.unreadable, out))
+    screen.line(staging_summary(staged, out))
     if staged.psnr:
         screen.line(f"JPEG at quality 95 measured {staged.psnr:.1f} dB (PSNR) against a --lossless copy.")
     screen.line(f"Train with {shlex.quote(f'data={staged.data}')} imgsz={job.imgsz}")

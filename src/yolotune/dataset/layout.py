@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from yolotune import storage
+from yolotune.dataset.staging import readers
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import Job
 from yolotune.inputs import installed
+from yolotune.inputs.paths import find_data_file
 from yolotune.inputs.yaml_file import is_utf16, read_bytes, read_mapping
 
 
@@ -29,36 +32,24 @@ class Layout:
     notes: tuple[str, ...] = ()
 
     @property
+    def channels(self) -> int:
+        return int(self.extra.get("channels", 3))
+
+    @property
+    def places(self) -> list[Path]:
+        return [place for split in self.splits.values() for place in split]
+
+    @property
     def unsplit(self) -> bool:
         """Class folders with no train and val above them, which Ultralytics splits 80 to 20."""
         return self.classify and self.splits["train"] == (self.root,)
 
     def overlap(self, folder: Path) -> Path | None:
         """The part of the dataset that writing in `folder` would touch. Our cache may lie under a root like $HOME."""
-        places = [place for split in self.splits.values() for place in split]
+        places = self.places
         if not folder.is_relative_to(storage.cache_dir().resolve()):
             places = [*(place if place.is_dir() else place.parent for place in places), self.root]
         return next((p for p in places if folder.is_relative_to(p) or p.is_relative_to(folder)), None)
-
-
-def _find_file(data: str) -> Path:
-    path = Path(data).expanduser()
-    if os.path.isdir(path):
-        patterns = ("*.yaml", "*.yml")
-        found = next((f for p in patterns if (f := sorted(path.glob(p)) or sorted(path.rglob(p)))), [])
-        chosen = found if len(found) == 1 else [f for f in found if f.stem == path.resolve().stem]
-        if len(chosen) != 1:
-            held = ", ".join(f.name for f in found[:5]) or "no YAML file"
-            raise InputError(f"{path} holds {held}.", "Name the data.yaml itself; for class folders, use a -cls model.")
-        return chosen[0].absolute()
-    for name in (str(path), f"{path}.yaml", f"{path}.yml"):
-        if file := Path(name) if os.path.isfile(name) else installed.bundled("datasets").get(name):
-            if file.suffix.lower() not in {".yaml", ".yml"}:
-                raise InputError(
-                    f"{file} is not a .yaml file.", "Unpack or convert the dataset, and name its data.yaml."
-                )
-            return file.absolute()
-    raise InputError(f"There is no dataset at {path.absolute()}.", "Give the path of a data.yaml, or try --demo.")
 
 
 def _names(spec: dict[Any, Any], file: Path) -> dict[int, str]:
@@ -113,7 +104,7 @@ def _missing(key: str, entry: str, tried: Path, spec: dict[Any, Any], file: Path
 
 
 def _detection(data: str, val_split: str) -> Layout:
-    file = _find_file(data)
+    file = find_data_file(data)
     spec = read_mapping(file)
     if "val" not in spec and "validation" in spec:
         spec["val"] = spec["validation"]
@@ -175,17 +166,36 @@ def _classification(data: str, val_split: str) -> Layout:
     return Layout(root, root, splits, dict(enumerate(names)), classify=True, notes=notes)
 
 
-def resolve(data: str, task: str, val_split: str = "val") -> Layout:
-    try:
-        layout = (_classification if task == "classify" else _detection)(data, val_split)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {error.filename}: {error.strerror}.", "Check the path and its permissions."
-        ) from None
-    shape = layout.extra.get("kpt_shape")
+def _check_extra(layout: Layout, task: str) -> None:
+    shape, channels = layout.extra.get("kpt_shape"), layout.extra.get("channels", 3)
     valid = isinstance(shape, list) and len(shape) == 2 and isinstance(shape[0], int) and shape[1] in (2, 3)
     if (task == "pose" or shape is not None) and not valid:
         raise InputError(
             f"{layout.data} has no valid `kpt_shape`.", "A pose dataset needs one, like `kpt_shape: [17, 3]`."
         )
+    if type(channels) is not int or channels < 1:
+        raise InputError(f"In {layout.data}, channels is {channels!r}.", "Give the number of bands, such as 1 or 3.")
+
+
+def resolve(data: str, task: str, val_split: str = "val") -> Layout:
+    try:
+        readers.shrunk_to([Path(data).expanduser()])  # an unfinished copy has no data.yaml, and should say why
+        layout = (_classification if task == "classify" else _detection)(data, val_split)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.", storage.remedy(error)) from None
+    _check_extra(layout, task)
+    return layout
+
+
+def of_job(job: Job) -> Layout:
+    """The job's dataset, checked for what this job's augmentation needs of it."""
+    layout = resolve(str(job.data), job.task, job.arg("split"))
+    order = layout.extra.get("flip_idx")
+    if job.task == "pose" and order and (job.arg("fliplr") or job.arg("flipud")):
+        count = layout.extra["kpt_shape"][0]
+        if not (isinstance(order, list) and len(order) == count and all(i in range(-count, count) for i in order)):
+            raise InputError(
+                f"In {layout.data}, flip_idx is {order}, and there are {count} keypoints.",
+                f"List each keypoint's mirror image, counting from 0 to {count - 1}.",
+            )
     return layout

@@ -2,15 +2,15 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from yolotune import storage
 from yolotune.dataset.layout import Layout
 from yolotune.domain.errors import InputError
+from yolotune.inputs import installed
 
-SUFFIXES = frozenset(
-    {"avif", "bmp", "dng", "heic", "heif", "jp2", "jpeg", "jpg", "mpo", "pfm", "png", "tif", "tiff", "webp"}
-)
+Visit = Callable[[str], None]
 _IMAGES, _LABELS = f"{os.sep}images{os.sep}", f"{os.sep}labels{os.sep}"
 
 
@@ -18,10 +18,15 @@ def label_path(image: str) -> str:
     return _LABELS.join(image.rsplit(_IMAGES, 1)).rsplit(".", 1)[0] + ".txt"
 
 
-def _walk(folder: str, hidden: bool, above: frozenset[str] = frozenset()) -> Iterator[str]:
+def is_image(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in installed.image_suffixes()
+
+
+def _walk(folder: str, hidden: bool, visit: Visit, above: frozenset[str] = frozenset()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # a link back up the tree
         return
+    visit(folder)
     try:
         entries = os.scandir(folder)
     except PermissionError:
@@ -32,39 +37,42 @@ def _walk(folder: str, hidden: bool, above: frozenset[str] = frozenset()) -> Ite
         for entry in entries:
             if hidden or entry.name[0] != ".":
                 # Asking whether an image is a folder would cost a stat for each link.
-                if entry.name.rpartition(".")[2].lower() in SUFFIXES and not entry.is_dir(follow_symlinks=False):
+                if is_image(entry.name) and not entry.is_dir(follow_symlinks=False):
                     yield entry.path
-                elif entry.is_dir():
-                    yield from _walk(entry.path, hidden, above | {real})
+                elif entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry)):
+                    yield from _walk(entry.path, hidden, visit, above | {real})
+                elif entry.is_symlink():
+                    visit(entry.path)
 
 
 def _listed(file: Path) -> Iterator[str]:
     with file.open(encoding="utf-8-sig") as lines:
         for line in lines:
             path = line.rstrip("\n")
-            if path.rpartition(".")[2].lower() in SUFFIXES:
+            if is_image(path):
                 path = f"{file.parent}{os.sep}{path[2:]}" if path.startswith("./") else path
                 yield os.path.join(os.getcwd(), path).replace("/", os.sep)
 
 
-def _classified(layout: Layout, split: str) -> Iterator[str]:
+def _classified(layout: Layout, split: str, visit: Visit) -> Iterator[str]:
     for folder in sorted(entry for entry in layout.splits[split][0].iterdir() if entry.is_dir()):
-        for path in _walk(str(folder), hidden=True):
+        for path in _walk(str(folder), True, visit):
             if not layout.unsplit or (zlib.crc32(os.fsencode(path)) % 5 == 0) == (split == "val"):
                 yield path
 
 
-def images(layout: Layout, split: str) -> Iterator[str]:
+def images(layout: Layout, split: str, visit: Visit = lambda path: None) -> Iterator[str]:
+    """`visit` is told of each folder that is searched, and of each link that might come to lead to one."""
     for place in layout.splits[split]:
         try:
             if layout.classify:
-                yield from _classified(layout, split)
+                yield from _classified(layout, split, visit)
             else:
-                yield from _walk(str(place), hidden=False) if place.is_dir() else _listed(place)
+                yield from _walk(str(place), False, visit) if place.is_dir() else _listed(place)
         except UnicodeDecodeError:
             raise InputError(f"The image list {place} is not UTF-8 text.", "Save it as UTF-8.") from None
         except OSError as error:
-            raise InputError(f"Cannot list {place}: {error.strerror}.", "Check its permissions.") from None
+            raise InputError(f"Cannot list {place}: {error.strerror}.", storage.remedy(error)) from None
 
 
 def class_folder(layout: Layout, split: str, image: str) -> str:

@@ -16,6 +16,7 @@ from PIL import Image
 from yolotune import storage
 from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
+from yolotune.dataset.staging import readers
 from yolotune.dataset.verify import Item, inspect
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Dataset, Job
@@ -111,7 +112,7 @@ def _check_labels(items: tuple[Item, ...], task: str) -> None:
         )
 
 
-def _time_reading(paths: list[str], seconds: float) -> tuple[float, float]:
+def _time_reading(paths: list[str], seconds: float, channels: int) -> tuple[float, float]:
     """Seconds to read one file, and to decode one pixel."""
     reads, decodes, deadline = [], [], time.perf_counter() + seconds
     for path in paths[:16]:
@@ -123,7 +124,8 @@ def _time_reading(paths: list[str], seconds: float) -> tuple[float, float]:
             with Image.open(io.BytesIO(raw)) as image:
                 opened = time.perf_counter()
                 image.load()
-                decodes.append((time.perf_counter() - opened) / (image.width * image.height))
+                pages = getattr(image, "n_frames", 1) if channels > 3 else 1  # a TIFF's bands; `load` reads one
+                decodes.append(pages * (time.perf_counter() - opened) / (image.width * image.height))
             reads.append(read - start)
         if reads and time.perf_counter() > deadline:
             break
@@ -140,7 +142,7 @@ def describe(layout: Layout, job: Job, seconds: float = 2.0) -> Sample:
     label_seconds = 0 if layout.classify else 5 * seconds
     count, checksum, chosen, largest = _scan(_fraction(job, layout, "train"), root, label_seconds)
     val_count, val_checksum, val_chosen, _ = _scan(_fraction(job, layout, split), root, 0)
-    read, decode = _time_reading(chosen, seconds / 4)
+    read, decode = _time_reading(chosen, seconds / 4, layout.channels)
     checked = _inspect(chosen, layout, job, seconds)
     train = _usable(checked, "train", layout)
     val = _usable(_inspect(val_chosen[:128], layout, job, seconds / 4), split, layout)
@@ -169,5 +171,7 @@ def describe(layout: Layout, job: Job, seconds: float = 2.0) -> Sample:
         max_labels=densest[0].labels,
         read_seconds=read,
         decode_seconds=decode * pixels,
+        channels=layout.channels,
+        shrunk_to=readers.shrunk_to(layout.places),
     )
     return Sample(layout, dataset, train, val, densest, split)

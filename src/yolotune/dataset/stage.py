@@ -1,34 +1,42 @@
-"""Writes a copy of a dataset, resized to what a job can use."""
+"""Writes a copy of a dataset, resized to what a job can use. At any moment the copy is whole, or plainly unfinished."""
 
 import contextlib
-import itertools
 import math
 import os
-import shutil
 import sqlite3
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import cv2
+import yaml
 from filelock import FileLock
+from PIL import Image
 
 from yolotune import storage
-from yolotune.dataset import listing, manifest
 from yolotune.dataset.layout import Layout, resolve
-from yolotune.dataset.resize import Recipe, encode
+from yolotune.dataset.staging import manifest, readers, source
+from yolotune.dataset.staging.changes import Changes
+from yolotune.dataset.staging.folder import INCOMING, Folder, refuse_link
+from yolotune.dataset.staging.resize import Recipe
+from yolotune.dataset.staging.update import Update
 from yolotune.dataset.view import data_yaml
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Job
-from yolotune.domain.units import size
+from yolotune.inputs.yaml_file import read_mapping
 
-_LOCK, _UNREADABLE, _PARTIAL = ".lock", "unreadable.txt", ".partial"
-_MEASURED = 32
+_LOCK, _UNREADABLE, _NOTICE, _DATA, _CLASS_NAMES = (
+    ".lock",
+    "unreadable.txt",
+    "UNFINISHED.txt",
+    "data.yaml",
+    ".ndjson.yaml",
+)
+_NOTICE_TEXT = b"This copy is unfinished. Run the same `yolotune stage` command again.\n"
+Progress = Callable[[int, int], None]
 
 
 @dataclass
@@ -45,131 +53,127 @@ class Staged:
     psnr: float | None = None
     """Decibels against the lossless copy, over the first images that were encoded."""
     examples: list[str] = field(default_factory=list)
+    set_aside: int = 0
+    """Files that were changed in the copy, and are now in its `set-aside` folder."""
 
 
-def _check_destination(layout: Layout, out: Path) -> None:
-    if source := layout.overlap(out):
-        raise InputError(f"{out} overlaps the dataset at {source}.", "Stage to a folder outside the dataset.")
+def _check_destination(out: Path) -> None:
     if out.is_file() or (out.is_dir() and not (out / manifest.NAME).exists() and set(os.listdir(out)) - {_LOCK}):
         raise InputError(f"{out} already holds something that yolotune did not stage.", "Choose a new or empty folder.")
+    for name in (_LOCK, INCOMING, manifest.NAME, f"{manifest.NAME}-journal"):
+        refuse_link(out / name)
 
 
-def _sources(layout: Layout) -> Iterator[tuple[str, str]]:
-    """Each image, and its path in the copy without a suffix."""
-    for split, places in layout.splits.items():
-        base = os.path.commonpath([p if p.is_dir() else p.parent for p in places]) + os.sep
-        for path in listing.images(layout, split):
-            inner = os.path.splitdrive(os.path.normpath(path).removeprefix(base))[1].lstrip(os.sep)
-            inner = os.path.splitext(inner)[0]
-            if not layout.classify:  # Ultralytics would skip a hidden folder, and look for labels beside any `images`
-                inner = os.sep.join(f"_{p}" if p[0] == "." or p == "images" else p for p in inner.split(os.sep))
-            yield path, os.path.join(split, inner) if layout.classify else os.path.join("images", split, inner)
+def _description(layout: Layout) -> tuple[str, bytes | None]:
+    """The file that names the classes. Class folders need one only where they were converted from NDJSON."""
+    if not layout.classify:
+        return _DATA, data_yaml(layout, None, list(layout.splits)).encode()
+    names = layout.root / _CLASS_NAMES
+    return _CLASS_NAMES, names.read_bytes() if names.is_file() else None
 
 
-def _check_space(layout: Layout, recipe: Recipe, out: Path, images: int, pool: ThreadPoolExecutor) -> None:
-    def staged_bytes(path: str) -> int:
-        try:
-            return len(encode(path, recipe).content)
-        except Exception:  # reported when its turn comes
-            return 0
-
-    first = itertools.islice(_sources(layout), 0, None, max(1, images // 8))
-    sizes = list(pool.map(staged_bytes, [path for path, _ in itertools.islice(first, max(1, min(8, images // 64)))]))
-    need, free = 1.1 * images * (fmean(sizes) + 4096), shutil.disk_usage(out).free
-    if need > free:
-        raise InputError(f"The copy needs about {size(need)} and {out} has {size(free)} free.", "Choose a larger disk.")
+def _differing_key(file: Path, ours: bytes) -> str | None:
+    implied: dict[str, Any] = {"channels": 3, "path": str(file.parent)}
+    theirs, wanted = implied | read_mapping(file), implied | yaml.safe_load(ours)
+    if isinstance(theirs.get("names"), list):
+        theirs["names"] = dict(enumerate(theirs["names"]))
+    return next((key for key in wanted if theirs.get(key) != wanted[key]), None)
 
 
-def _stamp(path: str, layout: Layout, recipe: Recipe) -> str:
-    stamps: list[Any] = [recipe]
-    for file in (path,) if layout.classify else (path, listing.label_path(path)):
-        with contextlib.suppress(OSError):
-            status = os.stat(file)
-            stamps.append((status.st_size, status.st_mtime_ns))
-    return storage.digest(stamps)
+def _keeps_users_description(folder: Folder, name: str, content: bytes | None) -> bool:
+    """Whether the user's edited `data.yaml` stays, as it does while it describes the same dataset."""
+    file = folder.path(name)
+    if name != _DATA or content is None or folder.state(name) in {"ours", "missing"}:
+        return False
+    if file.read_bytes() == content and not file.is_symlink():
+        folder.manifest.own(name, folder.fingerprint(file))
+        return False
+    key = _differing_key(file, content)
+    if key and not folder.manifest.facts.get("upgrading"):  # version 1 cannot tell an edit from an older source
+        raise InputError(
+            f"{file} was edited, and its `{key}` is not the source's.",
+            "Rename that file to keep it, and stage again; or make the change in the source.",
+        )
+    return not key
 
 
-def _remove(target: Path) -> None:
-    for path in (target, target.with_suffix(".npy"), Path(listing.label_path(str(target)))):
-        path.unlink(missing_ok=True)
+def _problems(changes: Changes) -> list[str]:
+    rows = changes.manifest.db.execute("SELECT problem FROM wanted WHERE problem NOT NULL ORDER BY stem")
+    return [os.fsdecode(problem) for (problem,) in rows]
 
 
-def _copy(source: str, stem: Path, layout: Layout, recipe: Recipe, measure: bool) -> tuple[Path, float | None] | str:
-    """The new file and its squared error, or why the source cannot be read."""
-    try:
-        encoded = encode(source, recipe, measure)
-        label = Path(listing.label_path(source))
-        text = label.read_bytes() if not layout.classify and label.is_file() else None
-    except Exception as error:
-        return f"{source}: {error}"
-    target = stem.with_name(stem.name + (encoded.suffix or Path(source).suffix))
-    for path, content in ((Path(listing.label_path(str(target))), text), (target, encoded.content)):
-        if content is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(path.name + _PARTIAL)
-            partial.write_bytes(content)
-            partial.replace(path)
-    return target, encoded.squared_error
+def _begin(changes: Changes, description: str, keep_description: bool) -> None:
+    """Mark the copy unfinished, for yolotune and for plain Ultralytics, before anything else in it changes."""
+    folder, record = changes.folder, changes.manifest
+    if (record.facts.get("complete") or record.version == 1) and readers.in_use(folder.root):
+        raise readers.CopyInUse(folder.root)
+    record.note(source=changes.identity, complete=False)
+    record.commit()
+    if not keep_description:
+        folder.remove(description)
+    if changes.layout.classify or folder.hidden or any(folder.root.glob("*.y*ml")):
+        folder.hide_training_images()
+    folder.make_folder(INCOMING)
+    folder.clear_incoming()
+    folder.put(_NOTICE, _NOTICE_TEXT)
 
 
-def _refresh(layout: Layout, recipe: Recipe, out: Path, threads: int, progress: Callable[[int, int], None]) -> Staged:
-    result, errors = Staged(str(out if layout.classify else out / "data.yaml")), []
-    total = sum(1 for _ in _sources(layout))
-    if not total:
-        raise InputError(f"There are no images in {layout.data}.", "Check its `train:` and `val:` entries.")
-    pending: deque[tuple[str, str, Future[tuple[Path, float | None] | str]]] = deque()
-    with (
-        contextlib.closing(manifest.Manifest(out)) as files,
-        (out / _UNREADABLE).open("w", encoding="utf-8", errors="backslashreplace") as unreadable,
-        ThreadPoolExecutor(threads) as pool,
-    ):
+def _finish(changes: Changes, description: str, content: bytes | None) -> None:
+    folder, record = changes.folder, changes.manifest
+    for name in changes.folders:
+        folder.make_folder(name)
+    if problems := _problems(changes):
+        folder.put(_UNREADABLE, "".join(f"{line}\n" for line in problems).encode(errors="backslashreplace"))
+    elif folder.state(_UNREADABLE) == "ours" or record.facts.get("upgrading"):
+        folder.remove(_UNREADABLE)
+    if content is not None:
+        folder.put(description, content)
+    folder.show_training_images()
+    folder.remove(_NOTICE)
+    folder.prune(INCOMING)
+    shrunk = changes.count("images WHERE shrunk")
+    record.note(complete=True, upgrading=False, shrunk_to=vars(changes.recipe.sizing) if shrunk else None)
+    record.commit()
 
-        def count(target: Path | None) -> None:
-            result.images += target is not None
-            result.bytes += target.stat().st_size if target else 0
-            progress(result.images + result.unreadable, total)
 
-        def collect() -> None:
-            stem, stamp, future = pending.popleft()
-            if isinstance(outcome := future.result(), str):
-                print(outcome, file=unreadable)
-                result.unreadable += 1
-                result.examples = [*result.examples, outcome][:5]
-                files.record(stem, None, None)
-                return count(None)
-            result.written += 1
-            errors.extend([outcome[1]] if outcome[1] is not None else [])
-            files.record(stem, stamp, outcome[0])
-            return count(outcome[0])
-
-        if (missing := total - files.finished()) > 0:
-            _check_space(layout, recipe, out, missing, pool)
-        for source, wanted in _sources(layout):
-            stem, stamp = files.claim(wanted, source), _stamp(source, layout, recipe)
-            old_stamp, old = files.previous(stem)
-            if old and old_stamp == stamp and old.exists():
-                count(old)
-                continue
-            if old:
-                _remove(old)
-            pending.append(
-                (stem, stamp, pool.submit(_copy, source, out / stem, layout, recipe, len(errors) < _MEASURED))
-            )
-            if len(pending) > 4 * threads:
-                collect()
-        while pending:
-            collect()
-        for gone in files.drop_unseen():
-            _remove(gone)
-            result.removed += 1
-    if result.written or result.removed:  # older releases would miss a label that changed and kept its size
-        for cache in out.rglob("*.cache"):
-            cache.unlink()
-    if not result.unreadable:
-        (out / _UNREADABLE).unlink()
-    if any(errors):
-        result.psnr = 10 * math.log10(255**2 / fmean(errors))
+def _refresh(layout: Layout, recipe: Recipe, folder: Folder, threads: int, progress: Progress) -> Staged:
+    changes, record = Changes(layout, recipe, folder), folder.manifest
+    result = Staged(str(folder.root if layout.classify else folder.root / _DATA))
+    result.removed = changes.count("images WHERE target NOT NULL AND stem NOT IN (SELECT stem FROM wanted)")
+    name, content = _description(layout)
+    kept = _keeps_users_description(folder, name, content)
+    described = kept or content == (folder.path(name).read_bytes() if folder.path(name).is_file() else None)
+    if changes.any() or not described or folder.hidden or not record.facts.get("complete"):
+        update = Update(changes, threads)
+        update.check_space()
+        _begin(changes, name, kept)
+        update.remove_outdated()
+        update.write(progress)
+        _finish(changes, name, None if kept else content)
+        result.written, result.set_aside = update.written, folder.set_aside
+        if any(update.squared_errors):
+            result.psnr = 10 * math.log10(255**2 / fmean(update.squared_errors))
+    problems = _problems(changes)
+    result.unreadable, result.examples = len(problems), problems[:5]
+    totals = "SELECT count(*), total(size) FROM images JOIN written ON path = target"
+    result.images, result.bytes = map(int, record.db.execute(totals).fetchone())
     return result
+
+
+def _failure(out: Path, error: Exception) -> YolotuneError:
+    again = "Then run it again: it goes on where it stopped."
+    if isinstance(error, OSError):
+        return YolotuneError(f"Cannot write the copy in {out}: {error}.", f"{storage.remedy(error)} {again}")
+    if not isinstance(error, sqlite3.Error):
+        return YolotuneError(f"Memory ran out while staging in {out}.", f"Free some, or allow more. {again}")
+    if "locked" in str(error):
+        return readers.CopyInUse(out)
+    if any(sign in str(error) for sign in ("disk is full", "I/O error", "readonly", "unable to open")):
+        return YolotuneError(
+            f"Cannot write the copy's record in {out}: {error}.",
+            f"Check that this folder and TMPDIR can be written to and have room. {again}",
+        )
+    return manifest.damaged(out, error)
 
 
 def stage(
@@ -178,32 +182,34 @@ def stage(
     out: Path,
     threads: int,
     lossless: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
+    hold: contextlib.ExitStack | None = None,
+    scratch: bool = False,
 ) -> Staged:
-    """Bring `out` up to date with the source. `data.yaml` appears last, so a partial copy cannot be trained on."""
-    start, out = time.perf_counter(), out.expanduser().resolve()
-    _check_destination(layout, out)
+    """Bring `out` up to date with the source. With `hold`, the copy then cannot change until that stack is closed."""
+    start, out = time.perf_counter(), Path(os.path.realpath(out.expanduser()))
+    source.check_apart(layout, out, our_folder=scratch or out.is_relative_to(storage.cache_dir().resolve()))
+    recipe = Recipe(job.sizing, lossless, layout.channels)
     cv2.setNumThreads(0)  # one image for each core scales better than one image on all of them
+    Image.init()  # a decoder that failed to load later, for lack of memory, would make good images unreadable
     try:
+        _check_destination(out)
         out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / _LOCK):
-            result = _refresh(
-                layout, Recipe(job.sizing, lossless, layout.extra.get("channels", 3)), out, threads, progress
-            )
-            if layout.classify:  # a class's index is its folder's place in the list, so empty ones count
-                for split, name in itertools.product(layout.splits, layout.names.values()):
-                    (out / split / name).mkdir(parents=True, exist_ok=True)
-            else:
-                storage.write_atomically(out / "data.yaml", data_yaml(layout, None, list(layout.splits)))
-    except (OSError, sqlite3.Error) as error:
-        raise YolotuneError(
-            f"Cannot write the copy in {out}: {error}.", "Make room there and run it again to resume."
-        ) from None
+        with readers.reading(layout.places), FileLock(out / _LOCK):
+            with contextlib.closing(manifest.Manifest(out)) as record:
+                result = _refresh(layout, recipe, Folder(out, record, layout.classify), threads, progress)
+            if hold is not None:
+                hold.enter_context(readers.reading([out]))
+    except (OSError, sqlite3.Error, MemoryError) as error:
+        raise _failure(out, error) from None
+    except (cv2.error, RuntimeError) as error:
+        if not any(sign in str(error) for sign in ("Insufficient memory", "bad_alloc", "start new thread")):
+            raise YolotuneError(f"Staging failed: {error}", "Check the source's images, and run it again.") from error
+        raise _failure(out, error) from None
     result.seconds = time.perf_counter() - start
     return result
 
 
-def stage_sample(job: dict[str, Any], out: str, threads: int) -> Staged:
+def stage_sample(job: Job, out: str, threads: int) -> Staged:
     """Stage a scratch view, for a sweep's child process."""
-    view = storage.load(Job, job)
-    return stage(resolve(str(view.data), view.task), view, Path(out), threads)
+    return stage(resolve(str(job.data), job.task), job, Path(out), threads, scratch=True)

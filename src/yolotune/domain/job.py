@@ -1,7 +1,10 @@
 """What the user will train, and on what."""
 
+import hashlib
+import json
 import math
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from yolotune.domain.machine import Gpu, Machine, Software, Storage
@@ -26,6 +29,9 @@ DEFAULTS: dict[str, Any] = {
     "single_cls": False,
     "rect": False,
     "scale": 0.5,
+    "fliplr": 0.5,
+    "flipud": 0.0,
+    "time": None,
 }
 
 
@@ -52,6 +58,20 @@ class Job:
         return self.args.get(name, DEFAULTS[name])
 
     @property
+    def training_seconds(self) -> float | None:
+        """With `time=`, Ultralytics trains for so long, and `epochs` has no say."""
+        return 3600 * hours if (hours := self.arg("time")) else None
+
+    def epochs_at(self, epoch_seconds: float) -> int:
+        return math.ceil(self.training_seconds / epoch_seconds) if self.training_seconds else self.epochs
+
+    def copy_name(self, root: str) -> str:
+        """A folder for the staged copy of this job's dataset, which no other dataset or size shares."""
+        key = hashlib.sha256(json.dumps([self.data, vars(self.sizing)], sort_keys=True).encode()).hexdigest()
+        name = re.split(r"[/\\]", root)[-1]
+        return f"{name}-{self.imgsz}-{key[:8]}"
+
+    @property
     def sizing(self) -> "Sizing":
         if self.task == "classify":  # the smallest random crop, at its most oblong, must still have imgsz pixels
             scale = self.arg("scale")
@@ -69,6 +89,9 @@ class Sizing:
 
     def scale(self, long_side: float, short_side: float) -> float:
         return min(1.0, self.pixels / (long_side if self.side == "long" else short_side))
+
+    def covers(self, other: "Sizing") -> bool:
+        return self.pixels >= other.pixels and (self.side == "short" or other.side == "long")
 
 
 @dataclass(frozen=True)
@@ -96,6 +119,9 @@ class Dataset:
     max_labels: int = 50
     read_seconds: float = 0.0002
     decode_seconds: float = 0.003
+    channels: int = 3
+    shrunk_to: Sizing | None = None
+    """The size to which its images were cut, if this is a staged copy."""
 
     @property
     def images(self) -> int:
@@ -120,6 +146,10 @@ class Context:
         """The dataset, or a typical one when none was given."""
         return self.dataset or Dataset(train_images=10_000, val_images=1_000)
 
+    def for_epochs_of(self, seconds: float) -> "Context":
+        """With `time=`, settings are ranked by how soon they would do the epochs that the baseline fits in it."""
+        return replace(self, job=replace(self.job, epochs=self.job.epochs_at(seconds)))
+
     def gpus(self, device: str) -> tuple[Gpu, ...]:
         return tuple(gpu for gpu in self.machine.gpus if str(gpu.index) in device.split(","))
 
@@ -129,5 +159,7 @@ class Context:
 
     @property
     def staged_share(self) -> float:
-        """The share of an image's pixels that a staged copy keeps."""
+        """The share of an image's pixels that a staged copy keeps. Images of many bands are copied whole."""
+        if self.data.channels not in (1, 3):
+            return 1.0
         return self.job.sizing.scale(self.data.long_side, self.data.long_side * self.data.fill) ** 2

@@ -136,3 +136,5 @@ class Software:
     import_errors: dict[str, str] = field(default_factory=dict)
     features: tuple[str, ...] = ()
     """Of some Ultralytics releases: the keys `bf16` and `channels_last`; `hides_gpus` if `device=` hides the rest."""
+    torchvision_needs: str | None = None
+    """What torchvision's metadata asks of torch, where the installed torch does not meet it."""

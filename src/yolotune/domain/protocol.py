@@ -1,7 +1,6 @@
 """What crosses the process boundary between the supervisor and the trainer."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from yolotune.domain.job import Job
 from yolotune.domain.machine import Gpu
@@ -60,13 +59,15 @@ class Survey:
     simulated: bool = False
     unsupported: tuple[str, ...] = ()
     """Knobs that this Ultralytics release gives no way to apply."""
+    other_weights: dict[str, str] = field(default_factory=dict)
+    """The files that bursts load for `pretrained` and its like."""
+    trainer_file: str | None = None
 
 
 @dataclass(frozen=True)
 class Order:
-    """One piece of work for a child process. It reports in `folder`, one file of events for each rank."""
+    """One piece of work for a child process. `folder` holds its payload, and a file of events for each rank."""
 
     action: str
     folder: str
-    payload: dict[str, Any] = field(default_factory=dict)
     ranks: int = 1

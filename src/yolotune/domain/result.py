@@ -44,7 +44,7 @@ class Answer:
     pairs: int = 0
     soaked: bool = False
     limit: str | None = None
-    """The limiting stage: loader, device or validation."""
+    """The limiting stage: loader, device, validation or checkpoint."""
     wait_share: float | None = None
     ceiling: float | None = None
     """Images/s with a perfect loader."""
@@ -52,6 +52,10 @@ class Answer:
     closed_split: dict[str, float] = field(default_factory=dict)
     """An estimate of the split in the last epochs, which have no mosaic."""
     footprint: Footprint | None = None
+    epochs: int | None = None
+    """With `time=`, how many epochs fit in it."""
+    alternatives: int | None = None
+    """How many settings other than the baseline were timed for this answer."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,16 @@ class Measured:
     ram_bytes: int | None = None
     shm_bytes: int | None = None
     job_seconds: float | None = None
+    epochs: int | None = None
+    """Those that `job_seconds` was projected for."""
+    logical_cpus: int | None = None
+    visible_devices: str | None = None
+    """CUDA_VISIBLE_DEVICES, within which the plan's `device` counts."""
+    page_cache_bytes: int | None = None
+    """The images that stayed in RAM between epochs, and so were not read from disk."""
+    trainer: str | None = None
+    unsaved: tuple[str, ...] = ()
+    """Arguments that were Python objects which a file cannot hold."""
 
 
 @dataclass(frozen=True)
@@ -112,3 +126,22 @@ class Plan:
     trainer: str | None = None
     stage_dir: str | None = None
     measured: Measured = field(default_factory=Measured)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """What started a run. It lies in the run's folder, so that `resume` can tell one run from another."""
+
+    file: str
+    plan: str
+    """A digest of the file's arguments, settings and trainer."""
+    job: str
+    """The same without the settings, which another sweep of the job would change."""
+    given: dict[str, Any]
+    args: dict[str, Any]
+    """All that ran, with the source dataset as `data`."""
+    trained_on: str = ""
+    settings: Settings | None = None
+    trainer: str | None = None
+    stage_dir: str | None = None
+    unsaved: tuple[str, ...] = ()

@@ -97,6 +97,8 @@ class Trial:
     remedy: str = ""
     log: str | None = None
     reused: bool = False
+    sitting: str = ""
+    """The run of `sweep` that timed it. A machine drifts, so only trials of one sitting can be compared."""
 
     @property
     def ok(self) -> bool:

@@ -1,6 +1,7 @@
 """A model's task and rough size, from its name or its YAML file."""
 
 import difflib
+import os
 import re
 from pathlib import Path
 
@@ -23,32 +24,57 @@ def _unscaled(name: str) -> str:
     return re.sub(r"(\d+)[nslmx](?=[-_.])", r"\1", name)
 
 
-def _architecture(model: str) -> Path | None:
+def _architecture_name(model: str) -> Path:
+    """Published weights carry the name of their training after that of their architecture."""
+    path = Path(model)
+    if path.suffix.lower() != ".pt":
+        return path.with_name(re.sub(r"^(yolov[35].*)u\.yaml$", r"\1.yaml", path.name))
+    stem = re.sub(r"-(oiv7|grayscale|distill|ade20k|objv1(-150)?|pf)\b", "", path.stem)
+    return path.with_name(re.sub(r"^(yolov[35].*)u$", r"\1", stem) + ".yaml")
+
+
+def architecture(model: str) -> Path | None:
     """The YAML file behind a name, found as Ultralytics finds it: `yolo11s.yaml` is `yolo11.yaml` at scale s."""
-    path = Path(re.sub(r"(u|-oiv7)?\.pt$", ".yaml", model))
+    path = _architecture_name(model)
     name = re.sub(r"^(yolov[58][nsmlx])6", r"\1-p6", path.name)
-    for candidate in (path, path.with_name(_unscaled(name))):
-        if candidate.is_file():
-            return candidate
-    bundled = installed.bundled("models") if path.name == str(path) else {}
-    return bundled.get(name) or bundled.get(_unscaled(name))
+    candidates = [str(path.with_name(each)) for each in (name, _unscaled(name))]
+    own = (Path(candidate) for candidate in candidates if os.path.isfile(candidate))
+    bundled = (installed.find_bundled("models", candidate) for candidate in candidates)
+    return next(own, None) or next(filter(None, bundled), None)
+
+
+def _stored_weights(model: str) -> Path | None:
+    """In the current folder, then in Ultralytics' own. It reads `yolov5n.pt` as `yolov5nu.pt`."""
+    names = (re.sub(r"^([^u]*yolov(5[nsmlx]6?|3(-tiny|-spp)?))\.pt$", r"\1u.pt", model), model)
+    places = (Path(folder, name) for name in names for folder in ("", installed.folders()["weights_dir"]))
+    if "://" in model:
+        places = (Path(folder, Path(model).name) for folder in (installed.folders()["weights_dir"], ""))
+    return next((place.absolute() for place in places if os.path.isfile(place)), None)
+
+
+def on_this_machine(model: str) -> str:
+    """What a burst can load without a download: the weights if they are here, or else their architecture."""
+    if not model.lower().endswith(".pt"):
+        return model
+    return str(_stored_weights(model) or _architecture_name(model).name)
 
 
 def resolve_model(model: str) -> str:
-    """An absolute path for a file of the user's; a known name stays a name."""
+    """An absolute path for a file of the user's; a name that Ultralytics finds from any folder stays a name."""
+    if "://" in model:
+        return model
     path = Path(model).expanduser()
     if not path.name:
         raise InputError("The model's name is empty.", "Name one, such as yolo11n.pt.")
     if not path.suffix:
         path = path.with_name(path.name + ".pt")
-    if path.suffix in {".pt", ".yaml", ".yml"}:
-        if path.is_file():
-            return str(path.absolute())
-        found = _architecture(str(path))
-        if found and installed.package_dir() not in found.parents and path.suffix != ".pt":
-            return str(path.absolute())
-        if (found and path.name == str(path)) or (Path(installed.folders()["weights_dir"]) / path).is_file():
-            return str(path)
+    if path.suffix.lower() == ".pt":
+        if stored := _stored_weights(str(path)):
+            return str(stored if stored.parent == path.absolute().parent else path)
+        if (found := architecture(path.name)) and installed.package_dir() in found.parents:  # it can be downloaded
+            return str(path if path.name == str(path) else path.absolute())
+    elif path.suffix.lower() in {".yaml", ".yml"} and (found := architecture(str(path))):
+        return str(path.absolute() if found.absolute().parent == path.absolute().parent else path)
     names = [re.sub(r"^(yolov?\d+)(?=[-.])", r"\1n", name) for name in installed.bundled("models")]
     close = difflib.get_close_matches(path.stem + ".yaml", names, 1)
     raise InputError(
@@ -59,7 +85,7 @@ def resolve_model(model: str) -> str:
 
 def guess_task(model: str) -> str | None:
     """None when only loading the weights would tell."""
-    if Path(model).is_absolute() and not model.endswith(".pt") and (file := _architecture(model)):
+    if Path(model).is_absolute() and not model.lower().endswith(".pt") and (file := architecture(model)):
         head = read_mapping(file).get("head")
         if not (isinstance(head, list) and head and isinstance(head[-1], list) and len(head[-1]) > 2):
             raise InputError(f"{file} is not a model file: it has no `head` list.", "Check the --model path.")
@@ -74,7 +100,7 @@ def estimate_parameters(model: str) -> int:
     if path.suffix == ".pt" and path.is_file():
         return max(100_000, path.stat().st_size // 2)  # finished checkpoints hold fp16 weights and little else
     scale = re.search(r"(?:yolo(?:e-)?v?\d+|rtdetr-)([a-z])", path.name)
-    file = _architecture(model)
+    file = architecture(model)
     if scale and file:  # the bundled files state each scale's size in a comment
         text = file.read_text(encoding="utf-8", errors="replace")
         if stated := re.search(rf"^\s+{scale[1]}: .*?([\d,]{{7,}}) parameters", text, re.MULTILINE):

@@ -4,13 +4,17 @@ import contextlib
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.result import Measured, Plan, Result
-from yolotune.domain.settings import Settings, knob_args
-from yolotune.inputs.arguments import check_args
+from yolotune.domain.settings import Settings
+from yolotune.inputs.arguments import parse_device
+from yolotune.inputs.cfg import living_args
+from yolotune.inputs.resolve import resolve
+from yolotune.inputs.result_checks import impossible_values, out_of_range
 from yolotune.inputs.yaml_file import read_bytes, read_mapping, read_text
 
 _LEAST = {"workers": 0, "batch": 1, "ranks": 1, "threads": 1, "prefetch": 1, "val_workers": 0, "val_batch": 1}
@@ -27,19 +31,21 @@ def _measured(path: Path) -> Measured:
     """A config may hold only Ultralytics keys, so the conditions of its sweep stand in a comment."""
     comment = re.search(r"# measured: (\{[^\r\n]*\})", read_text(path))
     with contextlib.suppress(ValueError, RecursionError, InputError):
-        return storage.load(Measured, json.loads(comment[1]) if comment else {})
+        measured = storage.load(Measured, json.loads(comment[1]) if comment else {})
+        if not any(out_of_range(measured, "measured")):
+            return measured
     return Measured()
 
 
-def read_plan(path: Path) -> Plan:
-    """A plan, or a config as a plan with no settings of ours."""
+def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -> Plan:
+    """A plan as it is written, or a config as a plan with no settings of ours."""
     data = read_mapping(path)
     if "trials" in data or isinstance(data.get("train"), str | list):
         raise InputError(
             f"{path} is not a config or a plan.", "Give the yolotune.yaml or .plan.yaml that a sweep wrote."
         )
     if not data.keys() & {"schema", "settings", "train"}:
-        return Plan(train=check_args(data, f"In {path}, "), measured=_measured(path))
+        return Plan(train=living_args(data, path, say), measured=_measured(path))
     storage.check_schema(data, str(path))
     for record, given in ((Plan, data), (Settings, data.get("settings"))):
         known = {field.name for field in dataclasses.fields(record)}
@@ -48,15 +54,17 @@ def read_plan(path: Path) -> Plan:
     if isinstance(settings := data.get("settings"), dict):
         if settings.get("amp") is False:  # YAML reads a bare `off` as false
             settings["amp"] = "off"
-        settings["device"] = str(settings.get("device", "cpu"))
+        settings["device"] = parse_device(settings.get("device")) or "cpu"
     plan = storage.load(Plan, data, str(path))
-    args = check_args(plan.train, f"In {path}, ")
-    if plan.settings is None:
-        return dataclasses.replace(plan, train=args)
-    # Each knob stands once, under `settings`. An Ultralytics key added under `train` wins, as on the command line.
-    implied = knob_args(checked_settings(plan.settings, path))
-    followed = plan.settings.but(**{key: args[key] for key in ("workers", "batch") if key in args})
-    return dataclasses.replace(plan, train=args | implied | args, settings=followed)
+    if place := next(out_of_range(plan.measured, "measured"), None):
+        raise InputError(f"In {path}, {place} is out of range.", "Correct or remove that value.")
+    settings = plan.settings and checked_settings(plan.settings, path)
+    return dataclasses.replace(plan, train=living_args(plan.train, path, say), settings=settings)
+
+
+def read_plan(path: Path) -> Plan:
+    """What the file runs when nothing overrides it."""
+    return resolve(read_stored(path), {}).plan
 
 
 def _refuse(word: str) -> None:
@@ -72,4 +80,7 @@ def read_result(path: Path) -> Result:
     if not isinstance(data, dict) or "trials" not in data:
         raise InputError(f"{path} is not the result of a sweep.", fix)
     storage.check_schema(data, str(path))
-    return storage.load(Result, data, str(path))
+    result = storage.load(Result, data, str(path))
+    if place := next(impossible_values(result), None):
+        raise InputError(f"In {path}, {place} has a value that no sweep writes.", fix)
+    return result

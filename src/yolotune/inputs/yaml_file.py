@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from yolotune import storage
 from yolotune.domain.errors import InputError
 
 # ImageNet-21k's class list is about 1 MB and 43,000 nodes, and model files nest five deep.
@@ -75,7 +76,7 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.", storage.remedy(error)) from None
     if len(raw) > limit:
         raise InputError(f"{path} is larger than {limit >> 20} MiB.", "Check that this is the right file.")
     return raw
@@ -96,6 +97,10 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         lines = text.splitlines()
         where = f", line {mark.line + 1} ({''.join(lines[mark.line : mark.line + 1])[:60]!r})," if mark else ""
         raise InputError(f"{path}{where} is not valid YAML: {problem}.", fix) from None
+    except (LookupError, AttributeError, TypeError, OverflowError) as error:  # how PyYAML meets `!!bool maybe`
+        raise InputError(
+            f"{path} has a value that its `!!` tag cannot take: {error}.", "Remove the tag, or correct the value."
+        ) from None
     if not isinstance(data, dict) or not data:
         problem = "does not hold `key: value` lines" if data else "is empty"
         raise InputError(f"{path} {problem}.", "Check that this is the right file, with a space after each colon.")

@@ -18,10 +18,11 @@ _SIGNS: tuple[tuple[Status, str], ...] = (
     ("gpu_oom", r"BatchHalved|OutOfMemoryError|Error: .*(out of memory|CUBLAS_STATUS_ALLOC_FAILED)"),
     ("worker_killed", r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
     ("bad_loss", r"BadLoss"),
+    ("crash", r"AF_UNIX path too long"),
 )
 _PATTERNS = [(status, re.compile(sign)) for status, sign in _SIGNS]
 # A worker prints these and carries on, while the trainer waits for ever or pretends that all is well.
-_NEVER_RECOVERS = {"open_files", "shm", "disk_full", "gpu_oom"}
+_NEVER_RECOVERS = {"open_files", "shm", "disk_full", "gpu_oom", "crash"}
 
 
 def _line(text: str, match: re.Match[str]) -> str:

@@ -15,6 +15,8 @@ import psutil
 from yolotune import storage
 from yolotune.domain.protocol import Order
 from yolotune.inputs import installed
+from yolotune.measure.scratch import scratch_folder
+from yolotune.probe.storage import holds_sockets
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -131,8 +133,9 @@ class Children:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._env = sealed_environment(scratch) | {"YOLO_OFFLINE": "true", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
-        if len(str(scratch)) < 64:  # workers put sockets there, and a socket's path has at most 104 bytes
-            self._env["TMPDIR"] = str(scratch)
+        self._folders = contextlib.ExitStack()
+        short = scratch if holds_sockets(str(scratch)) else self._folders.enter_context(scratch_folder("/tmp"))
+        self._env["TMPDIR"] = str(short)
         self._forks = sys.platform == "linux" and os.environ.get("YOLOTUNE_START_METHOD", "fork") == "fork"
         self._host = self._launch() if self._forks else None
         self._count = 0
@@ -155,7 +158,8 @@ class Children:
         self._count += 1
         folder = self._scratch / f"{action}-{self._count}"
         folder.mkdir()
-        order = Order(action, str(folder), storage.plain(payload), ranks)
+        storage.pack(folder / "payload", payload)
+        order = Order(action, str(folder), ranks)
         if self._host and self._host.poll() is not None:
             self._host = self._launch()
         processes = [self._host] if self._host else [self._launch(rank) for rank in range(ranks)]
@@ -167,3 +171,4 @@ class Children:
     def close(self) -> None:
         if self._host:
             _stop(self._host)
+        self._folders.close()

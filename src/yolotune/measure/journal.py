@@ -3,21 +3,28 @@
 import contextlib
 import dataclasses
 import json
+import os
 import time
+import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from yolotune import storage
-from yolotune.domain import SCHEMA, VERSION
+from yolotune.domain import SCHEMA, VERSION, objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.trial import Measure, Request, Trial
 
-# A machine drifts, and pairs that were timed days apart prove nothing.
+# A machine drifts, and older trials would mislead the search.
 MAX_AGE_SECONDS = 24 * 3600
 
 
-def journal_key(context: Context) -> str:
-    """Changes with anything that would change a measurement, but not with what merely fluctuates."""
+def journal_key(context: Context, files: Iterable[str] = ()) -> str:
+    """Changes with anything that would change a measurement, but not with what merely fluctuates.
+
+    `files` are the weights, architectures and trainer code that bursts load.
+    """
+    others = sorted({file for file in files if file != context.job.model and os.path.isfile(file)})
     machine, cpu, software, job = context.machine, context.machine.cpu, context.software, context.job
     model = Path(job.model)
     return storage.digest(
@@ -26,14 +33,21 @@ def journal_key(context: Context) -> str:
         (VERSION, software.python, software.torch, software.ultralytics),
         (job, context.parameters, model.stat().st_mtime_ns if model.is_file() else None),
         (context.data.fingerprint, context.data.images, context.data.npy_files > 0),
+        *((file, os.path.getsize(file), os.stat(file).st_mtime_ns) for file in others),
+        *(uuid.uuid4().hex for _ in objects.unsaved(job.args)),  # nothing tells whether such an object has changed
     )
 
 
 class Journal:
-    """One JSON record for each line. Failures are recorded but always tried again: their cause may have been fixed."""
+    """One JSON record for each line.
+
+    Failures are always tried again, since their cause may have been fixed. So is confirmation, whose pairs must be
+    timed side by side.
+    """
 
     def __init__(self, path: Path, measure: Measure, fresh: bool = False) -> None:
         self._path, self._measure = path, measure
+        self._sitting = uuid.uuid4().hex[:8]
         self._known: dict[str, Trial] = {}
         with contextlib.suppress(OSError):
             if fresh:
@@ -43,13 +57,13 @@ class Journal:
                     record = json.loads(line)
                     trial = storage.load(Trial, record["trial"])
                     if record["schema"] == SCHEMA and trial.ok and time.time() - record["time"] < MAX_AGE_SECONDS:
-                        self._known[record["key"]] = trial
+                        self._known[record["key"]] = dataclasses.replace(trial, sitting=trial.sitting or "earlier")
 
     def measure(self, request: Request) -> Trial:
         key = storage.digest(dataclasses.replace(request, limit_seconds=0))
-        if key in self._known:
+        if key in self._known and request.purpose != "confirm":
             return dataclasses.replace(self._known[key], reused=True)
-        trial = self._measure(request)
+        trial = dataclasses.replace(self._measure(request), sitting=self._sitting)
         record = {"schema": SCHEMA, "time": time.time(), "key": key, "trial": storage.plain(trial)}
         with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
             self._path.parent.mkdir(parents=True, exist_ok=True)

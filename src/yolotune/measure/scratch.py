@@ -15,9 +15,9 @@ from yolotune.domain.errors import YolotuneError
 _PREFIX = "yolotune-run-"
 
 
-def _clear_abandoned() -> None:
+def _clear_abandoned(home: str) -> None:
     """A live sweep holds its folder's lock, and the kernel frees the lock however the sweep dies."""
-    for folder in Path(tempfile.gettempdir()).glob(_PREFIX + "*"):
+    for folder in Path(home).glob(_PREFIX + "*"):
         with contextlib.suppress(OSError):  # Timeout is one, and so is another user's folder
             if not folder.is_symlink() and ((folder / "ready").exists() or time.time() - folder.stat().st_mtime > 60):
                 with FileLock(folder / "lock", timeout=0):
@@ -26,10 +26,10 @@ def _clear_abandoned() -> None:
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(home: str | None = None) -> Iterator[Path]:
     try:
-        _clear_abandoned()
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        _clear_abandoned(home or tempfile.gettempdir())
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home)).resolve()
     except OSError as error:
         raise YolotuneError(f"Cannot make a scratch folder: {error}.", "Point TMPDIR at a disk with room.") from None
     try:

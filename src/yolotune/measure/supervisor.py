@@ -18,6 +18,7 @@ from yolotune.domain.placement import rank_cores
 from yolotune.domain.protocol import BurstReport, BurstSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Costs, Request, Status, Trial
+from yolotune.inputs import paths
 from yolotune.measure.children import Children
 from yolotune.measure.views import Views
 from yolotune.measure.watchdog import watch
@@ -62,13 +63,18 @@ class Supervisor:
         scratch: Path,
         logs: Path,
         tick: Callable[[], None] = lambda: None,
+        other_weights: dict[str, str] | None = None,
     ) -> None:
         self._context, self._options, self._children, self._logs, self._tick = context, options, children, logs, tick
-        self._job = dataclasses.replace(context.job, model=model)
+        args = paths.for_another_folder(context.job.args | (other_weights or {}))
+        self._job = dataclasses.replace(context.job, model=model, args=args)
         self._views = Views(context, sample, scratch, self._stage)
 
     def _stage(self, data: str, out: Path) -> tuple[str, float]:
-        job, machine = dataclasses.replace(self._job, data=data), self._context.machine
+        job, machine = (
+            dataclasses.replace(self._job, data=data, args={"scale": self._job.arg("scale")}),
+            self._context.machine,
+        )
         staged = errand(self._children, machine, "stage", {"job": job, "out": str(out), "threads": machine.cpu.usable})
         return staged["data"], staged["seconds"] / max(1, staged["images"])
 

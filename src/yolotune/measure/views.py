@@ -30,7 +30,8 @@ class Views:
         if settings.cache != "none" or settings.staged or cached_already or self._context.resident(settings.rank_batch):
             # Every image is decoded or copied before the first step.
             affordable = min(
-                _DECODE_SECONDS / (dataset.decode_seconds + dataset.read_seconds), GIB / 6 / dataset.mean_pixels
+                _DECODE_SECONDS / (dataset.decode_seconds + dataset.read_seconds),
+                GIB / 2 / dataset.channels / dataset.mean_pixels,
             )
             count = max(_FEWEST, min(_MOST, int(affordable)))
         dense = request.purpose == "soak"

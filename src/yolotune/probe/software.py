@@ -1,5 +1,6 @@
 """The versions in use, read without importing them."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -19,7 +20,9 @@ import importlib, json, sys
 errors = {}
 for name in ("cv2", "torch", "torchvision"):
     try:
-        importlib.import_module(name)
+        module = importlib.import_module(name)
+        if name == "torchvision":  # its compiled operators load late
+            module.ops.nms(sys.modules["torch"].zeros(1, 4), sys.modules["torch"].zeros(1), 0.5)
     except Exception as error:
         errors[name] = str(error)
 print(json.dumps([errors, "torch" not in errors and sys.modules["torch"].cuda.is_available()]))
@@ -49,6 +52,19 @@ def probe_software() -> Software:
     )
 
 
+def _unmet_by_torch() -> str | None:
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    with contextlib.suppress(metadata.PackageNotFoundError, ValueError):
+        for needed in map(Requirement, metadata.requires("torchvision") or ()):
+            applies = needed.name == "torch" and (needed.marker is None or needed.marker.evaluate({"extra": ""}))
+            if applies and not needed.specifier.contains(metadata.version("torch"), prereleases=True):
+                return f"torch{needed.specifier}"
+    return None
+
+
 def with_imports_checked(software: Software) -> Software:
     """Import OpenCV, torch and torchvision in a child, where a broken one cannot take us down."""
     try:
@@ -56,4 +72,4 @@ def with_imports_checked(software: Software) -> Software:
         errors, cuda = json.loads(child.stdout.splitlines()[-1])
     except (subprocess.SubprocessError, IndexError, ValueError):
         errors, cuda = {"torch": "the process died or hung while importing it"}, None
-    return dataclasses.replace(software, import_errors=errors, cuda_available=cuda)
+    return dataclasses.replace(software, import_errors=errors, cuda_available=cuda, torchvision_needs=_unmet_by_torch())

@@ -44,6 +44,11 @@ def _kind(mount: sysfs.Mount, queue: Path) -> str:
     return "spinning" if sysfs.text(queue / "rotational") == "1" and not virtual else "local"
 
 
+def holds_sockets(folder: str) -> bool:
+    """Whether loader workers can use it as TMPDIR. They add 32 bytes, and a socket's path has at most 104."""
+    return os.name == "nt" or len(os.fsencode(folder)) < 64 or not os.access("/tmp", os.W_OK)
+
+
 def probe_storage(folder: Path, root: Path = Path("/")) -> Storage:
     folder = Path(os.path.realpath(folder))
     existing = next((path for path in (folder, *folder.parents) if os.path.isdir(path)), folder)

@@ -34,10 +34,14 @@ class Row:
     job_seconds: float | None = None
     job_cost: float | None = None
     images_per_unit_cost: float | None = None
+    model: str | None = None
+    imgsz: int | None = None
 
 
 _SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
     "machine": ("machine", str),
+    "model": ("model", str),
+    "imgsz": ("imgsz", str),
     "images_per_second": ("images/s", "{:.1f}".format),
     "ratio": ("against the first", "{:.2f}×".format),
     "largest_stable_batch": ("largest stable batch tried", str),
@@ -66,8 +70,9 @@ def hourly_prices(given: Sequence[str], results: int) -> list[float | None]:
 
 def _row(name: str, result: Result, hourly: float | None, first: float | None) -> Row:
     plan, label = result.plan, result.machine.label + " (simulated)" * result.simulated
+    model = PurePath(result.job.model).name
     if not (plan and plan.images_per_second and plan.job_seconds):
-        return Row(name, label)
+        return Row(name, label, model=model, imgsz=result.job.imgsz)
     own = [trial for trial in result.trials if trial.ok and trial.requested == plan.settings]
     failed = {trial.requested for trial in result.trials if not trial.ok and trial.status != "budget"}
     ran = {trial.requested for trial in result.trials if trial.ok} - failed
@@ -87,6 +92,8 @@ def _row(name: str, result: Result, hourly: float | None, first: float | None) -
         job_seconds=plan.job_seconds,
         job_cost=hourly and hourly * plan.job_seconds / 3600,
         images_per_unit_cost=hourly and plan.images_per_second * 3600 / hourly,
+        model=model,
+        imgsz=result.job.imgsz,
     )
 
 
@@ -100,6 +107,8 @@ def differences(results: Sequence[Result]) -> list[str]:
     facts: dict[str, Callable[[Result], object]] = {
         "model": lambda r: PurePath(r.job.model).name,
         "imgsz": lambda r: r.job.imgsz,
+        "task": lambda r: r.job.task,
+        "trainer": lambda r: r.job.trainer,
         "epochs": lambda r: r.job.epochs,
         "dataset": lambda r: (
             f"{r.data.train_images}+{r.data.val_images} images of {r.data.classes} classes, {r.data.long_side:.0f} px"

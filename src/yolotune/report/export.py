@@ -1,32 +1,60 @@
 """A config or a plan, as a command or a script for somewhere else."""
 
 import math
+import os
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context, Dataset
+from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Software
 from yolotune.domain.placement import gpu_indices
-from yolotune.domain.result import Plan
-from yolotune.domain.settings import Settings
+from yolotune.domain.result import Measured, Plan
 from yolotune.domain.units import whole_gib
-from yolotune.inputs.arguments import parse_pairs
+from yolotune.inputs import installed, paths
+from yolotune.inputs.arguments import job_of, parse_pairs
 from yolotune.report.words import printable
+from yolotune.search import knobs
 
 _HEADROOM = 0.85
+_UNLIMITED = 1 << 30
+_SCRIPTS = {
+    "yolov5": {"detect": "train.py", "segment": "segment/train.py", "classify": "classify/train.py"},
+    "yolov9": {"detect": "train_dual.py", "segment": "segment/train_dual.py", "classify": "classify/train.py"},
+}
+
+
+def _as_measured(plan: Plan) -> Context:
+    """As much of the sweep's conditions as the file keeps. What it does not say sets no limit."""
+    measured, job = plan.measured, job_of(plan.train)
+    cpus = measured.logical_cpus or measured.cpus or _UNLIMITED
+    gpus = tuple(map(Gpu, range(max(len(measured.gpus), len(_gpus(plan))))))
+    machine = Machine(Cpu(cpus, cpus), Memory(0, 0, 0), gpus=gpus)
+    dataset = Dataset(measured.train_images or _UNLIMITED, 0)
+    return Context(machine, job, dataset, software=Software(features=installed.features()))
 
 
 def _needs_launcher(plan: Plan) -> bool:
-    s = plan.settings
-    if s is None or plan.trainer:
-        return bool(plan.trainer)
-    stock = Settings(batch=s.batch, cache=s.cache, device=s.device, compile=s.compile, deterministic=s.deterministic)
-    return bool(s.differences(stock).keys() - ({"amp", "ranks"} if s.kind == "cuda" else set()))
+    return bool(plan.trainer or (plan.settings and not knobs.is_stock(_as_measured(plan), plan.settings)))
+
+
+def _losses(plan: Plan, launched: bool) -> str:
+    """Comments on what the exported form leaves out."""
+    trainer = (None if launched else plan.trainer) or (None if plan.trainer else plan.measured.trainer)
+    lines = [f"This leaves out your trainer {trainer}, which `yolotune train` runs from the plan."] * bool(trainer)
+    lines += [f"Add {key}=: it held Python objects, which no file can store." for key in plan.measured.unsaved]
+    if not launched and _needs_launcher(replace(plan, trainer=None)):
+        lines.append(f"Only `yolotune train` applies all of this plan ({plan.settings}), so this will be slower.")
+    return "".join(f"# {printable(line)}\n" for line in lines)
 
 
 def _survives(key: str, value: Any) -> bool:
     """`yolo` strips each word, joins those that open a bracket, and reads most values as Python."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return False
     if not isinstance(value, str) or key == "device":
         return True
     whole = value == value.strip().rstrip(",=") and value.count("[") == value.count("]") and value.lower() != "none"
@@ -58,15 +86,41 @@ def _cpus(plan: Plan) -> int:
     return plan.measured.cpus or max(1, len(_gpus(plan))) * (int(plan.train.get("workers", 8)) + 2)
 
 
+def _host_gpus(plan: Plan) -> list[str]:
+    """A plan counts its GPUs within CUDA_VISIBLE_DEVICES, and Docker counts the host's."""
+    visible = (os.environ.get("CUDA_VISIBLE_DEVICES") or plan.measured.visible_devices or "").replace(" ", "")
+    if not visible:
+        return _gpus(plan)
+    if any(int(index) > visible.count(",") for index in _gpus(plan)):
+        raise InputError(
+            f"The plan's device {plan.train['device']} is not among CUDA_VISIBLE_DEVICES={visible}.",
+            "Set that variable as it was for the sweep.",
+        )
+    return [visible.split(",")[int(index)] for index in _gpus(plan)]
+
+
+def _memory_gib(measured: Measured) -> int:
+    """A container's limit also covers its page cache, without which every epoch would read from disk."""
+    return whole_gib((measured.ram_bytes or 0) / _HEADROOM + (measured.page_cache_bytes or 0))
+
+
+def _job_seconds(plan: Plan) -> float | None:
+    """The file's `time` or `epochs` may have been edited since the sweep."""
+    job, measured = job_of(plan.train), plan.measured
+    if job.training_seconds or not measured.job_seconds:
+        return job.training_seconds
+    return measured.job_seconds * max(1.0, job.epochs / (measured.epochs or job.epochs))
+
+
 def as_yolo(plan: Plan, file: Path) -> str:
-    lost = f"# Only `yolotune train` applies all of this plan ({plan.settings}), so this will be slower.\n"
-    return lost * _needs_launcher(plan) + shlex.join(_yolo_words(plan, file))
+    return _losses(plan, launched=False) + shlex.join(_yolo_words(plan, file))
 
 
 def as_python(plan: Plan, file: Path) -> str:
     args = {key: value for key, value in plan.train.items() if key not in {"model", "task"}}
     head = (
-        'from ultralytics import YOLO\n\nif __name__ == "__main__":\n'
+        _losses(plan, launched=True)
+        + 'from ultralytics import YOLO\n\nif __name__ == "__main__":\n'
         + f"    model = YOLO({plan.train.get('model')!r})\n"
     )
     if _needs_launcher(plan):
@@ -75,20 +129,23 @@ def as_python(plan: Plan, file: Path) -> str:
 
 
 def as_docker(plan: Plan, file: Path) -> str:
-    measured, launcher, model = plan.measured, _needs_launcher(plan), str(plan.train.get("model"))
+    measured, launcher = plan.measured, _needs_launcher(plan)
     flags = ["--rm", f"--cpus={_cpus(plan)}", f"--shm-size={whole_gib((measured.shm_bytes or 2 << 30) / _HEADROOM)}g"]
     if measured.ram_bytes:
-        flags.append(f"--memory={whole_gib(measured.ram_bytes / _HEADROOM)}g")
+        flags.append(f"--memory={_memory_gib(measured)}g")
     if _gpus(plan):
-        flags.append(f'--gpus="device={",".join(_gpus(plan))}"')
+        flags.append(f'--gpus="device={",".join(_host_gpus(plan))}"')
     folders = measured.folders or [str(Path(data).parent) for data in [plan.train.get("data")] if data]
-    for path in (*folders, str(file), *[model] * Path(model).is_absolute()):
+    named = [plan.stage_dir, *(plan.train.get(key) for key in (*paths.WEIGHTS, "project", "save_dir"))]
+    for path in dict.fromkeys((*folders, str(file), *(p for p in named if isinstance(p, str) and os.path.isabs(p)))):
         quoted = path.replace('"', '""')  # --mount reads its value as a CSV record
         flags.append(f'--mount=type=bind,"source={quoted}","target={quoted}"')
     image = '"${IMAGE:?set IMAGE to one with Ultralytics and yolotune}"'
     if not launcher:
         image = '"${IMAGE:-ultralytics/ultralytics:latest' + ("" if _gpus(plan) else "-cpu") + '}"'
-    output = "" if "project" in plan.train else " project=/work/runs"
+    # Recent releases put a relative project under their own runs folder, which goes with the container.
+    project = str(plan.train.get("project") or "runs")
+    output = "" if os.path.isabs(project) else " " + shlex.quote(f"project=/work/{project}")
     lines = [
         "docker run",
         *map(shlex.quote, flags),
@@ -96,26 +153,31 @@ def as_docker(plan: Plan, file: Path) -> str:
         image,
         _command(plan, file) + _own_gpus(plan) + output,
     ]
-    return " \\\n  ".join(lines)
+    return _losses(plan, launched=True) + " \\\n  ".join(lines)
 
 
 def as_slurm(plan: Plan, file: Path) -> str:
     measured, options = plan.measured, ["--job-name=yolo", "--nodes=1", "--ntasks=1", f"--cpus-per-task={_cpus(plan)}"]
     if measured.ram_bytes:
-        options.append(f"--mem={whole_gib(measured.ram_bytes / _HEADROOM)}G")
+        options.append(f"--mem={_memory_gib(measured)}G")
     if _gpus(plan):
         options.append(f"--gres=gpu:{len(_gpus(plan))}")
-    if measured.job_seconds:
-        options.append(
-            f"--time={math.ceil(1.3 * measured.job_seconds / 60) + 10}  # minutes: the projection, 30% more, and 10"
-        )
+    if seconds := _job_seconds(plan):
+        options.append(f"--time={math.ceil(1.3 * seconds / 60) + 10}  # minutes: the projection, 30% more, and 10")
     return "\n".join(
-        ["#!/bin/bash", *(f"#SBATCH {option}" for option in options), "", _command(plan, file) + _own_gpus(plan)]
+        [
+            "#!/bin/bash",
+            *(f"#SBATCH {option}" for option in options),
+            "",
+            _losses(plan, launched=True) + _command(plan, file) + _own_gpus(plan),
+        ]
     )
 
 
-def _as_standalone(script: str, plan: Plan, file: Path) -> str:
-    args, gpus = plan.train, _gpus(plan)
+def _as_standalone(repository: str, plan: Plan, file: Path) -> str:
+    args, gpus, task = plan.train, _gpus(plan), job_of(plan.train).task
+    if not (script := _SCRIPTS[repository].get(task)):
+        raise InputError(f"The {repository} repository has no script for the task {task}.", "Export --to yolo.")
     start = [
         "python",
         *(["-m", "torch.distributed.run", f"--nproc_per_node={len(gpus)}"] if len(gpus) > 1 else []),
@@ -138,8 +200,8 @@ def _as_standalone(script: str, plan: Plan, file: Path) -> str:
     )
     return (
         note
-        + "# Add your own --weights and --cfg."
-        + " For a GELAN model, use train.py." * ("dual" in script)
+        + ("# Add your own --model." if task == "classify" else "# Add your own --weights and --cfg.")
+        + f" For a GELAN model, use {script.replace('_dual', '')}." * ("dual" in script)
         + "\n"
         + shlex.join(start + flags)
     )
@@ -148,8 +210,8 @@ def _as_standalone(script: str, plan: Plan, file: Path) -> str:
 FORMS: dict[str, Callable[[Plan, Path], str]] = {
     "yolo": as_yolo,
     "python": as_python,
-    "yolov5": lambda plan, file: _as_standalone("train.py", plan, file),
-    "yolov9": lambda plan, file: _as_standalone("train_dual.py", plan, file),
+    "yolov5": lambda plan, file: _as_standalone("yolov5", plan, file),
+    "yolov9": lambda plan, file: _as_standalone("yolov9", plan, file),
     "docker": as_docker,
     "slurm": as_slurm,
 }

@@ -4,9 +4,10 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from yolotune import storage
-from yolotune.domain import SCHEMA, VERSION
+from yolotune.domain import SCHEMA, VERSION, objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Measured, Recommendation, Result
@@ -14,6 +15,7 @@ from yolotune.domain.settings import Settings, knob_args, ultralytics_args
 from yolotune.domain.units import duration
 from yolotune.inputs.yaml_file import dump
 from yolotune.report import words
+from yolotune.search import footprint
 
 # How each kind of file that we write begins.
 _OURS = (b"# Written by yolotune", b'{\n  "generator": "yolotune"', b"<!doctype html>\n<!-- Written by yolotune")
@@ -52,6 +54,7 @@ def _evidence(result: Result, answer: Answer) -> list[str]:
 def _measured(result: Result, answer: Answer) -> Measured:
     job, data, machine = result.job, result.data, result.machine
     outside = [place for place in (*data.train, *data.val, str(job.data)) if not Path(place).is_relative_to(data.root)]
+    read = int(footprint.bytes_read(result, answer.settings))
     return Measured(
         cpu=machine.cpu.name,
         cpus=machine.cpu.usable,
@@ -68,11 +71,22 @@ def _measured(result: Result, answer: Answer) -> Measured:
         ram_bytes=answer.footprint.ram_bytes if answer.footprint else None,
         shm_bytes=answer.footprint.shm_bytes if answer.footprint else None,
         job_seconds=round(answer.job_seconds or 0),
+        epochs=job.epochs,
+        logical_cpus=machine.cpu.logical,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES") if answer.settings.kind == "cuda" else None,
+        page_cache_bytes=read if read <= machine.memory.available_bytes else 0,
+        trainer=job.trainer,
+        unsaved=objects.unsaved(job.args),
     )
 
 
-def _config_body(context: Context, settings: Settings) -> str:
+def _saved_args(context: Context, settings: Settings) -> dict[str, Any]:
     args = ultralytics_args(context.job, settings)
+    return {key: storage.plain(value) for key, value in args.items() if objects.fits_a_file(value)}
+
+
+def _config_body(context: Context, settings: Settings) -> str:
+    args = _saved_args(context, settings)
     if context.job.device is None and len(context.machine.gpus) == 1:
         del args["device"]  # older releases would read `device: 0` as the host's first GPU, not as Slurm's grant
     return dump(args)
@@ -81,13 +95,17 @@ def _config_body(context: Context, settings: Settings) -> str:
 def config_text(result: Result) -> str:
     assert result.config
     comments = ["Run it with `yolo train cfg=THIS_FILE`.", *_evidence(result, result.config)]
+    if result.job.trainer:
+        comments.insert(1, f"It was measured with the trainer {result.job.trainer}, which only the plan carries.")
     comments.append(f"measured: {json.dumps(storage.plain(_measured(result, result.config)))}")
     return _commented("config", comments, _config_body(result, result.config.settings))
 
 
 def plan_text(result: Result, stage_dir: str | None = None) -> str:
     assert result.plan
-    args, implied = ultralytics_args(result.job, result.plan.settings), knob_args(result.plan.settings)
+    args, implied = _saved_args(result, result.plan.settings), knob_args(result.plan.settings)
+    if result.plan.settings.channels_last is not None:  # or the job's own value would override the setting
+        args.pop("channels_last", None)
     plan = {
         "schema": SCHEMA,
         "train": {key: value for key, value in args.items() if key not in implied or value != implied[key]},

@@ -5,8 +5,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from yolotune.domain.units import duration, size
+
+if TYPE_CHECKING:
+    from yolotune.dataset.stage import Staged
 
 
 @contextlib.contextmanager
@@ -33,9 +37,13 @@ def staging_progress() -> Iterator[Callable[[int, int], None]]:
             print(" " * 60, end="\r", file=sys.stderr)
 
 
-def staging_summary(images: int, written: int, count: int, seconds: float, unreadable: int, out: Path) -> str:
+def staging_summary(staged: "Staged", out: Path) -> str:
     summary = (
-        f"Staged {images} images ({size(count)}) in {duration(seconds)}: {written} written, "
-        f"{images - written} up to date."
+        f"Staged {staged.images} images ({size(staged.bytes)}) in {duration(staged.seconds)}: "
+        f"{staged.written} written, {staged.images - staged.written} up to date."
     )
-    return summary + f" {unreadable} could not be read; see {out / 'unreadable.txt'}" * bool(unreadable)
+    if staged.unreadable:
+        summary += f" {staged.unreadable} could not be read; see {out / 'unreadable.txt'}."
+    if staged.set_aside:
+        summary += f" {staged.set_aside} files had been changed in the copy, and are kept in {out / 'set-aside'}."
+    return summary

@@ -80,7 +80,7 @@ class Screen:
             "bold",
         )
         answers = words.answers(result)
-        self.table(words.ANSWER_COLUMNS, [words.answer_row(name, answer) for name, answer in answers.items()])
+        self.table(words.ANSWER_COLUMNS, words.answer_rows(result))
         self.line(
             f"Epoch and job times are projected from bursts{', on a simulated device' * result.simulated}.", "dim"
         )

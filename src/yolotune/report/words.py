@@ -9,6 +9,7 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.result import Answer, Result
 from yolotune.domain.trial import Trial
 from yolotune.domain.units import duration, size
+from yolotune.search.ledger import needed_minutes
 from yolotune.search.rates import one_off_seconds
 
 TRIAL_COLUMNS = (
@@ -96,6 +97,8 @@ def gain(answer: Answer) -> str:
     if answer.verdict == "baseline":
         return "" if answer.status == "ok" else f"fails: {answer.status}"
     fixed = {"keep": "no gain: keep your settings", "noisy": "too noisy to tell: keep your settings"}
+    if answer.verdict == "keep" and answer.alternatives == 0:
+        return "your settings: nothing else was timed"
     if answer.verdict in fixed:
         return fixed[answer.verdict]
     reason = {"pinned": "as you pinned it", "rescued": "runs where yours is not safe", "unconfirmed": "unconfirmed"}
@@ -110,16 +113,41 @@ def answers(result: Result) -> dict[str, Answer]:
     return {name: answer for name, answer in named.items() if answer}
 
 
-def answer_row(name: str, answer: Answer) -> tuple[str, ...]:
+def answer_row(name: str, answer: Answer, timed: bool = False) -> tuple[str, ...]:
+    """`timed` is for a job with `time=`, whose gain is more epochs."""
     if answer.images_per_second is None:
         return name, "-", "-", "-", gain(answer)
     return (
         name,
         f"{answer.images_per_second:.1f}",
         duration(answer.epoch_seconds),
-        duration(answer.job_seconds),
+        duration(answer.job_seconds) + f" ({answer.epochs} epochs)" * timed,
         gain(answer),
     )
+
+
+def answer_rows(result: Result) -> list[tuple[str, ...]]:
+    timed = bool(result.job.training_seconds)
+    return [answer_row(name, answer, timed and bool(answer.epochs)) for name, answer in answers(result).items()]
+
+
+def _nothing_else_timed(result: Result) -> str:
+    assert result.plan
+    others = [t for t in result.trials if t.requested != result.plan.settings and t.status != "budget"]
+    if others:
+        return f"Nothing else was timed: the {len(others)} other trials failed. Your own settings run."
+    minutes = needed_minutes(result.trials[0].wall_seconds)
+    if 60 * minutes <= result.budget_seconds:
+        return "Nothing else was timed: your lists and the preset left nothing that promised a gain."
+    return f"Nothing else was timed, so a gain is not ruled out. About --budget {minutes}m is needed to tell."
+
+
+def _more_epochs(result: Result) -> str:
+    seconds, before, after = result.job.training_seconds, result.baseline, result.plan
+    if not (seconds and before and before.epochs and after and after.speedup):
+        return ""
+    more = round(before.epochs * after.speedup)
+    return f" The job still lasts {duration(seconds)}, and fits about {more} epochs in place of {before.epochs}."
 
 
 def headline(result: Result) -> str:
@@ -127,11 +155,13 @@ def headline(result: Result) -> str:
     if plan is None:
         return "Nothing stable was found."
     if plan.verdict == "faster":
-        return (
-            f"The {'config' if plan == result.config else 'plan'} trains {plan.speedup:.2f}× as fast as your settings."
-        )
+        name = "config" if plan == result.config else "plan"
+        return f"The {name} trains {plan.speedup:.2f}× as fast as your settings.{_more_epochs(result)}"
     if plan.verdict == "unconfirmed":
-        return f"The plan looks {plan.speedup:.2f}× as fast as your settings, but that is unconfirmed."
+        looks = f"The plan looks {plan.speedup:.2f}× as fast as your settings"
+        return f"{looks}, but that is unconfirmed.{_more_epochs(result)}"
+    if plan.verdict == "keep" and result.trials and all(t.requested == plan.settings for t in result.trials if t.ok):
+        return _nothing_else_timed(result)
     return {
         "keep": "Keep your settings: nothing was faster.",
         "noisy": "Keep your settings: the machine is too noisy to tell a gain.",
@@ -169,11 +199,14 @@ def next_commands(result: Result, config: Path, plan: Path) -> list[tuple[str, l
     """What to run, best first, each under a few words on when."""
     assert result.config and result.plan
     stock = shlex.join(["yolo", "train", f"cfg={config}"])
-    if result.plan.settings == result.config.settings:
+    if result.plan.settings == result.config.settings and not result.job.trainer:
         return [("Next", [stock])]
-    choices = [("Next", [shlex.join(["yolotune", "train", str(plan)])]), ("Or, with plain Ultralytics", [stock])]
+    plain = "Or, with plain Ultralytics" + f", which leaves out your trainer {result.job.trainer}" * bool(
+        result.job.trainer
+    )
+    choices = [("Next", [shlex.join(["yolotune", "train", str(plan)])]), (plain, [stock])]
     if result.plan.settings.staged:
-        job, out = result.job, Path(result.staging.path) / f"{Path(result.data.root).name}-{result.job.imgsz}"
+        job, out = result.job, Path(result.staging.path) / result.job.copy_name(result.data.root)
         stage = ["yolotune", "stage", str(job.data), "--model", job.model, "--imgsz", str(job.imgsz), "--out", str(out)]
         data = shlex.quote(f"data={out if job.task == 'classify' else out / 'data.yaml'}")
         cost = duration(one_off_seconds(result, replace(result.plan.settings, cache="none", compile=False)))

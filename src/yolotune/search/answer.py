@@ -42,10 +42,18 @@ def _closed_split(context: Context, settings: Settings, costs: Costs, augment: f
     return _split(context, settings, closed, wait)
 
 
+def _limit(epoch: float, rest: dict[str, float], waiting: float) -> str:
+    """The longest part of an epoch; for training, whichever of loader and device sets its pace."""
+    training = "loader" if waiting > _LOADER_LIMITS else "device"
+    parts = {training: epoch - sum(rest.values()), "validation": rest["validation"], "checkpoint": rest["gap"]}
+    return max(parts, key=parts.__getitem__)
+
+
 def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None = None) -> Answer:
     context, timed = ledger.context, ledger.timed(settings)
     # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
     trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
+    trials = [trial for trial in trials if trial.sitting == trials[-1].sitting]
     if not trials:
         status: Status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
         return Answer(settings, verdict, status)
@@ -68,13 +76,14 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         status=against[0] if against else "ok",
         images_per_second=geometric_mean(t.images_per_second or 0.0 for t in trials),
         epoch_seconds=epoch,
-        job_seconds=setup + context.job.epochs * epoch,
+        job_seconds=setup + (context.job.training_seconds or context.job.epochs * epoch),
+        epochs=context.job.epochs_at(epoch),
         setup_seconds=setup,
         speedup=comparison.speedup if comparison else None,
         interval=comparison.interval if comparison else None,
         pairs=comparison.pairs if comparison else 0,
         soaked=soak is not None,
-        limit="validation" if sum(rest.values()) > epoch / 2 else "loader" if waiting > _LOADER_LIMITS else "device",
+        limit=_limit(epoch, rest, waiting),
         wait_share=waiting,
         ceiling=1 / costs.device,
         split={part: seconds * scale for part, seconds in split.items()},

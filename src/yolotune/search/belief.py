@@ -7,7 +7,7 @@ Its kernel is a sum over knobs, so that each trial informs all the settings that
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, variance
 
 import numpy as np
@@ -32,15 +32,15 @@ def _covariance(a: Settings, b: Settings) -> float:
 
 
 class Belief:
-    def __init__(self, context: Context, trials: Sequence[Trial]) -> None:
-        """`trials` are successful timings, at least one."""
+    def __init__(self, context: Context, trials: Sequence[Trial], drift: Mapping[str, float]) -> None:
+        """`trials` are successful timings, at least one. `drift` is what to take off each sitting's log times."""
         epochs = context.job.epochs
         anchor = min(trials, key=lambda trial: trial.job_seconds(epochs))
         assert anchor.costs
         self.rates = Rates(context, anchor.requested, anchor.costs, trials)
         logs = defaultdict(list)
         for trial in trials:
-            logs[trial.requested].append(math.log(trial.job_seconds(epochs)))
+            logs[trial.requested].append(math.log(trial.job_seconds(epochs)) - drift.get(trial.sitting, 0.0))
         repeated = [values for values in logs.values() if len(values) > 1]
         squares = _NOISE_WEIGHT * _NOISE**2 + sum(variance(values) * (len(values) - 1) for values in repeated)
         self.noise = math.sqrt(squares / (_NOISE_WEIGHT + sum(len(values) - 1 for values in repeated)))

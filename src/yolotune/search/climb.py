@@ -24,11 +24,14 @@ class Climb:
         return [settings for settings in timed if space.allows(settings) and not self.ledger.obstacle(settings)]
 
     def belief(self) -> Belief:
-        return Belief(self.ledger.context, self.ledger.timings)
+        return Belief(self.ledger.context, self.ledger.timings, self.ledger.drift())
 
     def best(self, space: Space) -> Settings | None:
-        """The fastest of what has run. A tie goes to the fewest changes, and then to the least memory."""
-        if not (eligible := self._eligible(space)):
+        return self._best_of(self._eligible(space))
+
+    def _best_of(self, eligible: Sequence[Settings]) -> Settings | None:
+        """The fastest. A tie goes to the fewest changes, and then to the least memory."""
+        if not eligible:
             return None
         belief, context = self.belief(), self.ledger.context
         fastest = min(map(belief.log_time, eligible))
@@ -126,14 +129,22 @@ class Climb:
             if self.ledger.run(settings).status == "budget":
                 return
 
+    def advisable(self, space: Space) -> Settings | None:
+        """The best, leaving out what was not seen to beat the baseline, where the user may keep that."""
+        eligible = self._eligible(space)
+        if self.baseline in eligible:
+            faster = [s for s in eligible if min(self.ledger.speedups(s, self.baseline) or (0,)) > 1]
+            eligible = [self.baseline, *faster]
+        return self._best_of(eligible)
+
     def soaked_best(self, space: Space) -> Settings | None:
         """The best settings that pass their soak, or that the budget leaves no time to soak."""
         ledger, last = self.ledger, space.enter(self.baseline)
         while self.find_footing(space, last):
-            best = self.best(space)
+            best = self.advisable(space)
             assert best
-            if ledger.soak_of(best) or ledger.cost(best) > ledger.left or ledger.run(best, "soak").status == "budget":
-                return best
+            if not ledger.soak_of(best) and ledger.cost(best) <= ledger.left:
+                ledger.run(best, "soak")
             if not ledger.obstacle(best):
                 return best
             last = best

@@ -10,6 +10,7 @@ from yolotune.search import footprint, trainer
 from yolotune.search.space import Space
 
 SHM_SAVERS = ("prefetch", "val_batch", "val_workers")  # shallower queues and a lighter validation
+_LABELS_TO_BLAME = 0.25  # of the projected RAM; a guess. Ordinary datasets stay under a tenth.
 # The knobs that relieve each cause, the cheapest in speed first.
 _ANY = ("compile", "ranks", "allocator", "channels_last", "staged", "cache", "amp", "workers")
 _RELIEF: dict[Status, tuple[str, ...]] = {
@@ -49,7 +50,11 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
     if failed.status == "open_files":
         return _pool(context, settings) >= _pool(context, bad) > 0
     if failed.status in {"host_oom", "worker_killed"} and settings not in passed:
-        heavier = footprint.project(context, settings).ram_bytes >= footprint.project(context, bad).ram_bytes
+        needed = footprint.project(context, bad).ram_bytes
+        labels = bad.batch * footprint.assignment_bytes(context) * (bad.kind != "cuda" and failed.purpose == "soak")
+        if labels > _LABELS_TO_BLAME * needed and settings.batch >= bad.batch:
+            return True
+        heavier = footprint.project(context, settings).ram_bytes >= needed
         return heavier and settings.allocator in {bad.allocator, "glibc"}
     if failed.status == "bad_loss" and bad.amp != "off" and all(other.amp != bad.amp for other in others):
         return settings.amp == bad.amp
@@ -58,6 +63,17 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
     else:  # blame whatever sets it apart from the nearest settings that ran
         blamed = min((bad.differences(other) for other in passed), key=len, default={})
     return bool(blamed) and all(getattr(settings, name) == value for name, value in blamed.items())
+
+
+def casts_doubt(failed: Trial, settings: Settings, baseline: Settings) -> bool:
+    """Whether `settings` may share the cause of a failed soak, and so must pass one of their own."""
+    bad = failed.requested
+    if failed.status in {"gpu_oom", "host_oom", "worker_killed"}:
+        return settings.kind == bad.kind and settings.batch >= bad.batch
+    if failed.status in {"budget", "shm", "open_files"}:  # `rules_out` knows all that these cover
+        return False
+    changes = bad.differences(baseline)
+    return not changes or any(getattr(settings, name) == value for name, value in changes.items())
 
 
 def _lighter(space: Space, settings: Settings, name: str, cause: Status) -> list[Any]:

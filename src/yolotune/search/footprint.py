@@ -19,7 +19,7 @@ _TASK_SHARE = {"classify": 0.3, "segment": 1.25}
 def _image_bytes(context: Context) -> float:
     """One image as the loader holds it: resized, except for classification."""
     data, job = context.data, context.job
-    return 3 * (
+    return data.channels * (
         data.mean_pixels if job.task == "classify" else job.imgsz**2 * (data.fill if job.sizing.side == "long" else 1)
     )
 
@@ -28,15 +28,20 @@ def _pixels(context: Context, settings: Settings) -> float:
     return context.data.mean_pixels * (context.staged_share if settings.staged else 1)
 
 
+def assignment_bytes(context: Context) -> float:
+    """For one image of a batch that holds the densest one: the loss matches each of its labels with every anchor."""
+    anchors = context.job.imgsz**2 / 48
+    return 0 if context.job.task == "classify" else 48 * anchors * 2 * context.data.max_labels
+
+
 def _activations(context: Context, settings: Settings) -> float:
     """For one image: about 380 bytes a pixel for YOLO11n in half precision, growing more slowly than the weights."""
     job = context.job
     per_pixel = (
         380 * (context.parameters / 2.6e6) ** 0.6 * _TASK_SHARE.get(job.task, 1) * (1.8 if settings.amp == "off" else 1)
     )
-    anchors = job.imgsz**2 / 48
-    assignment = 0 if job.task == "classify" else 48 * anchors * 2 * context.data.max_labels
-    return float(per_pixel * job.imgsz**2 + assignment)
+    extra_bands = 4 * max(0, context.data.channels - 3)
+    return float((per_pixel + extra_bands) * job.imgsz**2 + assignment_bytes(context))
 
 
 def _model(context: Context, settings: Settings) -> float:
@@ -53,12 +58,14 @@ def cache_bytes(context: Context, settings: Settings) -> float:
 def staged_bytes(context: Context) -> float:
     share = context.staged_share
     return context.data.images * (
-        context.data.mean_file_bytes if share == 1 else 0.8 * share * context.data.mean_pixels
+        context.data.mean_file_bytes
+        if share == 1
+        else 0.8 * context.data.channels / 3 * share * context.data.mean_pixels
     )
 
 
 def npy_bytes(context: Context, settings: Settings) -> float:
-    return context.data.images * 3 * _pixels(context, settings)
+    return context.data.images * context.data.channels * _pixels(context, settings)
 
 
 def bytes_read(context: Context, settings: Settings) -> float:
@@ -74,7 +81,7 @@ def shm_bytes(context: Context, settings: Settings) -> float:
     val_workers = trainer.val_workers(context, settings)
     val_batch = min(settings.val_pool(job.task)[1], context.data.val_images)
     classify = job.task == "classify"
-    per_pixel = 12 if classify else 3.3 if job.task == "segment" else 3
+    per_pixel = 12 if classify else context.data.channels + 0.3 * (job.task == "segment")
     # Releases without channels_last also prefetch four batches for validation, where later ones take two.
     val_depth = settings.prefetch or (2 if "channels_last" in context.software.features and not classify else 4)
     train = settings.workers and ((settings.prefetch or 4) * settings.workers + 1) * settings.rank_batch * job.imgsz**2
@@ -91,7 +98,7 @@ def _processes(context: Context, settings: Settings) -> float:
     """The part that a burst shows in full."""
     workers = settings.workers + trainer.val_workers(context, settings)
     worker = _FORKED_WORKER if context.machine.system == "Linux" else _SPAWNED_WORKER
-    decoding = 0 if settings.cache == "ram" else 6 * _pixels(context, settings)
+    decoding = 0 if settings.cache == "ram" else 2 * context.data.channels * _pixels(context, settings)
     model = 0 if settings.kind == "cuda" else _model(context, settings)
     return settings.ranks * (_PROCESS[settings.kind] + model + workers * (worker + decoding))
 

@@ -115,7 +115,8 @@ KNOBS = (
     Knob(
         "cache",
         "loader",
-        lambda c, s, o: ["none", "ram", "disk"],
+        # A disk cache writes into the dataset, so it is tried only for those who list it or use it already.
+        lambda c, s, o: ["none", "ram", *["disk"] * (str(c.job.arg("cache")).lower() == "disk")],
         stock=lambda c, s: True,
         learning=lambda c, s: "mosaic mixes any images, not only recent ones" if s.cache == "ram" else None,
     ),

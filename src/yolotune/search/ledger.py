@@ -1,6 +1,9 @@
 """The trials so far, and the time that they have used."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -12,6 +15,11 @@ from yolotune.search.rates import COMPILE_SECONDS
 REPAID = 4  # an optional trial should save the job this many times its own seconds
 _GRACE = 1.05  # a burst that was started in time may run this far past the budget
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
+
+
+def needed_minutes(burst_seconds: float) -> int:
+    """For a few screening trials, two soaks and three pairs, all of which tend to outlast the baseline's burst."""
+    return math.ceil(15 * burst_seconds / 60)
 
 
 class Ledger:
@@ -36,15 +44,51 @@ class Ledger:
     def soak_of(self, settings: Settings) -> Trial | None:
         return next((t for t in self.trials if t.ok and t.purpose == "soak" and t.requested == settings), None)
 
-    def run(self, settings: Settings, purpose: Purpose = "screen") -> Trial:
+    def _measure_once(self, settings: Settings, purpose: Purpose) -> Trial:
         repeat = sum(trial.requested == settings and trial.purpose == purpose for trial in self.trials)
         limit = self.options.budget * _GRACE - self.spent
         stock = knobs.is_stock(self.context, settings)
         trial = self._measure(Request(settings, stock, purpose, repeat, self.options.window, limit))
+        if trial.epoch_seconds and not self.timings:
+            self.context = self.context.for_epochs_of(trial.epoch_seconds)
         self.trials.append(trial)
         self.spent += trial.wall_seconds if trial.ok else max(trial.wall_seconds, _FAILURE_SECONDS)
         self._obstacles.clear()
         return trial
+
+    def run(self, settings: Settings, purpose: Purpose = "screen") -> Trial:
+        """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted."""
+        trial = self._measure_once(settings, purpose)
+        if trial.ok and purpose == "screen":
+            first = self.timings[0].requested
+            while not any(t.sitting == trial.sitting for t in self.timed(first)) and self.cost(first) < self.left:
+                if not self._measure_once(first, "screen").reused:
+                    break
+        return trial
+
+    def _mean_logs(self, settings: Settings, seconds: Callable[[Trial], float]) -> dict[str, float]:
+        logs = defaultdict(list)
+        for trial in self.timed(settings):
+            logs[trial.sitting].append(math.log(seconds(trial)))
+        return {sitting: fmean(values) for sitting, values in logs.items()}
+
+    def _job_seconds(self, trial: Trial) -> float:
+        return trial.job_seconds(self.context.job.epochs)
+
+    def drift(self) -> dict[str, float]:
+        """For each sitting, how much slower the machine was than in the latest, in log time."""
+        logs = self._mean_logs(self.timings[0].requested, self._job_seconds)
+        return {sitting: value - [*logs.values()][-1] for sitting, value in logs.items()}
+
+    def speedups(self, settings: Settings, over: Settings) -> tuple[float, float] | None:
+        """Of an epoch and of the whole job, from the sittings in which both were timed."""
+        ratios = []
+        for seconds in (lambda trial: trial.epoch_seconds, self._job_seconds):
+            ours, theirs = self._mean_logs(settings, seconds), self._mean_logs(over, seconds)
+            if not (shared := ours.keys() & theirs.keys()):
+                return None
+            ratios.append(math.exp(fmean(theirs[sitting] - ours[sitting] for sitting in shared)))
+        return ratios[0], ratios[1]
 
     def cost(self, settings: Settings) -> float:
         """The seconds that a burst of these settings should take."""
@@ -67,11 +111,21 @@ class Ledger:
     def soak_cost(self, candidates: Sequence[Settings]) -> float:
         return sum(1.1 * self.cost(settings) for settings in set(candidates) if not self.soak_of(settings))
 
+    def _rules_out(self, failed: Trial, settings: Settings) -> bool:
+        if failed.purpose != "soak":
+            return failures.rules_out(self.context, failed, settings, [trial.requested for trial in self.timings])
+        # A timing never met the densest images, so only another soak speaks against a soak's failure.
+        soaked = [trial.requested for trial in self.trials if trial.ok and trial.purpose == "soak"]
+        unproven = settings not in soaked and self.cost(settings) > self.left
+        return failures.rules_out(self.context, failed, settings, soaked) or (
+            unproven and failures.casts_doubt(failed, settings, self.trials[0].requested)
+        )
+
     def obstacle(self, settings: Settings) -> tuple[Status, str] | None:
         """Why these settings cannot be an answer: a failure that covers them, or the full job's footprint."""
         if settings not in self._obstacles:
             passed = [trial.requested for trial in self.timings]
-            failed = (t for t in self.trials if not t.ok and failures.rules_out(self.context, t, settings, passed))
+            failed = (trial for trial in self.trials if not trial.ok and self._rules_out(trial, settings))
             found = next(((trial.status, trial.message) for trial in failed), None)
             misfit = footprint.misfit(self.context, settings, self.options.headroom, self.trials)
             # Until something has run, a process's own memory is a guess, and only a trial can refuse it.

@@ -21,7 +21,7 @@ def step_seconds(context: Context, settings: Settings) -> float:
 
 
 def augment_seconds(context: Context) -> float:
-    return _AUGMENT * context.job.imgsz**2
+    return _AUGMENT * context.job.imgsz**2 * context.data.channels / 3
 
 
 def amp_speed(context: Context, settings: Settings) -> float:

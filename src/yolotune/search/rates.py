@@ -23,7 +23,7 @@ def load_seconds(context: Context, settings: Settings) -> float:
         return 0.0
     if settings.cache == "disk":
         slow_read = data.read_seconds / data.mean_file_bytes if context.storage.slow and not settings.staged else 0
-        return 3 * share * data.mean_pixels * (1 / 2e9 + slow_read)
+        return data.channels * share * data.mean_pixels * (1 / 2e9 + slow_read)
     return min(1, 2 * share) * data.decode_seconds + (0 if settings.staged else data.read_seconds)
 
 
@@ -104,11 +104,13 @@ class Rates:
             * float(max(device, loader) if workers else device + loader)
         )
 
+    def epoch_seconds(self, settings: Settings, margin: float = 1.0) -> float:
+        return self._context.data.train_images * self.per_image(settings, margin) + self.validation(settings)
+
     def job_seconds(self, settings: Settings, margin: float = 1.0) -> float:
         """`margin` makes the loader that much slower, to choose workers with some to spare."""
         context = self._context
-        epoch = context.data.train_images * self.per_image(settings, margin) + self.validation(settings)
-        return 3 + one_off_seconds(context, settings) + context.job.epochs * epoch
+        return 3 + one_off_seconds(context, settings) + context.job.epochs * self.epoch_seconds(settings, margin)
 
     def loader_limited(self, settings: Settings) -> bool:
         return settings.workers > 0 and self.loader(settings) / (settings.workers * settings.ranks) > self.device(

@@ -14,7 +14,7 @@ from yolotune.search import trainer
 from yolotune.search.answer import summarise
 from yolotune.search.climb import Climb
 from yolotune.search.confirm import LEAST_GAIN, Comparison, confirm
-from yolotune.search.ledger import Ledger
+from yolotune.search.ledger import Ledger, needed_minutes
 from yolotune.search.space import Space, baseline_settings
 
 
@@ -26,11 +26,6 @@ class Outcome:
     plan: Answer | None = None
     error: YolotuneError | None = None
     interrupted: bool = False
-
-
-def needed_budget(ledger: Ledger, baseline: Settings) -> int:
-    """Minutes for a few screening trials, two soaks and three pairs, all of which tend to outlast the baseline's."""
-    return math.ceil(15 * ledger.cost(baseline) / 60)
 
 
 class Search:
@@ -63,7 +58,7 @@ class Search:
             self.ledger.run(self.baseline)
         elif self.baseline.batch < 1:
             self.climb.baseline = replace(self.baseline, batch=trainer.job_batch(self.ledger.context))
-        options, needed = self.ledger.options, needed_budget(self.ledger, self.baseline)
+        options, needed = self.ledger.options, needed_minutes(self.ledger.cost(self.baseline))
         if options.max_pairs >= 3 and 10 * self.ledger.cost(self.baseline) > self.ledger.left:
             self.say(
                 f"One burst of this job takes {self.ledger.cost(self.baseline):.0f} s, so the budget may not cover "
@@ -93,7 +88,7 @@ class Search:
 
     def _finalist(self, space: Space) -> Settings | None:
         """A gain too small to confirm is not worth a soak either."""
-        best, ledger = self.climb.best(space), self.ledger
+        best, ledger = self.climb.advisable(space), self.ledger
         if best and self._may_keep(space) and self._gain(best, self.baseline) < LEAST_GAIN:
             self._soak_baseline()
             if self._may_keep(space):
@@ -106,25 +101,42 @@ class Search:
 
     def _answer(self, space: Space, settings: Settings, may_soak: bool) -> Answer:
         ledger, comparison = self.ledger, self.judged.get(settings)
-        verdict: Verdict = "keep" if settings == self.baseline else comparison.verdict if comparison else "unconfirmed"
+        speedups = (comparison.speedup,) if comparison else ledger.speedups(settings, self.baseline)
+        verdict: Verdict = comparison.verdict if comparison else "unconfirmed"
+        if settings == self.baseline or (verdict == "unconfirmed" and min(speedups or (0,)) <= 1):
+            verdict = "keep"
         if verdict in {"keep", "noisy"} and self._may_keep(space) and may_soak:
             self._soak_baseline()
         if not self._may_keep(space):
             verdict = verdict if verdict == "faster" else "rescued" if space.allows(self.baseline) else "pinned"
-        elif verdict in {"keep", "noisy"}:
-            return replace(summarise(ledger, self.baseline, verdict), speedup=1.0, interval=(1.0, 1.0))
-        answer = summarise(ledger, settings, verdict, comparison)
-        before = summarise(ledger, self.baseline, "baseline").epoch_seconds
-        if not comparison and before and answer.epoch_seconds:
-            answer = replace(answer, speedup=before / answer.epoch_seconds)
-        return answer
+        if verdict in {"keep", "noisy"}:
+            answer = replace(summarise(ledger, self.baseline, verdict), speedup=1.0, interval=(1.0, 1.0))
+        else:
+            answer = replace(summarise(ledger, settings, verdict, comparison), speedup=speedups and speedups[0])
+        others = {trial.requested for trial in ledger.timings} - {self.baseline}
+        return replace(answer, alternatives=sum(map(space.allows, others)))
+
+    def _outdone(self, plan: Answer, config: Answer) -> bool:
+        """The plan is the best of all, so it gives way to a config that measured faster on as good evidence."""
+        if config.settings == self.baseline or not self.plan.allows(config.settings):
+            return False
+        as_sure = config.verdict == "faster" or plan.verdict != "faster"
+        return plan.settings == self.baseline or (as_sure and (config.speedup or 0) > (plan.speedup or math.inf))
 
     def _failure(self, space: Space) -> YolotuneError:
         ledger = self.ledger
         failed = [t for t in ledger.trials if not t.ok and (space.allows(t.requested) or t.requested == self.baseline)]
         against = ledger.obstacle(space.enter(self.baseline))
+        soaks = [trial for trial in ledger.trials if trial.purpose == "soak" and trial.status not in {"ok", "budget"}]
+        if soaks and ledger.left < ledger.cost(self.baseline):
+            last, more = soaks[-1], math.ceil(2 * ledger.options.budget / 60)
+            return YolotuneError(
+                f"{last.requested} failed its stress test with {last.status}: {last.message} "
+                "The budget ran out before lighter settings had passed one.",
+                f"{last.remedy or REMEDIES[last.status]} Or try --budget {more}m.",
+            )
         if (failed and failed[-1].status == "budget") or not (failed or against):
-            more = max(needed_budget(ledger, self.baseline), math.ceil(3 * ledger.options.budget / 60))
+            more = max(needed_minutes(ledger.cost(self.baseline)), math.ceil(3 * ledger.options.budget / 60))
             return YolotuneError("The budget ran out before any usable burst had ended.", f"Try --budget {more}m.")
         if failed:
             last = failed[-1]
@@ -146,8 +158,7 @@ class Search:
                 self._answer(self.config, config, not interrupted),
                 self._answer(self.plan, plan, not interrupted),
             )
-            gave_way = launched.settings == self.baseline and self.plan.allows(stock.settings)
-            answers = stock, stock if gave_way and stock.settings != self.baseline else launched
+            answers = stock, stock if self._outdone(launched, stock) else launched
         error = None if all(answers) or interrupted else self._failure(self.plan if config else self.config)
         baseline = summarise(self.ledger, self.baseline, "baseline")
         return Outcome(tuple(self.ledger.trials), baseline, *answers, error, interrupted)
@@ -172,11 +183,13 @@ class Search:
                 self.judged |= confirm(ledger, self.baseline, finalists, ledger.soak_cost([self.baseline]))
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
                 outcome = self._conclude(config, plan)  # first, so that the next trial cannot unsettle it
-                self._try_large_batch(plan)
-                return replace(outcome, trials=tuple(ledger.trials))
+                if not any(ledger.obstacle(answer.settings) for answer in (outcome.config, outcome.plan) if answer):
+                    self._try_large_batch(plan)
+                    return replace(outcome, trials=tuple(ledger.trials))
 
     def run(self) -> Outcome:
         try:
             return self._search()
         except KeyboardInterrupt:
-            return self._conclude(self.climb.best(self.config), self.climb.best(self.plan), interrupted=True)
+            config, plan = map(self.climb.advisable, (self.config, self.plan))
+            return self._conclude(config, plan, interrupted=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from yolotune.domain.settings import Amp, Settings
+from yolotune.inputs import installed
 from yolotune.training import internals
 from yolotune.training.ranks import Group, distributed
 
@@ -78,7 +79,12 @@ def with_settings(base: Any, settings: Settings | None, group: Group | None) -> 
 
 
 def accepted(args: dict[str, Any]) -> dict[str, Any]:
-    """Drop the keys that this release lacks and that `with_settings` applies by itself."""
+    """The arguments as this release takes them. `with_settings` applies channels-last where it has no such key."""
+    stored = args.get("augmentations")
+    if stored and isinstance(stored[0], dict) and not installed.restores_transforms():
+        import albumentations
+
+        args = args | {"augmentations": [albumentations.from_dict(transform) for transform in stored]}
     return {key: value for key, value in args.items() if key != "channels_last" or internals.has_key(key)}
 
 

@@ -175,7 +175,7 @@ def run_burst(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None]
     epochs = max(spec.job.epochs, 3)
     never_mosaic = spec.job.arg("close_mosaic") >= spec.job.epochs
     args = apply.accepted(ultralytics_args(dataclasses.replace(spec.job, epochs=epochs), settings))
-    args |= {"project": str(folder), "name": "run", "exist_ok": True, "plots": False, "verbose": False}
+    args |= {"project": str(folder), "name": "run", "exist_ok": True, "plots": False, "verbose": False, "show": False}
     args |= {"fraction": 1.0, "split": "val", "time": None, "save_period": -1, "save_json": False}
     args["close_mosaic"] = epochs if never_mosaic else 1
     if request.purpose == "soak":

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ultralytics.data.utils import check_cls_dataset, check_det_dataset
+from ultralytics.utils.checks import check_file
 from ultralytics.utils.downloads import attempt_download_asset
 
 from yolotune.training import internals
@@ -17,7 +18,10 @@ def main(kind: str, name: str) -> None:
     internals.use_folders(folders)
     try:
         if kind == "weights":
-            attempt_download_asset(Path(folders["weights_dir"]) / name)
+            if "://" in name:
+                check_file(name, download_dir=folders["weights_dir"])
+            else:
+                attempt_download_asset(Path(folders["weights_dir"]) / name)
         else:
             (check_cls_dataset if kind == "classes" else check_det_dataset)(name)
     except Exception as error:

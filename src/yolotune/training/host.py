@@ -21,8 +21,7 @@ from typing import Any
 
 from yolotune import storage
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Job
-from yolotune.domain.protocol import BurstSpec, Order
+from yolotune.domain.protocol import Order
 from yolotune.training.lifeline import die_with
 
 _PRELOAD = ("ultralytics", "torchvision", "torch._dynamo", "yolotune.training.burst", "yolotune.training.survey")
@@ -51,7 +50,7 @@ def _perform(order: Order, rank: int) -> Any:
     if order.action == "stage":
         from yolotune.dataset.stage import stage_sample
 
-        return stage_sample(**order.payload)
+        return stage_sample(**storage.unpack(Path(order.folder) / "payload"))
 
     importing = _preload()
     from yolotune.training import burst, internals, survey
@@ -60,11 +59,12 @@ def _perform(order: Order, rank: int) -> Any:
     internals.refuse_downloads()
     internals.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
     beat()
+    payload = storage.unpack(Path(order.folder) / "payload")
     if order.action == "survey":
-        return survey.survey(storage.load(Job, order.payload["job"]))
+        return survey.survey(**payload)
     with contextlib.suppress(ImportError):
         importlib.import_module("polars")  # or the first checkpoint would pay for it; its threads rule out preloading
-    report = burst.run_burst(storage.load(BurstSpec, order.payload), Path(order.folder), rank, beat)
+    report = burst.run_burst(payload, Path(order.folder), rank, beat)
     # In a real run, rank 0 has imported everything before it starts the others, which then do the same.
     return dataclasses.replace(report, startup=report.startup + importing * min(order.ranks, 2))
 

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import json
 import os
 import subprocess
 import sys
@@ -18,13 +17,11 @@ from typing import Any
 import torch.distributed as dist
 from ultralytics import YOLO
 from ultralytics.cfg import get_cfg
-from ultralytics.utils import SETTINGS
-from ultralytics.utils.files import get_latest_run
 
 from yolotune import storage
 from yolotune.domain.errors import InputError, YolotuneError
-from yolotune.domain.result import Plan
-from yolotune.training import apply, internals, runtime
+from yolotune.domain.result import Plan, RunRecord
+from yolotune.training import apply, internals, resume, runtime
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.pace import Pace, paced
 from yolotune.training.ranks import Group, membership
@@ -36,6 +33,7 @@ _PATIENCE = 60  # seconds for rank 0 to notice a dead rank by itself; NCCL never
 class Run:
     plan: Plan
     cores: tuple[tuple[int, ...], ...] = ()
+    record: RunRecord | None = None
 
 
 def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
@@ -49,13 +47,15 @@ def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
         name, task = args.pop("model", None), args.pop("task", None)
         model = YOLO(name, task=task) if model is None else model
         trainer = internals.trainer_class(model, run.plan.trainer)
+        if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
+            model.ckpt_path = args["resume"]
         if not group and "," in str(args.get("device")):
             # A config for several GPUs goes to Ultralytics' own launcher, which cannot take a class made here.
             args["device"] = runtime.host_devices(args["device"])
         else:
             if args.get("device") is not None:
                 args["device"] = applied.enter_context(runtime.claimed_devices(str(args["device"])))
-            trainer = apply.with_settings(trainer, settings, group)
+            trainer = resume.identified(apply.with_settings(trainer, settings, group), run.record, dict(args))
             trainer = paced(trainer, pace) if pace else trainer
         try:
             return type(model).train(model, trainer=trainer, **args)
@@ -68,7 +68,7 @@ def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
 def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[Group]:
     with tempfile.TemporaryDirectory(prefix="yolotune-ranks-") as name:
         folder, finished = Path(name), threading.Event()
-        (folder / "run.json").write_text(json.dumps(storage.plain(run)), encoding="utf-8")
+        storage.pack(folder / "run", run)
         env = os.environ | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true"}
         commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
         ranks = [subprocess.Popen(command, env=env, start_new_session=True) for command in commands]
@@ -92,18 +92,6 @@ def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[G
                         os.killpg(rank.pid, 9)
 
 
-def _checkpoint(args: dict[str, Any], model: Any) -> str:
-    """The checkpoint that `resume` means: the one named, or the latest run's."""
-    named = args["resume"] if isinstance(args["resume"], str) else getattr(model, "ckpt_path", None)
-    project = Path(args.get("project") or "")
-    latest = named or get_latest_run(str(project if project.is_dir() and project.name else SETTINGS["runs_dir"]))
-    if not latest or not Path(latest).is_file():
-        raise InputError(
-            f"There is no checkpoint to resume from{f' at {named}' * bool(named)}.", "Give resume=path/to/last.pt."
-        )
-    return str(latest)
-
-
 def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
     plan, args = run.plan, dict(run.plan.train)
     try:
@@ -111,7 +99,7 @@ def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
     except (SyntaxError, TypeError, ValueError) as error:
         raise InputError(f"Ultralytics rejects an argument: {str(error).strip()}", "Correct or drop it.") from None
     if args.get("resume"):
-        args["model"] = args["resume"] = _checkpoint(args, model)
+        args["model"] = args["resume"]
     if model is None:
         try:
             model = YOLO(args["model"], task=args.get("task"))
@@ -119,8 +107,6 @@ def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
             raise YolotuneError(
                 f"Cannot load {args['model']}: {error}", "Give model= a file that is on this machine."
             ) from None
-    else:
-        args["model"] = str(model.ckpt_path or model.cfg)
     run, pace = replace(run, plan=replace(plan, train=args)), Pace(plan.measured, warn)
     if group := Group.from_torchrun():
         return _train(run, model, group, pace if group.rank == 0 else None)
@@ -133,7 +119,7 @@ def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
 def _join(folder: Path, rank: int, owner: int) -> None:
     die_with(owner)
     internals.cut_integrations()
-    run = storage.load(Run, json.loads((folder / "run.json").read_text(encoding="utf-8")))
+    run = storage.unpack(folder / "run")
     assert run.plan.settings
     _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), None)
 

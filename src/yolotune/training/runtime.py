@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import multiprocessing.util
 import os
 import platform
+import tempfile
 from collections.abc import Iterator, Sequence
 
 import psutil
@@ -12,6 +14,7 @@ import torch
 from yolotune.domain.errors import InputError
 from yolotune.domain.placement import gpu_indices
 from yolotune.domain.settings import Settings
+from yolotune.probe.storage import holds_sockets
 from yolotune.training import internals
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
@@ -36,9 +39,17 @@ def _pin(cores: Sequence[int]) -> None:
         process.cpu_affinity(list(cores))
 
 
+def _make_room_for_sockets() -> None:
+    """multiprocessing chooses the folder for its workers' sockets once, and under a long TMPDIR they would hang."""
+    if not holds_sockets(tempfile.gettempdir()):
+        with internals.replaced(tempfile, "tempdir", "/tmp"):
+            multiprocessing.util.get_temp_dir()
+
+
 @contextlib.contextmanager
 def process_settings(settings: Settings, cores: Sequence[int]) -> Iterator[None]:
     """Apply the knobs, and hand the process back as it was: it may be a user's notebook."""
+    _make_room_for_sockets()
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         if settings.allocator == "glibc":

@@ -43,4 +43,4 @@ class Case(Context):
 
     @property
     def stage_command(self) -> str:
-        return self.command("stage", "--out", f"{self.staging.path or 'staged'}/{self.job.imgsz}")
+        return self.command("stage", "--out", f"{self.staging.path or 'staged'}/{self.job.copy_name(self.data.root)}")

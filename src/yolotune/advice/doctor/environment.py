@@ -59,17 +59,18 @@ def cuda_unusable(case: Case) -> Diagnosis:
 
 def torchvision_mismatch(case: Case) -> Diagnosis:
     software = case.software
-    torch, vision = _version(software.torch), _version(software.torchvision)
-    error = software.import_errors.get("torchvision") if "torch" not in software.import_errors else None
-    # torch 2.N is released together with torchvision 0.(N + 15).
-    if torch[:1] == (2,) and (error or (vision[:1] == (0,) and vision[1] != torch[1] + 15)):
-        message = f"torch {software.torch} does not go with torchvision {software.torchvision}. {error or ''}".strip()
-        return (
-            "error",
-            message,
-            f"{case.pip} install --force-reinstall 'torch=={torch[0]}.{torch[1]}.*' 'torchvision==0.{torch[1] + 15}.*'",
-        )
-    return None
+    error = software.import_errors.get("torchvision")
+    if "torch" in software.import_errors or not (error or software.torchvision_needs):
+        return None
+    fix = f"{case.pip} install --upgrade torchvision {shlex.quote(f'torch=={software.torch}')}"
+    needs = f" It asks for {software.torchvision_needs}." * bool(software.torchvision_needs)
+    if error:
+        return "error", f"torchvision {software.torchvision} fails beside torch {software.torch}: {error}{needs}", fix
+    return (
+        "warning",
+        f"torchvision {software.torchvision} loads, but was not made for torch {software.torch}.{needs}",
+        fix,
+    )
 
 
 def other_interpreter(case: Case) -> Diagnosis:

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 
+from yolotune.advice import drift
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.search import footprint, trainer
 from yolotune.search.space import requested_cache
@@ -15,6 +16,12 @@ def oversized_images(case: Case) -> Diagnosis:
             f"training keeps {case.staged_share:.1%} of the pixels it decodes."
         )
         return "warning", message, case.stage_command
+    return None
+
+
+def staged_too_small(case: Case) -> Diagnosis:
+    if warning := drift.copy_too_small(case.data.shrunk_to, case.job):
+        return "error", warning, f"yolotune stage SOURCE --imgsz {case.job.imgsz} --out NEW_FOLDER"
     return None
 
 
@@ -93,7 +100,7 @@ def blank_device(case: Case) -> Diagnosis:
 
 def mosaic_closed(case: Case) -> Diagnosis:
     last, epochs = case.job.args.get("close_mosaic"), case.job.epochs
-    if last and last > 10 and case.job.task != "classify":
+    if last and last > 10 and case.job.task != "classify" and not case.job.training_seconds:
         message = (
             f"close_mosaic={last} turns mosaic off for the last {min(last, epochs)} of {epochs} epochs, "
             f"not after the first {last}."

@@ -1,0 +1,71 @@
+"""Which Ultralytics arguments name files. A test fails on any text argument that is not listed here."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain.errors import InputError
+from yolotune.inputs import installed, models
+
+WEIGHTS = ("model", "pretrained", "distill_model")
+OTHER_INPUTS = ("data", "cfg", "resume", "source", "tracker")
+OUTPUTS = ("project", "name", "save_dir")
+NOT_PATHS = (
+    "amp", "augmentations", "auto_augment", "cache", "channels_last", "classes", "compile", "conf", "copy_paste_mode",
+    "device", "embed", "format", "freeze", "line_width", "mode", "nms", "opset", "optimizer", "quantize", "split",
+    "task", "time", "workspace",
+)  # fmt: skip
+
+
+def find_data_file(data: str) -> Path:
+    path = Path(data).expanduser()
+    if os.path.isdir(path):
+        patterns = ("*.yaml", "*.yml")
+        found = next((f for p in patterns if (f := sorted(path.glob(p)) or sorted(path.rglob(p)))), [])
+        chosen = found if len(found) == 1 else [f for f in found if f.stem == path.resolve().stem]
+        if len(chosen) != 1:
+            held = ", ".join(f.name for f in found[:5]) or "no YAML file"
+            raise InputError(f"{path} holds {held}.", "Name the data.yaml itself; for class folders, use a -cls model.")
+        return chosen[0].absolute()
+    for name in (str(path), f"{path}.yaml", f"{path}.yml"):
+        if file := Path(name) if os.path.isfile(name) else installed.find_bundled("datasets", name):
+            if file.suffix.lower() not in {".yaml", ".yml"}:
+                raise InputError(
+                    f"{file} is not a .yaml file.", "Unpack or convert the dataset, and name its data.yaml."
+                )
+            return file.absolute()
+    raise InputError(f"There is no dataset at {path.absolute()}.", "Give the path of a data.yaml, or try --demo.")
+
+
+def with_weights_found(args: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with every file of weights named so that it is found from any folder."""
+    return args | {
+        key: models.resolve_model(args[key]) for key in WEIGHTS if isinstance(args.get(key), str) and args[key]
+    }
+
+
+def for_another_folder(args: dict[str, Any]) -> dict[str, Any]:
+    """The arguments without their outputs, and with absolute inputs. A fork's key is an input if it names a file."""
+    return {
+        key: os.path.abspath(value)
+        if key not in NOT_PATHS and isinstance(value, str) and os.path.exists(value)
+        else value
+        for key, value in args.items()
+        if key not in OUTPUTS
+    }
+
+
+def canonical(key: str, value: Any) -> Any:
+    """One spelling for each file, so that two values can be compared."""
+    if not (key in (*WEIGHTS, "data") and isinstance(value, str) and value):
+        return value
+    path = Path(value).expanduser()
+    with contextlib.suppress(InputError, OSError):
+        if key != "data":
+            path = Path(models.resolve_model(value))
+        elif not path.is_dir() or any(path.glob("*.y*ml")):
+            path = find_data_file(value)
+    if key == "data" and path.is_file():  # a linked data.yaml finds its images from where the link is
+        return os.path.join(os.path.realpath(path.parent), path.name)
+    return os.path.realpath(path) if path.is_absolute() or os.path.exists(path) else str(path)
