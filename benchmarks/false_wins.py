@@ -9,11 +9,11 @@ from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
+from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
 from yolotune.search.confirm import judge
 from yolotune.search.run import Search
 from yolotune.search.space import baseline_settings
-from yolotune.sweep import open_rig
 
 
 def declares_a_win(seed):
@@ -25,10 +25,13 @@ def declares_a_win(seed):
 def against_itself(count):
     with tempfile.TemporaryDirectory() as folder:
         job = build_job(generate(Path(folder)), {"model": "yolo11n.yaml", "imgsz": 96, "device": "cpu"})
-        with open_rig(job, Options(), Progress()) as rig:
-            request = Request(baseline_settings(rig.context), True, "confirm", window_seconds=1.2)
+        with ready_to_time(job, Options(), Progress()) as ready:
+            request = Request(baseline_settings(ready.context), True, "confirm", window_seconds=1.2)
             for _ in range(count):
-                pairs = [(rig.measure(request), rig.measure(request))[:: -1 if n % 2 else 1] for n in range(3)]
+                pairs = [
+                    (ready.supervisor.measure(request), ready.supervisor.measure(request))[:: -1 if n % 2 else 1]
+                    for n in range(3)
+                ]
                 print("real, one setting against itself:", judge(pairs, job.epochs), flush=True)
 
 

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from benchmarks import jobs
-from yolotune import storage
+from yolotune import knobs, storage
+from yolotune.cost import footprint, rules
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Software, Storage
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request, Trial
+from yolotune.knobs.batch import SMALLEST_BATCH
+from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
-from yolotune.search import footprint, knobs, trainer
 from yolotune.search.space import Space, baseline_settings
-from yolotune.sweep import open_rig
 
 FOLDER = jobs.HERE / "grids"
 GRID_SHARE = 0.15
@@ -53,14 +54,14 @@ def every_setting(context, lists):
     for name in sorted(knobs.BY_NAME, key=lambda name: name != "ranks"):  # the ranks bring threads and batch along
         moved = (space.move(settings, name, value) for settings in found for value in space.values(name, settings))
         found = list(dict.fromkeys(moved)) or found
-    sound = [s for s in found if space.allows(s) and s.rank_batch >= knobs.SMALLEST_BATCH]
+    sound = [s for s in found if space.allows(s) and s.rank_batch >= SMALLEST_BATCH]
     return list(dict.fromkeys([baseline_settings(context), *sound]))
 
 
 def rule_of_thumb(context, largest_batch):
     """Workers at 3/4 of the cores, the largest batch that fits, a RAM cache and AMP, as Ultralytics runs them."""
     wanted = dataclasses.replace(baseline_settings(context), batch=largest_batch, cache="ram")
-    workers = min(3 * context.machine.cpu.usable // 4, trainer.stock_workers(context, wanted))
+    workers = min(3 * context.machine.cpu.usable // 4, rules.stock_workers(context, wanted))
     return dataclasses.replace(
         wanted, workers=workers, cache="none" if footprint.cache_declined(context, wanted) else "ram"
     )
@@ -105,10 +106,12 @@ def load(name):
     return storage.load(Grid, head | {"trials": trials})
 
 
-def _rounds(name, rig, grid, count):
+def _rounds(name, ready, grid, count):
     for repeat in range(count):
         for settings in grid[:: -1 if repeat % 2 else 1]:
-            trial = rig.measure(Request(settings, knobs.is_stock(rig.context, settings), "screen", repeat))
+            trial = ready.supervisor.measure(
+                Request(settings, knobs.is_stock(ready.context, settings), "screen", repeat)
+            )
             rate = f"{trial.images_per_second or 0:.1f} images/s in {trial.wall_seconds:.0f} s"
             print(name, settings, trial.status, rate, flush=True)
             yield trial
@@ -116,15 +119,15 @@ def _rounds(name, rig, grid, count):
 
 def record(name, reference, leader_rounds):
     """The best of many settings timed twice is mostly the luckiest, so the leaders are timed again."""
-    with open_rig(reference.job, Options(), Progress()) as rig:
-        grid = every_setting(rig.context, reference.grid)
-        grid += [rule_of_thumb(rig.context, batch) for batch in reference.grid["batch"]]
+    with ready_to_time(reference.job, Options(), Progress()) as ready:
+        grid = every_setting(ready.context, reference.grid)
+        grid += [rule_of_thumb(ready.context, batch) for batch in reference.grid["batch"]]
         grid = list(dict.fromkeys(grid))
         random.Random(0).shuffle(grid)
-        trials = tuple(_rounds(name, rig, grid, REPEATS))
-        seconds = Grid(rig.context, reference.grid, trials).seconds()
+        trials = tuple(_rounds(name, ready, grid, REPEATS))
+        seconds = Grid(ready.context, reference.grid, trials).seconds()
         leaders = sorted((s for s in seconds if seconds[s] < CLOSE * min(seconds.values())), key=grid.index)
-        save(name, rig.context, reference.grid, (*trials, *_rounds(name, rig, leaders, leader_rounds)))
+        save(name, ready.context, reference.grid, (*trials, *_rounds(name, ready, leaders, leader_rounds)))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.measure.children import Children
 from yolotune.measure.scratch import scratch_folder
-from yolotune.measure.supervisor import Supervisor, errand
+from yolotune.measure.supervisor import Supervisor, child_task
 from yolotune.prepare import prepare
 from yolotune.probe import probe_machine
 from yolotune.search.confirm import interval
@@ -78,7 +78,9 @@ def measure_arms(job, rounds):
                 hosts[library] = stack.enter_context(
                     contextlib.closing(Children(stack.enter_context(scratch_folder())))
                 )
-            errand(hosts[library], context.machine, "survey", {"job": job})  # so that no import runs beside a burst
+            child_task(
+                hosts[library], context.machine, "survey", {"job": job, "weights": {"model": job.model}}
+            )  # so that no import runs beside a burst
         for index in range(rounds):
             for name, (_, settings, trainer, library) in list(arms.items())[:: -1 if index % 2 else 1]:
                 own = replace(context, job=replace(context.job, trainer=trainer and f"benchmarks.variants:{trainer}"))

@@ -12,9 +12,8 @@ from pathlib import Path
 import matplotlib
 
 from yolotune import storage
-from yolotune.domain.settings import ultralytics_args
-from yolotune.inputs.resolve import SETTING_KEYS
 from yolotune.inputs.yaml_file import dump
+from yolotune.knobs import ARGUMENTS, ultralytics_args
 
 YOLO = shutil.which("yolo", path=Path(sys.executable).parent) or "yolo"
 YOLOTUNE = [sys.executable, "-m", "yolotune"]
@@ -72,7 +71,7 @@ def write_plan(path, job, settings):
     """A plan made by hand, without a sweep."""
     plan = {
         "schema": 1,
-        "train": {key: value for key, value in ultralytics_args(job, settings).items() if key not in SETTING_KEYS},
+        "train": {key: value for key, value in ultralytics_args(job, settings).items() if key not in ARGUMENTS},
         "settings": storage.plain(settings),
         "trainer": job.trainer,
     }

@@ -7,9 +7,9 @@ from benchmarks import grids, jobs, real
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
+from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
 from yolotune.search.run import Search
-from yolotune.sweep import open_rig
 
 CASES = [
     ("paced-loader", Settings(workers=2, batch=8)),
@@ -45,16 +45,18 @@ def main():
     given = parser.parse_args()
     for name, settings in CASES:
         reference, trials, runs = jobs.reference(name, given.coco, given.work), [], []
-        with open_rig(reference.job, Options(), Progress()) as rig:
+        with ready_to_time(reference.job, Options(), Progress()) as ready:
             steps = [
-                lambda r=rig, s=settings, into=trials: into.append(r.measure(Request(s, False)).images_per_second),
+                lambda r=ready, s=settings, into=trials: into.append(r.measure(Request(s, False)).images_per_second),
                 lambda j=reference.job, s=settings, into=runs: into.append(long_run(j, s, given.work, given.seconds)),
             ]
             for index in range(given.rounds):
                 for step in steps[:: -1 if index % 2 else 1]:
                     step()
             outcome = Search(
-                rig.context, Options(candidates=reference.grid, try_listed=False, max_pairs=0), rig.measure
+                ready.context,
+                Options(candidates=reference.grid, try_listed=False, max_pairs=0),
+                ready.supervisor.measure,
             ).run()
         naive, steady = (fmean(rates) for rates in zip(*runs, strict=True))
         each = ", ".join(f"{trial / run[1]:.2f}" for trial, run in zip(trials, runs, strict=True))

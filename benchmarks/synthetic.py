@@ -4,12 +4,12 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+from yolotune.cost import footprint
 from yolotune.domain.job import Context, Dataset, Job
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, Storage
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Trial
 from yolotune.domain.units import GIB, MIB
-from yolotune.search import footprint
 
 
 def random_context(rng):

@@ -85,7 +85,7 @@ def random_search(world, seed):
 
 def tpe(world, seed):
     seen, study = _Seen(world), optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-    axes = {name: list(dict.fromkeys(vars(s)[name] for s in world.settings)) for name in vars(world.settings[0])}
+    axes = {name: list(dict.fromkeys(vars(s)[name] for s in world.settings)) for name in world.settings[0].as_dict()}
     while seen.spent < world.budget:
         trial = study.ask()
         wanted = {name: trial.suggest_categorical(name, values) for name, values in axes.items() if len(values) > 1}

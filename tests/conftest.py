@@ -19,12 +19,12 @@ from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
+from yolotune.knobs import is_stock
 from yolotune.measure.children import Children
 from yolotune.measure.scratch import scratch_folder
 from yolotune.measure.supervisor import Supervisor
 from yolotune.prepare import prepare
 from yolotune.probe import probe_machine
-from yolotune.search.knobs import is_stock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

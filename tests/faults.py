@@ -172,3 +172,11 @@ class TakesAnObject(DetectionTrainer):
     def __init__(self, overrides, **more):
         overrides.pop("embed")[0]()
         super().__init__(overrides=overrides, **more)
+
+
+class WrongInChannelsLast(DetectionTrainer):
+    def optimizer_step(self):
+        for weight in self.model.parameters() if not self.model.model[1].conv.weight.is_contiguous() else ():
+            if weight.grad is not None:
+                weight.grad.mul_(1.01)
+        super().optimizer_step()

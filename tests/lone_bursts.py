@@ -7,10 +7,16 @@ from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job, parse_pairs
+from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
-from yolotune.sweep import open_rig
 
 if __name__ == "__main__":
-    with open_rig(build_job(sys.argv[1], {"model": TINY, "imgsz": 128, "device": "cpu"}), Options(), Progress()) as rig:
+    with ready_to_time(
+        build_job(sys.argv[1], {"model": TINY, "imgsz": 128, "device": "cpu"}), Options(), Progress()
+    ) as ready:
         for words in sys.argv[2:]:
-            print(rig.measure(Request(Settings(**parse_pairs(words.split(","))), False, "soak", 0, 1.0)).status)
+            print(
+                ready.supervisor.measure(
+                    Request(Settings(**parse_pairs(words.split(","))), False, "soak", 0, 1.0)
+                ).status
+            )

@@ -125,7 +125,7 @@ CASES = {
         {"job__args": {"cache": True}},
     ),
     "effective-batch": ({"job__args": {"batch": 40}}, "trains as 80", {"job__args": {"batch": 32}}),
-    "unknown-argument": ({"myths": {"use_dali": "Drop it."}}, "use_dali", {}),
+    "unknown-argument": ({"unknown_arguments": {"use_dali": "Drop it."}}, "use_dali", {}),
     "blank-device": ({"machine__gpus": (card(0), card(1)), "blank_device": True}, "device=-1", {"blank_device": True}),
     "mosaic-closed": ({"job__args": {"close_mosaic": 15}}, "last 15 of 100", {"job__args": {"close_mosaic": 0}}),
     "workers-ignored": ({"job__args": {"workers": 32}}, "runs as 16", {"job__args": {"workers": 16}}),
@@ -133,7 +133,7 @@ CASES = {
 
 
 def findings(change, trials=()):
-    typed = {key: change[key] for key in ("myths", "blank_device") if key in change}
+    typed = {key: change[key] for key in ("unknown_arguments", "blank_device") if key in change}
     context = healthy(**{key: value for key, value in change.items() if key not in typed})
     return {finding.id: finding for finding in examine(context, trials, **typed)}
 

@@ -60,7 +60,7 @@ def test_docker_gets_the_gpu_that_was_visible(export, cli, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     assert '"device=3"' in export("docker")[0].out
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert '"device=3"' in cli("export", "a.plan.yaml", "--to", "docker").out
+    assert all('"device=3"' in cli("export", file, "--to", "docker").out for file in ("a.plan.yaml", "a.yaml"))
 
 
 @pytest.mark.parametrize(("form", "flag"), [("docker", "--memory="), ("slurm", "--mem=")])

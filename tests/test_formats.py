@@ -4,18 +4,23 @@ import contextlib
 import json
 import os
 import sqlite3
+import time
 
 import pytest
+import yaml
 from PIL import Image
 
-from tests.support import ROOT
+import yolotune
+from tests.support import ROOT, TINY
 from yolotune import storage
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.stage import stage
 from yolotune.domain.job import Job
+from yolotune.domain.result import RunRecord
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Trial
+from yolotune.domain.trial import Request, Trial
 from yolotune.inputs.saved import read_plan, read_result
+from yolotune.measure.journal import Journal
 from yolotune.report.page import render
 
 STORED = ROOT / "tests" / "data" / "format-1"
@@ -78,3 +83,39 @@ def test_a_staged_copy_is_still_up_to_date(tmp_path):
         db.executescript((STORED / "yolotune-stage.sql").read_text().replace("{source}", str(data.parent)))
     again = stage(layout, job, out, threads=1)
     assert (again.images, again.written, again.removed) == (2, 0, 0)
+
+
+def test_a_journal_is_still_found_by_its_keys(tmp_path):
+    record = json.loads((STORED / "journal.jsonl").read_text())
+    settings = storage.load(Settings, record["trial"]["requested"])
+    request = {"settings": record["trial"]["requested"], "stock": False, "purpose": "screen", "repeat": 0}
+    key = storage.digest(request | {"window_seconds": 2.5, "limit_seconds": 0})
+    (file := tmp_path / "journal.jsonl").write_text(json.dumps(record | {"key": key, "time": time.time()}))
+    assert Journal(file, measure=None).measure(Request(settings, False)).reused
+
+
+def test_a_staged_copys_record_of_version_2(tmp_path):
+    data, out = small_dataset(tmp_path / "source"), tmp_path / "staged"
+    layout, job = resolve(str(data), "detect"), Job("yolo11n.yaml", str(data), imgsz=128)
+    stage(layout, job, out, threads=1)
+    (out / "yolotune-stage.db").unlink()
+    with contextlib.closing(sqlite3.connect(out / "yolotune-stage.db")) as db:
+        db.executescript(
+            (STORED.with_name("format-2") / "yolotune-stage.sql").read_text().replace("{source}", str(data.parent))
+        )
+    again = stage(layout, job, out, threads=1)
+    assert (again.images, again.written, again.set_aside) == (2, 0, 0)
+
+
+def test_a_runs_record():
+    stored = json.loads((STORED / "yolotune-run.json").read_text())
+    assert holds(json.loads(storage.to_json(storage.load(RunRecord, stored))), stored)
+
+
+@pytest.mark.trainer
+@pytest.mark.parametrize("name", ["yolotune.yaml", "yolotune.plan.yaml"])
+def test_a_stored_config_and_plan_train(own_data, tmp_path, name):
+    own = {"data": own_data, "imgsz": 64, "epochs": 1, "workers": 0, "project": tmp_path, "name": "run", "plots": False}
+    yolotune.train(STORED / name, TINY, **own)
+    assert yaml.safe_load((tmp_path / "run" / "args.yaml").read_text())["batch"] == 32
+    assert (tmp_path / "run" / "weights" / "best.pt").exists()

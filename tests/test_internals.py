@@ -15,10 +15,11 @@ from ultralytics.utils import DEFAULT_CFG_DICT, NUM_THREADS, SETTINGS, downloads
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import DEFAULTS, buffer_length
 from yolotune.domain.settings import Settings
-from yolotune.inputs import installed, models
+from yolotune.inputs import features, installed, models
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
-from yolotune.training import internals, runtime
+from yolotune.training import apply
+from yolotune.training.compat import datasets, environment, gpus
 
 pytestmark = pytest.mark.trainer
 
@@ -30,7 +31,7 @@ def dataset(data, mode, batch):
 
 def test_defaults_formats_threads_and_folders():
     assert {key: DEFAULT_CFG_DICT[key] for key in DEFAULTS} == DEFAULTS
-    assert set(IMG_FORMATS) == installed.image_suffixes()
+    assert set(IMG_FORMATS) == features.image_suffixes()
     assert probe_machine().cpu.stock_threads == NUM_THREADS
     assert installed.folders()["datasets_dir"] == SETTINGS["datasets_dir"]
 
@@ -50,30 +51,30 @@ def test_a_models_size_is_known_from_its_name():
 
 
 def test_a_knob_whose_hook_is_gone_is_dropped(monkeypatch):
-    assert internals.unsupported_knobs() == ()
+    assert apply.unsupported_knobs() == ()
     monkeypatch.delattr(BaseTrainer, "_setup_ddp")
-    assert internals.unsupported_knobs() == ("ranks",)
+    assert apply.unsupported_knobs() == ("ranks",)
 
 
 def test_the_amp_check_in_a_burst_leaves_no_weights_folder(monkeypatch, tmp_path):
     monkeypatch.setattr(downloads, "safe_download", downloads.safe_download)  # so that it is put back
-    internals.refuse_downloads()
+    environment.refuse_downloads()
     with pytest.raises(ConnectionError):  # which the check takes for being offline
         ultralytics.YOLO(tmp_path / "weights" / "yolo11n.pt")
     assert not any(tmp_path.iterdir())
 
 
 def test_the_rank_reaches_every_module_that_copied_it():
-    internals.set_rank(3, 1)
+    environment.set_rank(3, 1)
     seen = (trainer.RANK, trainer.LOCAL_RANK, build.RANK)
-    internals.set_rank(-1, -1)
+    environment.set_rank(-1, -1)
     assert seen == (3, 1, 3) and trainer.RANK == -1
 
 
 def test_a_stretched_dataset_has_the_buffer_of_a_large_one(own_data):
     train = dataset(own_data, "train", 8)
     assert train.max_buffer_length == buffer_length(32, 8)
-    internals.stretch(train, 500, 8)
+    datasets.stretch(train, 500, 8)
     for index in range(200):
         train[index]
     assert len(train) == 500 and sum(image is not None for image in train.ims) == 63
@@ -85,21 +86,21 @@ def test_a_stretched_validation_set_still_stacks_into_batches(own_data):
     for index, image in enumerate((own_data.parent / "images" / "val").glob("*.jpg")):
         Image.new("RGB", (20 + 20 * index, 90)).save(image)
     val = dataset(own_data, "val", 3)
-    internals.stretch(val, 30, 3)
+    datasets.stretch(val, 30, 3)
     assert [len(batch["img"]) for batch in build.build_dataloader(val, 3, 0, shuffle=False)] == [3] * 10
 
 
 def test_old_releases_are_kept_inside_slurms_gpus(monkeypatch):
-    monkeypatch.setattr(internals, "overwrites_visible_devices", lambda: True)
+    monkeypatch.setattr(features, "hides_gpus", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     initialised = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", lambda: initialised.append(os.environ["CUDA_VISIBLE_DEVICES"]))
-    with runtime.claimed_devices("1,2") as device:
+    with gpus.claimed("1,2") as device:
         assert (device, initialised) == ("0,1", ["6,7"])
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,6,7" and runtime.host_devices("0,2") == "4,7"
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,6,7" and gpus.as_on_the_host("0,2") == "4,7"
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    with pytest.raises(InputError, match="cannot move"), runtime.claimed_devices("0"):
+    with pytest.raises(InputError, match="cannot move"), gpus.claimed("0"):
         pass
 
 
@@ -108,6 +109,6 @@ def test_cuda_switches_are_set_and_put_back():
         return torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
 
     before = switches()
-    with runtime.process_settings(Settings(device="0", cudnn_benchmark=True, tf32=True), ()):
+    with apply.Applied(Settings(device="0", cudnn_benchmark=True, tf32=True)).process():
         assert switches() == (True, True)
     assert switches() == before

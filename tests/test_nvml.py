@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 from tests.support import card, healthy
+from yolotune.cost import footprint
 from yolotune.domain.errors import InputError
 from yolotune.domain.machine import Gpu
 from yolotune.domain.placement import choose_device
@@ -14,7 +15,6 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
 from yolotune.probe.gpu import in_cuda_order, probe_gpus
 from yolotune.probe.telemetry import Sampler
-from yolotune.search import footprint
 
 MEMORY = healthy().machine.memory
 

@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 
 import yolotune
 from tests.support import QUICK, ROOT, TINY, tree
+from yolotune.dataset.demo import generate
 from yolotune.domain.result import Plan
-from yolotune.domain.settings import Settings, knob_args
+from yolotune.domain.settings import Settings
 from yolotune.inputs import installed
+from yolotune.knobs import knob_args
 
 trains = pytest.mark.trainer
 # What early releases recorded and today's lack, with the values that have changed in kind since.
@@ -74,7 +76,7 @@ def test_one_line_says_what_was_overridden_and_a_spelling_is_no_difference(plan,
 
 def test_rect_is_not_dropped_for_the_sake_of_cpu_ranks(plan, runs, capsys):
     ran = runs(plan(ranks=2, threads=2), rect=True)
-    assert (ran.train["rect"], ran.settings.ranks, ran.settings.threads) == (True, 1, 4)
+    assert (ran.train["rect"], ran.settings.ranks) == (True, 1)
     assert "ranks=1 (was 2)" in capsys.readouterr().err
 
 
@@ -170,3 +172,28 @@ def test_albumentations_are_used_in_a_sweep_after_apply_and_from_the_plan(own_da
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     assert "MedianBlur" in Path(tmp_path / "o.yaml").read_text()
+
+
+def test_a_configs_own_cfg_and_outputs_are_honoured_and_its_typos_are_not(runs, own_data, tmp_path):
+    (hyp := tmp_path / "hyp.yaml").write_text("box: 1.25\nepochs: 9\n")
+    own = {"model": TINY, "data": str(own_data), "epochs": 3, "mode": "train", "save_dir": "there", "exist_ok": True}
+    (file := tmp_path / "c.yaml").write_text(yaml.safe_dump(own | {"cfg": str(hyp)}))
+    assert [runs(file).train[key] for key in ("box", "epochs", "save_dir", "exist_ok")] == [1.25, 3, "there", True]
+    file.write_text(yaml.safe_dump(own | {"mosiac": 0}))
+    with pytest.raises(yolotune.InputError, match="Did you mean mosaic"):
+        runs(file)
+
+
+def test_data_that_ultralytics_fetches_or_unpacks_reaches_it_unchanged(plan, runs, own_data, tmp_path):
+    (archive := tmp_path / "d.zip").write_bytes(b"PK")
+    for data in (str(archive), "https://example.invalid/d.zip", [str(own_data), str(own_data)]):
+        assert runs(plan(), data=data).train["data"] == data
+
+
+def test_a_plan_stages_anew_when_its_data_yaml_points_elsewhere(plan, runs, tmp_path):
+    copies = []
+    for place in ("one", "two"):
+        source = generate(tmp_path / place / "set", train=2, val=1)
+        (data := tmp_path / "d.yaml").write_text(f"path: {source.parent}\n{source.read_text()}")
+        copies.append(runs(plan(staged=True), data=data).train["data"])
+    assert len(set(copies)) == 2

@@ -10,7 +10,11 @@ from PIL import Image
 
 import yolotune
 from tests.support import TINY, quick_sweep, run, tree
+from yolotune import knobs
+from yolotune.advice.doctor import examine
+from yolotune.cost import footprint
 from yolotune.dataset.demo import generate
+from yolotune.domain.settings import Settings
 from yolotune.inputs import installed
 
 trains = pytest.mark.trainer
@@ -121,13 +125,13 @@ def test_sizes_go_by_channels_and_staging_is_not_advised_where_it_shrinks_nothin
             os.remove(file)
         return yolotune.recommend(data, imgsz=128, gpus=1, gpu_memory="24G")
 
-    from yolotune.advice.doctor import examine
-    from yolotune.domain.settings import Settings
-    from yolotune.search import footprint
-
     colour, bands, settings = advice(3), advice(10), Settings(workers=2, device="0")
-    for size in (footprint.cache_bytes, footprint.npy_bytes, footprint.shm_bytes):
-        assert size(bands, settings) / size(colour, settings) == pytest.approx(10 / 3)
+    ram, disk = (
+        [knobs.images(each, settings.but(cache=cache)) for each in (bands, colour)] for cache in ("ram", "disk")
+    )
+    shm = [footprint.shm_bytes(each, settings) for each in (bands, colour)]
+    ratios = ram[0].ram_bytes / ram[1].ram_bytes, disk[0].disk_bytes / disk[1].disk_bytes, shm[0] / shm[1]
+    assert ratios == pytest.approx([10 / 3] * 3)
     assert ["oversized-images" in {f.id for f in examine(each)} for each in (colour, bands)] == [True, False]
 
 

@@ -8,9 +8,9 @@ import yaml
 from benchmarks import grids
 from tests.support import card, healthy
 from yolotune.advice.recommend import estimated_rates, recommendation
+from yolotune.cost import footprint
 from yolotune.domain.units import GIB, MIB
 from yolotune.inputs import installed
-from yolotune.search import footprint
 
 
 def test_it_runs_without_a_dataset_and_marks_its_config_as_an_estimate(cli):

@@ -91,3 +91,49 @@ def test_two_ranks_resume(plan, tmp_path):
     interrupt(file)
     yolotune.train(file, resume=True)
     assert [epochs(folder) for folder in tmp_path.glob("runs/*")] == [2]
+
+
+def test_a_folder_that_another_job_has_reused_is_not_ours(plan, own_data, tmp_path):
+    from ultralytics import YOLO
+
+    from tests.faults import Interrupted
+
+    interrupt(file := plan("Interrupted"))
+    place = {"project": str(tmp_path / "runs"), "name": "a", "exist_ok": True}
+    with pytest.raises(KeyboardInterrupt):
+        YOLO(TINY).train(trainer=Interrupted, data=str(own_data), imgsz=96, epochs=3, plots=False, **place)
+    with pytest.raises(yolotune.InputError, match="started none"):
+        yolotune.train(file, resume=True)
+
+
+def test_neither_a_live_run_nor_a_later_checkpoint_is_overwritten(plan, tmp_path):
+    from ultralytics import YOLO
+
+    def resume_meanwhile(trainer):
+        if trainer.epoch == 1:
+            with pytest.raises(yolotune.InputError, match="still training"):
+                yolotune.train(file, resume=True)
+
+    model, file = YOLO(TINY), plan()
+    model.add_callback("on_train_epoch_start", resume_meanwhile)
+    yolotune.train(file, model, save_period=1)
+    before = tree(tmp_path / "runs/a")
+    yolotune.train(file, resume=tmp_path / "runs/a/weights/epoch0.pt")
+    assert tree(tmp_path / "runs/a") == before and len(list(tmp_path.glob("runs/*/weights/last.pt"))) == 2
+
+
+def test_class_folders_with_a_yaml_file_among_them(plan, tmp_path):
+    from ultralytics import YOLO
+
+    def stop(trainer):
+        if trainer.epoch == 1:
+            raise KeyboardInterrupt
+
+    data, model = generate(tmp_path / "classes", "classify", 12, 3, 64), YOLO("yolo11n-cls.yaml")
+    (data / "info.yaml").write_text("licence: CC0")
+    model.add_callback("on_train_epoch_start", stop)
+    file = plan(train={"model": "yolo11n-cls.yaml", "data": str(data)})
+    with pytest.raises(KeyboardInterrupt):
+        yolotune.train(file, model)
+    yolotune.train(file, resume=True)
+    assert epochs(tmp_path / "runs/a") == 2

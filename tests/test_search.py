@@ -13,8 +13,10 @@ from benchmarks import grids
 from benchmarks.false_wins import declares_a_win
 from benchmarks.synthetic import Synthetic
 from tests.support import card, healthy
+from yolotune import knobs
 from yolotune.advice import notes
 from yolotune.advice.recommend import estimated_rates
+from yolotune.cost import footprint, rules
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
@@ -22,7 +24,6 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Telemetry, Trial
 from yolotune.domain.units import GIB, MIB
 from yolotune.measure import causes
-from yolotune.search import footprint, knobs, trainer
 from yolotune.search.answer import summarise
 from yolotune.search.confirm import interval, judge
 from yolotune.search.failures import rules_out
@@ -176,7 +177,7 @@ def test_a_ram_cache_gives_way_to_ranks_that_could_not_each_hold_it():
 
 
 def test_validation_has_no_more_workers_than_cpus():
-    counts = [trainer.val_workers(healthy(), Settings(workers=workers, device="0")) for workers in (4, 12)]
+    counts = [rules.val_workers(healthy(), Settings(workers=workers, device="0")) for workers in (4, 12)]
     assert counts == [8, 16]
 
 
@@ -220,8 +221,8 @@ def test_several_gpus_are_compared_with_one_and_a_mac_with_its_cpu():
 
 
 def test_batches_keep_the_recipe_unless_large_ones_are_asked_for():
-    assert trainer.same_recipe_batches(healthy()) == [1, 2, 4, 8, 16, 32, 64]
-    assert trainer.same_recipe_batches(healthy(job__args={"batch": 40})) == [40, 80]
+    assert rules.same_recipe_batches(healthy()) == [1, 2, 4, 8, 16, 32, 64]
+    assert rules.same_recipe_batches(healthy(job__args={"batch": 40})) == [40, 80]
     context = healthy(machine__gpus=(card(free_bytes=80 * GIB),), job__imgsz=160)
     plain, large = searched(context, budget=900), searched(context, budget=900, large_batch=True)
     assert (

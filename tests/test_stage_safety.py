@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import os
 import shutil
 import sqlite3
@@ -17,6 +16,7 @@ from PIL import Image
 
 import yolotune
 from tests.support import TINY, mounted, run, tree
+from yolotune.advice.doctor import examine
 from yolotune.dataset.demo import generate
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.stage import stage
@@ -69,7 +69,8 @@ def test_another_datasets_copy_is_refused_and_doctor_names_a_folder_for_each(lar
     before = tree(copy)
     printed = cli("stage", other, "--imgsz", "64", "--out", copy)
     assert printed.code == 2 and str(large) in printed.err and tree(copy) == before
-    fixes = [{f.id: f.fix for f in yolotune.doctor(data, imgsz=32)}["oversized-images"] for data in (large, other)]
+    found = (examine(yolotune.recommend(data, imgsz=32)) for data in (large, other))
+    fixes = [{finding.id: finding.fix for finding in each}["oversized-images"] for each in found]
     assert len({fix.partition("--out")[2] for fix in fixes}) == 2
 
 
@@ -146,9 +147,11 @@ def test_a_copy_does_not_change_under_a_running_job(large, plan, tmp_path):
     assert seen == [True, True, True]
 
 
-def test_nor_under_plain_yolo_train(large, staging, cli, copy):
+@pytest.mark.parametrize("word", ["data=staged/data.yaml", "cfg=job.yaml"])
+def test_nor_under_plain_yolo_train(large, staging, cli, copy, word):
     staging(large)
-    command = [sys.executable, "-c", "input()", "train", "data=staged/data.yaml"]
+    (copy.parent / "job.yaml").write_text("data: staged/data.yaml")
+    command = [sys.executable, "-c", "input()", "train", word]
     with subprocess.Popen(command, cwd=copy.parent, stdin=subprocess.PIPE) as job:
         codes = [cli("stage", large, "--imgsz", size, "--out", copy).code for size in (64, 96)]
         job.communicate(b"\n")
@@ -228,8 +231,8 @@ def test_every_format_is_staged_the_way_up_that_ultralytics_reads_it(tmp_path, s
 
 def test_training_larger_than_a_copy_is_warned_of(large, staging, cli, plan):
     data = staging(large, "--imgsz", "96")["data"]
-    findings = [json.loads(cli("doctor", data, "--imgsz", size, "--json").out)["findings"] for size in (640, 96)]
-    assert [any(f["id"] == "staged-too-small" for f in each) for each in findings] == [True, False]
+    findings = [examine(yolotune.recommend(data, imgsz=size)) for size in (640, 96)]
+    assert [any(f.id == "staged-too-small" for f in each) for each in findings] == [True, False]
     assert "staged at 96 pixels" in cli("train", plan(), f"data={data}", "imgsz=128", "epochs=1").err
 
 
@@ -272,8 +275,35 @@ def as_version_1(copy, data, imgsz):
 def test_a_copy_of_version_1_tells_its_size_and_source_and_is_mended(large, staging, cli, copy, tmp_path):
     staging(large)
     as_version_1(copy, large, 64)
-    assert "staged at 64 pixels" in cli("doctor", copy / "data.yaml", "--imgsz", "128").out
+    assert yolotune.recommend(copy / "data.yaml").dataset.shrunk_to.pixels == 64
     other = generate(tmp_path / "other", train=2, val=1)
     assert cli("stage", other, "--imgsz", "64", "--out", copy).code == 2
     Image.new("RGB", (32, 24)).save(copy / "images/train/00003.jpg")
     assert staging(large)["written"] == 1 and Image.open(copy / "images/train/00003.jpg").width == 64
+
+
+@pytest.mark.parametrize("part", ["", "labels"])
+def test_a_source_that_vanishes_meanwhile_leaves_the_copy_unfinished(large, staging, copy, part):
+    gone = large.parent / part
+
+    def unmount(done, total):
+        if done == 1:
+            gone.rename(copy.with_name("away"))
+
+    with pytest.raises(yolotune.YolotuneError, match="source changed"):
+        stage(resolve(str(large), "detect"), Job("yolo11n.pt", imgsz=64), copy, 1, progress=unmount)
+    assert not (copy / "data.yaml").exists()
+    copy.with_name("away").rename(gone)
+    assert staging(large)["images"] == len(list(copy.glob("labels/*/*.txt"))) == 16
+
+
+def test_a_label_edited_in_a_copy_of_version_1_is_kept(large, staging, copy):
+    staging(large)
+    as_version_1(copy, large, 64)
+    (copy / "labels/train/00001.txt").write_text("mine")
+    assert staging(large, "--imgsz", "96")["set_aside"] == 1
+
+
+def test_a_copy_of_a_copy_knows_how_small_it_is(large, staging, cli, tmp_path):
+    cli("stage", staging(large)["data"], "--imgsz", "160", "--out", tmp_path / "second")
+    assert yolotune.recommend(tmp_path / "second/data.yaml").dataset.shrunk_to.pixels == 64

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import uuid
 import zipfile
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -16,6 +15,7 @@ import yolotune
 from tests.support import TINY, marked, run, tree, wait_for
 from yolotune.dataset.demo import generate
 from yolotune.domain.result import Measured
+from yolotune.training.observe import Step
 from yolotune.training.pace import Pace
 
 trains = pytest.mark.trainer
@@ -142,15 +142,8 @@ def test_a_bad_plan_or_override_is_exit_2(cli, plan, change, words, cause):
 
 @pytest.mark.parametrize(("wait", "work", "said"), [(0.0, 0.17, []), (0.3, 0.16, ["loader"]), (0.0, 0.4, ["device"])])
 def test_a_slow_run_is_reported_once_with_its_stage(wait, work, said):
-    class Loader(list):
-        dataset = range(160)
-
-    warnings, now, trainer = [], 0.0, SimpleNamespace(train_loader=Loader(range(10)))
-    pace = Pace(Measured(images_per_second=100, wait_share=0.0), warnings.append, lambda: now)
-    pace.observe("on_train_epoch_start", trainer)
+    warnings = []
+    pace = Pace(Measured(images_per_second=100, wait_share=0.0), warnings.append)
     for _ in range(500):
-        now += wait
-        pace.observe("on_train_batch_start", trainer)
-        now += work
-        pace.observe("on_train_batch_end", trainer)
+        pace.saw(Step(16, wait, work))
     assert [warning.split("The ")[1].split()[0] for warning in warnings] == said

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from yolotune.estimate import doctor, recommend
     from yolotune.launch import apply, train
     from yolotune.sweep import SweepFailed, SweepInterrupted, sweep
+    from yolotune.verification import verify
 
 # Imported on first use, so that `yolotune --help` loads none of them.
 _HOMES = {
@@ -24,10 +25,11 @@ _HOMES = {
     "SweepFailed": "sweep",
     "SweepInterrupted": "sweep",
     "sweep": "sweep",
+    "verify": "verification",
 }
 __all__ = [
     "InputError", "SweepFailed", "SweepInterrupted", "YolotuneError", "__version__", "apply", "doctor", "recommend",
-    "sweep", "train",
+    "sweep", "train", "verify",
 ]  # fmt: skip
 
 

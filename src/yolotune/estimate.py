@@ -12,7 +12,7 @@ from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm
 from yolotune.domain.result import Finding, Recommendation
 from yolotune.domain.units import parse_size
 from yolotune.inputs.arguments import build_job
-from yolotune.inputs.checks import folklore
+from yolotune.inputs.checks import correction
 from yolotune.prepare import job_arguments, prepare
 from yolotune.probe import probe_machine
 from yolotune.probe.software import with_imports_checked
@@ -85,8 +85,10 @@ def doctor(
 ) -> tuple[Finding, ...]:
     """Find what slows or endangers this job on this machine. The arguments are those of `yolotune doctor`."""
     typed = job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device)
-    myths = {key: fix for key in typed if (fix := folklore(key))}
-    job = build_job(data, {key: value for key, value in typed.items() if key not in myths})
+    unknown_arguments = {key: fix for key in typed if (fix := correction(key))}
+    job = build_job(data, {key: value for key, value in typed.items() if key not in unknown_arguments})
     context = prepare(job, probe_machine(), seconds=1.0)[0]
     context = dataclasses.replace(context, software=with_imports_checked(context.software))
-    return rules.examine(context, myths=myths, blank_device="device" in typed and job.device is None)
+    return rules.examine(
+        context, unknown_arguments=unknown_arguments, blank_device="device" in typed and job.device is None
+    )

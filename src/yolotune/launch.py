@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from yolotune import knobs
 from yolotune.advice import drift
 from yolotune.dataset import layout as layouts
 from yolotune.dataset.staging import readers
 from yolotune.domain import objects
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Job
+from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
@@ -37,6 +38,7 @@ def _say(message: str) -> None:
 def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine, held: contextlib.ExitStack) -> str:
     """A copy that another run is reading stays as it is, and this run gets one of its own."""
     from yolotune.dataset.stage import stage
+    from yolotune.dataset.staging.changes import OtherSource
 
     name = replace(job, data=paths.canonical("data", str(layout.data))).copy_name(str(layout.root))
     for number in itertools.count(1):
@@ -46,32 +48,37 @@ def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine
             with staging_progress() as progress:
                 staged = stage(layout, job, out, machine.cpu.usable, progress=progress, hold=held)
             break
-        except readers.CopyInUse:
-            _say("The source has changed, and another run is still reading that copy.")
+        except (readers.CopyInUse, OtherSource) as error:
+            _say(error.cause)
     _say(staging_summary(staged, out))
     return staged.data
 
 
-def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> str:
+def _left_to_ultralytics(data: Path) -> bool:
+    """A name such as coco8.yaml, a URL, an archive or a file with a `download:` entry, which it fetches or unpacks."""
+    if data.is_file():
+        return data.suffix.lower() not in {".yaml", ".yml"} or (
+            not data.is_absolute() and b"download:" in data.read_bytes()
+        )
+    return not data.is_absolute()
+
+
+def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> Any:
     """What to pass as `data=`. A staged copy cannot change until `held` is closed."""
-    job, staging = job_of(plan.train), plan.settings and plan.settings.staged
+    job = job_of(plan.train)
+    staging = plan.settings and knobs.images(Context(machine, job), plan.settings).own_copy
     path = Path(str(job.data)).expanduser()
     held.enter_context(readers.reading([path]))
     try:
         layout = layouts.of_job(job)
     except InputError:
-        if staging or path.is_absolute() or (path.suffix in {".yaml", ".yml"} and _complete(path)):
+        if staging or not _left_to_ultralytics(path):
             raise
-        return str(job.data)  # a name such as coco8.yaml, a URL or an archive is Ultralytics' to fetch
+        return plan.train["data"]
     held.enter_context(readers.reading(layout.places))
     if warning := drift.copy_too_small(readers.shrunk_to(layout.places), job):
         _say(f"Warning: {warning}")
     return _staged(job, layout, plan.stage_dir, machine, held) if staging else str(layout.data)
-
-
-def _complete(data: Path) -> bool:
-    """Whether this is a file of the user's that has nothing to download."""
-    return data.is_file() and b"download:" not in data.read_bytes()
 
 
 def _report(resolved: Resolved, source: object, machine: Machine) -> None:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 
 from yolotune.domain import SCHEMA, objects
 from yolotune.domain.errors import InputError, YolotuneError
+from yolotune.domain.settings import Settings
 
 T = TypeVar("T")
 
@@ -63,6 +64,8 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def _encodable(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.as_dict()
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return objects.as_data(value) or repr(value)

@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 
+from yolotune import knobs
 from yolotune.advice import drift
+from yolotune.cost import footprint, rules
+from yolotune.cost.rates import Rates
 from yolotune.domain import objects
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Cpu, Machine
 from yolotune.domain.protocol import Survey
 from yolotune.domain.result import Result
+from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import size
-from yolotune.search import footprint, knobs, trainer
 from yolotune.search.confirm import LEAST_GAIN
-from yolotune.search.rates import Rates
 
 
 def on_setup(context: Context, survey: Survey, probed: Machine, untrained: Mapping[str, str]) -> Iterator[str]:
@@ -48,13 +50,13 @@ def _on_learning(result: Result) -> Iterator[str]:
         for knob, value in answer.settings.differences(result.baseline.settings).items():
             if (effect := knobs.BY_NAME[knob].learning(result, answer.settings)) and (knob, effect) not in said:
                 said.append((knob, effect))
-                yield f"Learning, with the {name}'s {knob}={value}: {effect}."
+                yield f"The {name} has {knob}={','.join(value) if isinstance(value, tuple) else value}. {effect}"
 
 
 def _on_comparisons(result: Result) -> Iterator[str]:
     assert result.plan
-    best, top = result.plan.settings, trainer.job_effective_batch(result)
-    timed = [trial for trial in result.trials if trial.ok and trial.purpose != "soak"]
+    best, top = result.plan.settings, rules.job_effective_batch(result)
+    timed = [trial for trial in result.trials if trial.timed]
 
     def fastest(**values: object) -> float:
         alike = (t for t in timed if all(getattr(t.requested, k) == v for k, v in values.items()))
@@ -76,7 +78,7 @@ def _on_comparisons(result: Result) -> Iterator[str]:
 
 def _on_idle_gpu(result: Result) -> Iterator[str]:
     assert result.plan
-    timed = (t for t in result.trials if t.requested == result.plan.settings and t.purpose != "soak")
+    timed = (t for t in result.trials if t.requested == result.plan.settings and t.purpose != STRESS_TEST)
     busy = [t.telemetry.utilisation for t in timed if t.telemetry and t.telemetry.utilisation is not None]
     if busy and fmean(busy) < 50 and result.plan.limit == "device":
         yield (
@@ -98,7 +100,7 @@ def _on_budget(result: Result) -> Iterator[str]:
 def _on_disk_cache(result: Result) -> Iterator[str]:
     assert result.config
     now, cached = result.config.settings, result.config.settings.but(cache="disk")
-    timings = [trial for trial in result.trials if trial.costs and trial.purpose != "soak"]
+    timings = [trial for trial in result.trials if trial.costs and trial.purpose != STRESS_TEST]
     own = next((trial for trial in timings if trial.requested == now), None)
     if not (own and own.costs) or any(trial.requested.cache == "disk" for trial in result.trials):
         return
@@ -107,9 +109,17 @@ def _on_disk_cache(result: Result) -> Iterator[str]:
     if gain >= LEAST_GAIN and not footprint.misfit(result, cached, result.headroom):
         yield (
             f"cache=disk would make the config an estimated {gain:.2f}× as fast. It was not tried, because it writes "
-            f"about {size(footprint.npy_bytes(result, cached))} of .npy files into your dataset; "
+            f"about {size(knobs.images(result, cached).disk_bytes)} of .npy files into your dataset; "
             "--cache none,ram,disk allows it."
         )
+
+
+def _on_accelerations(result: Result) -> Iterator[str]:
+    assert result.plan
+    if result.plan.accelerations:
+        yield f"In the plan's trials, {'; '.join(map(str, result.plan.accelerations))}."
+    for name, reason in {u.name: u.reason for t in result.trials for u in t.accelerations if u.reason}.items():
+        yield f"The acceleration {name} fell back to plain Ultralytics in a trial: {reason}"
 
 
 def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
@@ -132,9 +142,6 @@ def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
     yield from _on_disk_cache(result)
     if confirming:
         yield from _on_budget(result)
-    for settings in dict.fromkeys((result.config.settings, result.plan.settings)):
-        if settings.cache == "disk" and not settings.staged:
-            need = size(footprint.npy_bytes(result, settings))
-            yield f"With cache=disk, real training writes about {need} of .npy files beside your images."
-    if result.plan.settings.staged:
-        yield f"The plan stages about {size(footprint.staged_bytes(result))} in {result.staging.path} on first use."
+    chosen = (result.config.settings, result.plan.settings)
+    yield from dict.fromkeys(filter(None, (knob.note(result, s) for knob in knobs.KNOBS for s in chosen)))
+    yield from _on_accelerations(result)

@@ -3,6 +3,9 @@
 import math
 from dataclasses import replace
 
+from yolotune import knobs
+from yolotune.cost import footprint, priors, rules
+from yolotune.cost.rates import Rates, load_seconds
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -10,22 +13,20 @@ from yolotune.domain.result import Recommendation
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Costs, Status
 from yolotune.domain.units import size
-from yolotune.search import footprint, knobs, priors, trainer
 from yolotune.search.moves import predicted_best, step_down, with_workers
-from yolotune.search.rates import Rates, load_seconds
 from yolotune.search.space import Space, baseline_settings
 
 
 def estimated_rates(context: Context, settings: Settings) -> Rates:
-    device = priors.step_seconds(context, settings) / knobs.device_speed(context, settings)
+    device = priors.step_seconds(context, settings) / knobs.speed(context, settings)
     augment = priors.augment_seconds(context) + load_seconds(context, settings) * (context.job.task == "classify")
-    busy = device * trainer.threads_of(context, settings) * settings.ranks + (0 if settings.workers else augment)
+    busy = device * rules.threads_of(context, settings) * settings.ranks + (0 if settings.workers else augment)
     return Rates(context, settings, Costs(device, 0.0, busy, 0.0, augment))
 
 
 def starting_settings(context: Context) -> Settings:
     settings = baseline_settings(context)
-    return replace(settings, batch=trainer.job_batch(context)) if settings.batch < 1 else settings
+    return replace(settings, batch=rules.job_batch(context)) if settings.batch < 1 else settings
 
 
 def _workers_reason(context: Context, settings: Settings, rates: Rates) -> str:
@@ -42,7 +43,7 @@ def _workers_reason(context: Context, settings: Settings, rates: Rates) -> str:
 
 def _cache_reason(context: Context, settings: Settings, headroom: float) -> str:
     cached = replace(settings, cache="ram")
-    need = size(footprint.cache_bytes(context, cached) * settings.ranks)
+    need = size(knobs.images(context, cached).ram_bytes * settings.ranks)
     if context.dataset is None:
         return "Without a dataset there is no telling whether a cache fits."
     if settings.cache != "none":
@@ -68,7 +69,7 @@ def _reasons(context: Context, settings: Settings, rates: Rates, headroom: float
         "workers": _workers_reason(context, settings, rates),
         "batch": (
             f"It needs about {memory}, "
-            f"and gives an effective batch of {trainer.effective_batch(context, settings.batch)}."
+            f"and gives an effective batch of {rules.effective_batch(context, settings.batch)}."
         ),
         "cache": _cache_reason(context, settings, headroom),
         "amp": amp,

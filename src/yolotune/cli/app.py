@@ -17,6 +17,7 @@ app.command()(advise.probe)
 app.command()(advise.recommend)
 app.command()(sweep.sweep)
 app.command()(run.train)
+app.command()(run.verify)
 app.command()(run.stage)
 app.command(context_settings={"ignore_unknown_options": True})(advise.doctor)  # it explains flags that do not exist
 app.command()(results.report)

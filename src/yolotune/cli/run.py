@@ -1,4 +1,4 @@
-"""The commands that act on a sweep's advice: train and stage."""
+"""The commands that act on a sweep's advice: train, verify and stage."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,12 +8,15 @@ from typer import Argument, Option
 from yolotune.cli.common import Json, Model, print_json
 from yolotune.domain.errors import YolotuneError
 
+File = Annotated[Path, Argument(help="A config or a plan.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[key=value]...", help="Ultralytics arguments that override it.")
+]
+
 
 def train(
-    file: Annotated[Path, Argument(help="A config or a plan.")],
-    words: Annotated[
-        list[str] | None, Argument(metavar="[key=value]...", help="Ultralytics arguments that override it.")
-    ] = None,
+    file: File,
+    words: Overrides = None,
     stage_dir: Annotated[Path | None, Option(help="Where a plan that stages keeps its copy.")] = None,
 ) -> None:
     """Run ordinary Ultralytics training with a config or a plan."""
@@ -32,6 +35,25 @@ def train(
         known = diagnose(cause)
         fix = REMEDIES[known[0]] if known else "Set YOLOTUNE_DEBUG=1 and run it again to see the traceback."
         raise YolotuneError(f"Training failed. {cause}", fix) from error
+
+
+def verify(file: File, words: Overrides = None, json: Json = False) -> None:
+    """Train a few batches with a plan and with plain Ultralytics, and compare them."""
+    from yolotune import verification
+    from yolotune.inputs.arguments import parse_pairs
+    from yolotune.report.terminal import Screen, TerminalProgress
+
+    with TerminalProgress("Training a few batches plainly, as a control, and with the plan") as progress:
+        outcome = verification.verify(file, progress=progress, **parse_pairs(words or []))
+    Screen(stderr=json).verification(outcome)
+    if json:
+        print_json(outcome)
+    if outcome.differs:
+        names = ", ".join(check.name for check in outcome.checks if check.status == "differs")
+        raise YolotuneError(
+            f"The plan does not train as plain Ultralytics does: {names}.",
+            "Sweep again with --accelerations none, or train with the config.",
+        )
 
 
 def stage(

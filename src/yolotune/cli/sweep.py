@@ -8,7 +8,7 @@ from typer import Option
 from yolotune.cli.common import Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
 from yolotune.domain.errors import InputError
 
-_LISTS, _SEARCH = "Candidates (a comma list; one value pins the knob)", "The search"
+_LISTS, _SEARCH = "Candidates (a comma list; one value fixes the knob)", "The search"
 
 
 def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[str, dict[str, Any]]:
@@ -59,6 +59,9 @@ def sweep(
     nondeterministic: Annotated[
         bool, Option("--nondeterministic", help="Allow deterministic=False.", rich_help_panel=_SEARCH)
     ] = False,
+    accelerations: Annotated[
+        str | None, Option(help="auto, none, or a comma list of those to try.", rich_help_panel=_SEARCH)
+    ] = None,
     fresh: Annotated[
         bool, Option("--fresh", help="Ignore the journal of earlier trials.", rich_help_panel=_SEARCH)
     ] = False,
@@ -90,7 +93,7 @@ def sweep(
                 workers=workers, batch=batch, cache=cache, amp=amp, ranks=ranks,
                 preset=preset, budget=budget, headroom=headroom, stock_only=stock_only, large_batch=large_batch,
                 nondeterministic=nondeterministic, fresh=fresh, download=download, stage_dir=stage_dir,
-                out=out, force=force, progress=progress,
+                out=out, force=force, progress=progress, accelerations=accelerations,
             )  # fmt: skip
     except (SweepFailed, SweepInterrupted) as stopped:
         screen.verdict(stopped.result, progress.said)

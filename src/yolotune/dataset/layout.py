@@ -14,6 +14,8 @@ from yolotune.inputs import installed
 from yolotune.inputs.paths import find_data_file
 from yolotune.inputs.yaml_file import is_utf16, read_bytes, read_mapping
 
+TRAINING_KEYS = ("kpt_shape", "flip_idx", "kpt_names", "kpt_oks_sigmas", "channels")
+
 
 class NotDownloaded(InputError):
     """The dataset is missing, and Ultralytics knows how to fetch it."""
@@ -138,9 +140,7 @@ def _detection(data: str, val_split: str) -> Layout:
                 raise _missing(key, entry, place, spec, file)
         if places:
             splits[key] = tuple(places)
-    extra = {
-        key: spec[key] for key in ("kpt_shape", "flip_idx", "kpt_names", "kpt_oks_sigmas", "channels") if key in spec
-    }
+    extra = {key: spec[key] for key in TRAINING_KEYS if key in spec}
     return Layout(file, root.resolve(), splits, names, extra=extra, notes=tuple(notes))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from yolotune import storage
 from yolotune.dataset.layout import Layout
 from yolotune.domain.errors import InputError
-from yolotune.inputs import installed
+from yolotune.inputs import features
 
 Visit = Callable[[str], None]
 _IMAGES, _LABELS = f"{os.sep}images{os.sep}", f"{os.sep}labels{os.sep}"
@@ -19,7 +19,7 @@ def label_path(image: str) -> str:
 
 
 def is_image(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in installed.image_suffixes()
+    return name.rpartition(".")[2].lower() in features.image_suffixes()
 
 
 def _walk(folder: str, hidden: bool, visit: Visit, above: frozenset[str] = frozenset()) -> Iterator[str]:

@@ -17,7 +17,7 @@ from filelock import FileLock
 from PIL import Image
 
 from yolotune import storage
-from yolotune.dataset.layout import Layout, resolve
+from yolotune.dataset.layout import TRAINING_KEYS, Layout, resolve
 from yolotune.dataset.staging import manifest, readers, source
 from yolotune.dataset.staging.changes import Changes
 from yolotune.dataset.staging.folder import INCOMING, Folder, refuse_link
@@ -77,7 +77,7 @@ def _differing_key(file: Path, ours: bytes) -> str | None:
     theirs, wanted = implied | read_mapping(file), implied | yaml.safe_load(ours)
     if isinstance(theirs.get("names"), list):
         theirs["names"] = dict(enumerate(theirs["names"]))
-    return next((key for key in wanted if theirs.get(key) != wanted[key]), None)
+    return next((key for key in (*wanted, *TRAINING_KEYS, "test") if theirs.get(key) != wanted.get(key)), None)
 
 
 def _keeps_users_description(folder: Folder, name: str, content: bytes | None) -> bool:
@@ -120,6 +120,8 @@ def _begin(changes: Changes, description: str, keep_description: bool) -> None:
 
 def _finish(changes: Changes, description: str, content: bytes | None) -> None:
     folder, record = changes.folder, changes.manifest
+    for place in filter(lambda place: not place.exists(), changes.layout.places):
+        raise source.Changed(place)
     for name in changes.folders:
         folder.make_folder(name)
     if problems := _problems(changes):
@@ -131,8 +133,12 @@ def _finish(changes: Changes, description: str, content: bytes | None) -> None:
     folder.show_training_images()
     folder.remove(_NOTICE)
     folder.prune(INCOMING)
-    shrunk = changes.count("images WHERE shrunk")
-    record.note(complete=True, upgrading=False, shrunk_to=vars(changes.recipe.sizing) if shrunk else None)
+    # A copy of a copy has no more pixels than that one.
+    sizes = [changes.recipe.sizing] * bool(changes.count("images WHERE shrunk"))
+    smallest = min(
+        filter(None, (*sizes, readers.shrunk_to(changes.layout.places))), key=lambda s: s.pixels, default=None
+    )
+    record.note(complete=True, upgrading=False, shrunk_to=smallest and vars(smallest))
     record.commit()
 
 

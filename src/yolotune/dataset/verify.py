@@ -9,7 +9,7 @@ from PIL import Image, UnidentifiedImageError
 
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.listing import label_path
-from yolotune.inputs import installed
+from yolotune.inputs import features
 
 _NEEDS_PLUGIN = (".heic", ".heif", ".avif")
 
@@ -39,7 +39,7 @@ def image_size(path: str) -> tuple[int, int]:
             raise
         with image:
             image.verify()
-    if min(image.size) < 10 or str(image.format).lower() not in {*installed.image_suffixes(), "jpeg2000"}:
+    if min(image.size) < 10 or str(image.format).lower() not in {*features.image_suffixes(), "jpeg2000"}:
         raise ValueError(f"a {image.width}×{image.height} {image.format} image")
     return image.size
 

@@ -124,6 +124,11 @@ class Dataset:
     """The size to which its images were cut, if this is a staged copy."""
 
     @property
+    def aspect_ratio(self) -> float:
+        """`fill`, which keeps that name in files and for callers."""
+        return self.fill
+
+    @property
     def images(self) -> int:
         return self.train_images + self.val_images
 
@@ -162,4 +167,4 @@ class Context:
         """The share of an image's pixels that a staged copy keeps. Images of many bands are copied whole."""
         if self.data.channels not in (1, 3):
             return 1.0
-        return self.job.sizing.scale(self.data.long_side, self.data.long_side * self.data.fill) ** 2
+        return self.job.sizing.scale(self.data.long_side, self.data.long_side * self.data.aspect_ratio) ** 2

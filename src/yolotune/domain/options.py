@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+HEADROOM = 0.15  # of memory and disk: a guess at what a long run adds to a burst's peak
+
 
 @dataclass(frozen=True)
 class Options:
@@ -20,11 +22,16 @@ class Options:
     try_listed: bool = True
     """Try every value that the user listed, and do not merely keep to them."""
     max_pairs: int = 6
-    headroom: float = 0.15
+    headroom: float = HEADROOM
     stall: float = 60.0
     """Seconds without progress after which a burst counts as hung."""
     stock_only: bool = False
     large_batch: bool = False
     nondeterministic: bool = False
     candidates: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    """The user's values for a knob. A single one pins it."""
+    """The user's values for a knob. A single one fixes it."""
+    accelerations: tuple[str, ...] | None = None
+    """Those that may be tried; None allows all."""
+
+    def allows(self, acceleration: str) -> bool:
+        return self.accelerations is None or acceleration in self.accelerations

@@ -1,8 +1,23 @@
 """Which GPUs and cores a job runs on."""
 
+import re
+
 from yolotune.domain.errors import InputError
 from yolotune.domain.machine import Machine
 from yolotune.domain.settings import Settings
+
+
+def parse_device(device: object) -> str | None:
+    """`cpu`, `mps`, or CUDA indices, among which -1 asks for the freest GPU."""
+    text = re.sub(r"cuda:|[\s()\[\]']", "", str(device).lower()).strip(",")
+    text = {"cuda": "0", "mps:0": "mps", "none": ""}.get(text, text)
+    if text in {"", "cpu", "mps"}:
+        return text or None
+    parts = text.split(",")
+    named = [part for part in parts if part != "-1"]
+    if not all(re.fullmatch(r"[0-9]{1,3}", part) for part in named) or len(set(named)) < len(named):
+        raise InputError(f"{device!r} is not a device.", "Use cpu, mps, a GPU index such as 0, or several such as 0,1.")
+    return ",".join(str(int(part)) for part in parts)
 
 
 def gpu_indices(device: object) -> list[str]:
@@ -29,9 +44,9 @@ def choose_device(machine: Machine, named: str | None) -> str:
 
 
 def rank_cores(machine: Machine, settings: Settings) -> tuple[tuple[int, ...], ...]:
-    """The cores that `pin` gives each rank: its GPU's NUMA node, or for CPU ranks an equal share, node by node."""
+    """The cores that are each rank's own: its GPU's NUMA node, or for CPU ranks an equal share, node by node."""
     cpu = machine.cpu
-    if not settings.pin or not cpu.affinity:
+    if not cpu.affinity:
         return ()
     nodes = {node: tuple(c for c in cores if c in cpu.affinity) for node, cores in cpu.numa.items()}
     if settings.kind == "cuda":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from yolotune.domain.job import Job
 from yolotune.domain.machine import Gpu
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Request
+from yolotune.domain.trial import Request, Usage
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class BurstSpec:
     gpu_bytes: int | None = None
     """The most that this burst may take of a GPU."""
     cores: tuple[tuple[int, ...], ...] = ()
+    slow_start: bool = False
+    """A knob makes the first steps slow, so that they say nothing of the later ones."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class BurstReport:
     closed_augment_per_image: float | None
     ram_bytes: int
     gpu_bytes: int | None
+    accelerations: tuple[Usage, ...] = ()
+    check_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

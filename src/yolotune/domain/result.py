@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from yolotune.domain import VERSION
-from yolotune.domain.job import Context
+from yolotune.domain.job import Context, Dataset, Job
+from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Software
+from yolotune.domain.options import HEADROOM
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Status, Trial
+from yolotune.domain.trial import Check, Status, Trial, Usage
 
 Verdict = Literal["baseline", "faster", "unconfirmed", "keep", "noisy", "pinned", "rescued"]
 Severity = Literal["error", "warning", "info"]
@@ -43,8 +45,9 @@ class Answer:
     interval: tuple[float, float] | None = None
     pairs: int = 0
     soaked: bool = False
+    """It passed the stress test."""
     limit: str | None = None
-    """The limiting stage: loader, device, validation or checkpoint."""
+    """The bottleneck: loader, device, validation or checkpoint."""
     wait_share: float | None = None
     ceiling: float | None = None
     """Images/s with a perfect loader."""
@@ -56,6 +59,8 @@ class Answer:
     """With `time=`, how many epochs fit in it."""
     alternatives: int | None = None
     """How many settings other than the baseline were timed for this answer."""
+    accelerations: tuple[Usage, ...] = ()
+    """Summed over its trials."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Result(Context):
     plan: Answer | None = None
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
-    headroom: float = 0.15
+    headroom: float = HEADROOM
     budget_seconds: float = 0.0
     elapsed_seconds: float = 0.0
     simulated: bool = False
@@ -83,6 +88,18 @@ class Recommendation(Context):
     reasons: dict[str, str] = field(default_factory=dict)
     footprint: Footprint | None = None
     estimate: bool = True
+
+
+@dataclass(frozen=True)
+class Verification:
+    """How a plan's training compares with plain Ultralytics'."""
+
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def differs(self) -> bool:
+        return any(check.status == "differs" for check in self.checks)
 
 
 @dataclass(frozen=True)
@@ -115,6 +132,7 @@ class Measured:
     trainer: str | None = None
     unsaved: tuple[str, ...] = ()
     """Arguments that were Python objects which a file cannot hold."""
+    headroom: float = HEADROOM
 
 
 @dataclass(frozen=True)
@@ -126,6 +144,16 @@ class Plan:
     trainer: str | None = None
     stage_dir: str | None = None
     measured: Measured = field(default_factory=Measured)
+
+    def as_measured(self, job: Job, features: tuple[str, ...] = ()) -> Context:
+        """As much of the sweep's conditions as the file keeps. What it does not say sets no limit."""
+        measured, settings, unlimited = self.measured, self.settings or Settings(), 1 << 30
+        cores = measured.cpus or unlimited
+        gpus = tuple(map(Gpu, range(max(len(measured.gpus), settings.ranks * (settings.kind == "cuda")))))
+        machine = Machine(Cpu(cores, measured.logical_cpus or cores), Memory(0, 0, 0), gpus=gpus)
+        return Context(
+            machine, job, Dataset(measured.train_images or unlimited, 0), software=Software(features=features)
+        )
 
 
 @dataclass(frozen=True)
@@ -139,8 +167,12 @@ class RunRecord:
     """The same without the settings, which another sweep of the job would change."""
     given: dict[str, Any]
     args: dict[str, Any]
-    """All that ran, with the source dataset as `data`."""
-    trained_on: str = ""
+    """All that ran, with each file spelt in one way."""
+    data: Any = None
+    """The source dataset, as it can be passed again."""
+    keys: tuple[str, ...] = ()
+    trained_as: str = ""
+    """A digest of those `keys` of the trainer's arguments."""
     settings: Settings | None = None
     trainer: str | None = None
     stage_dir: str | None = None

@@ -1,13 +1,12 @@
-"""One point of the search space, and how it reads as Ultralytics arguments."""
+"""One point of the search space."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from yolotune.domain.job import Job
-
 Cache = Literal["none", "ram", "disk"]
 Amp = Literal["off", "fp16", "bf16"]
 Allocator = Literal["default", "glibc", "expandable"]
+Scalar = bool | int | float | str
 CORE = ("workers", "batch", "cache", "amp", "ranks")
 
 
@@ -33,6 +32,9 @@ class Settings:
     cudnn_benchmark: bool = False
     tf32: bool = False
     deterministic: bool = True
+    accelerations: tuple[str, ...] = ()
+    more: tuple[tuple[str, Scalar], ...] = ()
+    """The knobs that have no field above and are not None, by name."""
 
     @property
     def kind(self) -> str:
@@ -47,11 +49,31 @@ class Settings:
     def rank_batch(self) -> int:
         return max(1, self.batch // self.ranks)
 
+    def get(self, name: str) -> Any:
+        values = self.__dict__
+        return values[name] if name in values else dict(self.more).get(name)
+
+    def as_dict(self) -> dict[str, Any]:
+        values = self.__dict__ | dict(self.more)
+        del values["more"]
+        return values
+
     def but(self, **changes: Any) -> "Settings":
         """`dataclasses.replace` at a tenth of its cost: a search makes some hundred thousand of these."""
         changed = object.__new__(Settings)
+        if not changes.keys() <= self.__dict__.keys():
+            changes = _in_fields(dict(self.more) | changes)
         changed.__dict__.update(self.__dict__, **changes)
         return changed
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """In a file, every knob stands beside the others."""
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_before_validator_function(
+            lambda data: _in_fields(data) if isinstance(data, dict) else data, handler(source)
+        )
 
     def val_pool(self, task: str) -> tuple[int, int]:
         """Validation's workers and batch for each rank. Ultralytics doubles both, with two exceptions."""
@@ -61,37 +83,22 @@ class Settings:
 
     def differences(self, other: "Settings") -> dict[str, Any]:
         """Our values, where they are not the other's."""
-        return {name: value for name, value in vars(self).items() if value != getattr(other, name)}
+        changed = {name: value for name, value in vars(self).items() if value != getattr(other, name)}
+        if changed.pop("more", None) is not None:
+            changed |= {name: self.get(name) for name, _ in sorted({*self.more} ^ {*other.more}, key=str)}
+        return changed
 
     def extras(self) -> str:
         """The knobs beyond the core five that are not at their defaults."""
         changed = {k: v for k, v in self.differences(Settings()).items() if k not in (*CORE, "device")}
-        return " ".join(name if value is True else f"{name}={value}" for name, value in changed.items())
+        shown = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in changed.items()}
+        return " ".join(name if value is True else f"{name}={value}" for name, value in shown.items())
 
     def __str__(self) -> str:
         return " ".join([*(f"{name}={getattr(self, name)}" for name in CORE), self.extras()]).strip()
 
 
-def ultralytics_args(job: Job, settings: Settings) -> dict[str, Any]:
-    """The job under these settings, in keys that plain Ultralytics accepts."""
-    args = {"model": job.model, "task": job.task, **({"data": job.data} if job.data else {})}
-    return args | {"imgsz": job.imgsz, "epochs": job.epochs, **job.args} | knob_args(settings, job)
-
-
-def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
-    """The knobs that Ultralytics has keys for. A job's own `compile` mode and AutoBatch are left as they are."""
-    cuda, job = settings.kind == "cuda", job or Job("")
-    args: dict[str, Any] = {
-        "device": settings.devices,
-        "workers": settings.workers,
-        "batch": settings.batch if settings.batch > 0 else job.arg("batch"),
-        "cache": False if settings.cache == "none" else settings.cache,
-        "amp": cuda and {"off": False, "fp16": True, "bf16": "bf16"}[settings.amp],
-    }
-    if settings.compile != bool(job.arg("compile")):
-        args["compile"] = settings.compile
-    if settings.deterministic != job.arg("deterministic"):
-        args["deterministic"] = settings.deterministic
-    if cuda and settings.channels_last is not None:
-        args["channels_last"] = settings.channels_last
-    return args
+def _in_fields(values: dict[str, Any]) -> dict[str, Any]:
+    fields = Settings.__dataclass_fields__
+    more = {name: value for name, value in values.items() if name not in fields and value is not None}
+    return {"more": tuple(sorted(more.items()))} | {name: value for name, value in values.items() if name in fields}

@@ -7,6 +7,8 @@ from typing import Literal
 from yolotune.domain.settings import Settings
 
 Purpose = Literal["screen", "soak", "confirm"]
+STRESS_TEST: Purpose = "soak"  # its name in files
+CheckStatus = Literal["equal", "close", "differs", "unavailable"]
 Status = Literal[
     "ok", "gpu_oom", "host_oom", "shm", "open_files", "worker_killed", "disk_full", "timeout", "budget", "bad_loss",
     "altered", "crash",
@@ -71,6 +73,36 @@ class Telemetry:
 
 
 @dataclass(frozen=True)
+class Check:
+    """A comparison with plain Ultralytics. Deviation and tolerance are relative."""
+
+    name: str
+    status: CheckStatus
+    deviation: float | None = None
+    tolerance: float | None = None
+    reason: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.status in {"equal", "close"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """For how many steps an acceleration ran, and for how many plain Ultralytics stood in."""
+
+    name: str
+    ran: int = 0
+    fell_back: int = 0
+    reason: str = ""
+    """Why it fell back."""
+    check: Check | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ran for {self.ran} steps and fell back for {self.fell_back}"
+
+
+@dataclass(frozen=True)
 class Trial:
     """Validation, epoch and set-up times are projected to the full dataset. A failure has no rate."""
 
@@ -88,7 +120,7 @@ class Trial:
     epoch_seconds: float | None = None
     setup_seconds: float = 0.0
     closed_augment_seconds: float | None = None
-    """Augmenting one image once mosaic has closed. Only a soak gets that far."""
+    """Augmenting one image once mosaic has closed. Only a stress test gets that far."""
     peak_ram_bytes: int | None = None
     peak_shm_bytes: int | None = None
     peak_gpu_bytes: int | None = None
@@ -99,10 +131,18 @@ class Trial:
     reused: bool = False
     sitting: str = ""
     """The run of `sweep` that timed it. A machine drifts, so only trials of one sitting can be compared."""
+    accelerations: tuple[Usage, ...] = ()
+    check_seconds: float = 0.0
+    """What checking the accelerations took. A stress test does that, as every real run will."""
 
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    @property
+    def timed(self) -> bool:
+        """Whether its rate counts. A stress test's does not: it trains on the densest images."""
+        return self.ok and self.purpose != STRESS_TEST
 
     def job_seconds(self, epochs: int) -> float:
         assert self.epoch_seconds is not None

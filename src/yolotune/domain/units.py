@@ -33,6 +33,11 @@ def whole_gib(count: float) -> int:
     return max(1, math.ceil(count / GIB))
 
 
+def with_headroom(count: float, headroom: float) -> float:
+    """The limit under which `count` bytes leave that share free."""
+    return count / (1 - headroom)
+
+
 def parse_duration(text: str, option: str) -> float:
     """Read `90`, `90s`, `5m` or `1h30m` as seconds."""
     part = _NUMBER + r"(h|min|m|s|)\s*"

@@ -1,16 +1,16 @@
 """Turns options, `key=value` words and `cfg=` files into a Job."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import DEFAULTS, Job
+from yolotune.domain.placement import parse_device
 from yolotune.inputs import installed, models, paths
 from yolotune.inputs.cfg import read_cfg
-from yolotune.inputs.checks import check_args, folklore, parse_value
+from yolotune.inputs.checks import check_args, correction, parse_value
 
 
 def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
     for word in words:
         key, equals, text = word.partition("=")
         key = key.strip()
-        if not equals and (isinstance(installed.default_args().get(key), bool) or folklore(key)):
+        if not equals and (isinstance(installed.default_args().get(key), bool) or correction(key)):
             text = "true"  # `yolo train resume` means resume=True
         elif not (key and equals and (text.strip() or key == "device")):
             raise InputError(f"{word!r} is not a key=value argument.", "Write it like epochs=50.")
@@ -26,23 +26,10 @@ def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
     return pairs
 
 
-def parse_device(device: Any) -> str | None:
-    """`cpu`, `mps`, or CUDA indices, among which -1 asks for the freest GPU."""
-    text = re.sub(r"cuda:|[\s()\[\]']", "", str(device).lower()).strip(",")
-    text = {"cuda": "0", "mps:0": "mps", "none": ""}.get(text, text)
-    if text in {"", "cpu", "mps"}:
-        return text or None
-    parts = text.split(",")
-    named = [part for part in parts if part != "-1"]
-    if not all(re.fullmatch(r"[0-9]{1,3}", part) for part in named) or len(set(named)) < len(named):
-        raise InputError(f"{device!r} is not a device.", "Use cpu, mps, a GPU index such as 0, or several such as 0,1.")
-    return ",".join(str(int(part)) for part in parts)
-
-
 def job_of(args: Mapping[str, Any], trainer: str | None = None) -> Job:
     """The job that these checked arguments describe."""
     rest = {key: value for key, value in args.items() if key not in {"mode", "resume"}}
-    data, task = rest.pop("data", None) or None, rest.pop("task", None)
+    data, task = str(rest.pop("data", None) or "") or None, rest.pop("task", None)
     model = str(rest.pop("model", None) or "")
     if not (task := (model and models.guess_task(model)) or task):
         task = "classify" if data and _is_classification_folder(Path(data).expanduser()) else "detect"

@@ -5,25 +5,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from yolotune.inputs import installed
+from yolotune.inputs import features, installed
 from yolotune.inputs.checks import DEAD_KEYS, check_args
 from yolotune.inputs.yaml_file import read_mapping
 
 # With these, the new run would overwrite the one that the file records.
-_OF_THAT_RUN = ("save_dir", "exist_ok", "resume")
+_OF_THAT_RUN = ("save_dir", "exist_ok", "resume", "cfg")
 _COMPLETE = 50  # keys; a file with more lists a release's every argument
 
 
 def _is_dead(key: Any, value: Any, complete: bool) -> bool:
     known = installed.default_args()
     if key == "augmentations":  # some releases record only the transforms' printed form
-        return not (value and installed.translates(key)) or any(isinstance(item, str) for item in value)
+        return not (value and features.translates(key)) or any(isinstance(item, str) for item in value)
     if key in known or key in {"save_dir", "channels_last"}:
         return False
     if key == "end2end":  # it changes which head is trained, and later releases still honour it
-        return value is None or not installed.translates(key)
+        return value is None or not features.translates(key)
     misspelt = difflib.get_close_matches(str(key), list(known), 1, 0.85)
-    return key in DEAD_KEYS or not value or (complete and not misspelt)
+    return key in DEAD_KEYS or (not misspelt and (complete or not value))
 
 
 def _as_installed(key: str, value: Any) -> Any:
@@ -35,13 +35,13 @@ def _as_installed(key: str, value: Any) -> Any:
 
 
 def living_args(data: dict[Any, Any], path: Path, say: Callable[[str], None]) -> dict[str, Any]:
-    of_a_run = path.name == "args.yaml" or {"save_dir", "mode"} <= data.keys()
+    of_a_run = path.name == "args.yaml" or ("save_dir" in data and len(data) > _COMPLETE)
     if not isinstance(data.get("augmentations") or [], list):
         data = data | {"augmentations": [data["augmentations"]]}
     dead = [key for key, value in data.items() if _is_dead(key, value, of_a_run or len(data) > _COMPLETE)]
-    if lost := [str(key) for key in dead if data[key]]:
+    if lost := [str(key) for key in dead if data[key] or key not in {*DEAD_KEYS, "augmentations"}]:
         say(f"Left out of {path}, as the installed Ultralytics cannot use them: {', '.join(lost)}.")
-    dropped = {"mode", "cfg", *dead, *_OF_THAT_RUN * of_a_run}
+    dropped = {"mode", *dead, *_OF_THAT_RUN * of_a_run}
     living = {key: _as_installed(key, value) for key, value in data.items() if key not in dropped}
     # An empty value stands for "not set", where the argument needs one.
     needed = {"model", "data", "device", "task"} | {k for k, v in installed.default_args().items() if v is not None}
@@ -51,4 +51,4 @@ def living_args(data: dict[Any, Any], path: Path, say: Callable[[str], None]) ->
 
 
 def read_cfg(path: Path, say: Callable[[str], None] = lambda message: None) -> dict[str, Any]:
-    return living_args(read_mapping(path), path, say)
+    return {key: value for key, value in living_args(read_mapping(path), path, say).items() if key != "cfg"}

@@ -9,14 +9,14 @@ from typing import Any
 
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import TASKS
-from yolotune.inputs import installed
+from yolotune.inputs import features, installed
 
 # Keys of earlier 8.x releases.
 DEAD_KEYS = {
     "boxes", "crop_fraction", "end2end", "fl_gamma", "half", "hide_conf", "hide_labels", "hydra", "image_weights",
     "int8", "keras", "label_smoothing", "line_thickness", "min_memory", "save_hybrid", "session", "v5loader",
 }  # fmt: skip
-_FOLKLORE = {
+_CORRECTIONS = {
     "use_dali": "Ultralytics has no DALI loader. Drop it; `yolotune stage` cuts decoding time instead.",
     "batch_adaptive": "There is no such option. Drop it, and let the sweep choose the batch.",
     "accimage": "Ultralytics does not use accimage. Drop it.",
@@ -28,11 +28,11 @@ _FOLKLORE = {
 }
 
 
-def folklore(key: str) -> str | None:
+def correction(key: str) -> str | None:
     """The correction for an argument that blogs recommend and that does not exist."""
     if key == "--amp":
         return "`yolo` has no --amp flag, and AMP is already on for CUDA. Drop it, or write amp=True."
-    return _FOLKLORE.get(key.lstrip("-").replace("-", "_"))
+    return _CORRECTIONS.get(key.lstrip("-").replace("-", "_"))
 
 
 def parse_value(text: str) -> Any:
@@ -93,7 +93,7 @@ def _expected(key: str, value: Any) -> str | None:
 
 
 def _still_accepted(key: Any) -> bool:
-    return key in {*DEAD_KEYS, "save_dir", "augmentations"} and installed.translates(key)
+    return key in {*DEAD_KEYS, "save_dir", "augmentations"} and features.translates(key)
 
 
 def check_args(args: Mapping[Any, Any], source: str = "") -> dict[str, Any]:
@@ -102,7 +102,7 @@ def check_args(args: Mapping[Any, Any], source: str = "") -> dict[str, Any]:
     for key, value in args.items():
         if key not in known and key != "channels_last" and not _still_accepted(key):
             close = difflib.get_close_matches(str(key), list(known), 1)
-            fix = folklore(str(key)) or (
+            fix = correction(str(key)) or (
                 f"Did you mean {close[0]}?" if close else "Drop it; `yolo cfg` lists the keys."
             )
             raise InputError(f"{source}{key!r} is not an argument of the installed Ultralytics.", fix)

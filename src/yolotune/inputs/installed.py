@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,43 +23,6 @@ def package_dir() -> Path:
 @functools.cache
 def default_args() -> dict[str, Any]:
     return read_mapping(package_dir() / "cfg" / "default.yaml")
-
-
-@functools.cache
-def _source(file: str) -> str:
-    return (package_dir() / file).read_text(encoding="utf-8")
-
-
-@functools.cache
-def image_suffixes() -> frozenset[str]:
-    listed = re.search(r"^IMG_FORMATS\b[^=]*=([^})]*)", _source("data/utils.py"), re.MULTILINE)
-    return frozenset(re.findall(r"""["'](\w+)["']""", listed[1]) if listed else ("bmp", "jpeg", "jpg", "png"))
-
-
-def turns_phone_photos_upright() -> bool:
-    """Whether AVIF and HEIC images are read through Pillow, and turned as their EXIF says."""
-    return "exif_transpose" in _source("utils/patches.py")
-
-
-def restores_transforms() -> bool:
-    """Whether `augmentations=` takes transforms in their stored form, and not only as objects."""
-    return "from_dict" in _source("data/augment.py")
-
-
-def translates(key: str) -> bool:
-    """Whether a key that has gone from the defaults is still accepted."""
-    return key == "save_dir" or f'"{key}"' in _source("cfg/__init__.py")
-
-
-def features() -> tuple[str, ...]:
-    """How this release differs from others."""
-    lines = _source("cfg/default.yaml").splitlines()
-    present = {
-        "bf16": any(line.startswith("amp:") and "bf16" in line for line in lines),
-        "channels_last": "channels_last" in default_args(),
-        "hides_gpus": "def parse_device(" not in _source("utils/torch_utils.py"),
-    }
-    return tuple(name for name, there in present.items() if there)
 
 
 def bundled(kind: str) -> dict[str, Path]:

@@ -58,7 +58,7 @@ def for_another_folder(args: dict[str, Any]) -> dict[str, Any]:
 
 def canonical(key: str, value: Any) -> Any:
     """One spelling for each file, so that two values can be compared."""
-    if not (key in (*WEIGHTS, "data") and isinstance(value, str) and value):
+    if not (key in (*WEIGHTS, "data") and isinstance(value, str) and value and "://" not in value):
         return value
     path = Path(value).expanduser()
     with contextlib.suppress(InputError, OSError):

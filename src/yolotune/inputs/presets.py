@@ -9,10 +9,11 @@ from typing import Any, get_args
 from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
-from yolotune.domain.settings import CORE, Amp, Cache, Settings
+from yolotune.domain.settings import CORE, Amp, Cache
 from yolotune.domain.units import parse_duration
-from yolotune.inputs.saved import checked_settings
+from yolotune.inputs.settings import acceleration_names, read_settings
 from yolotune.inputs.yaml_file import read_mapping
+from yolotune.knobs import BY_NAME
 
 _RANGES = {
     "budget": (1, 1e7),
@@ -51,7 +52,15 @@ def _preset_values(knob: str, given: Any, path: Path) -> tuple[Any, ...]:
     if knob in CORE:
         return parse_candidates(knob, given)
     values = given if isinstance(given, list) and given else [given]
-    return tuple(getattr(checked_settings(storage.load(Settings, {knob: v}, str(path)), path), knob) for v in values)
+    return tuple(read_settings({knob: value}, str(path)).get(knob) for value in values)
+
+
+def parse_accelerations(given: Any, source: str = "") -> tuple[str, ...] | None:
+    """`auto` allows all, `none` none, and a list those in it."""
+    word = str(given).strip().lower()
+    if word in {"auto", "none", "false"}:
+        return None if word == "auto" else ()
+    return acceleration_names(given if isinstance(given, list | tuple) else word, source)
 
 
 def checked(options: Options, source: str = "") -> Options:
@@ -69,7 +78,8 @@ def load_preset(name: str | Path) -> Options:
     data = {"schema": 1} | read_mapping(path)
     storage.check_schema(data, str(path))
     del data["schema"]
-    knobs = [field.name for field in dataclasses.fields(Settings) if field.name != "device"]
+    knobs = [name for name in BY_NAME if name not in {"device", "accelerations"}]
+    data["accelerations"] = parse_accelerations(data.get("accelerations", "auto"), f"In {path}, ")
     candidates = {knob: _preset_values(knob, data.pop(knob), path) for knob in knobs if knob in data}
     keys = [field.name for field in dataclasses.fields(Options) if field.name != "candidates"]
     for key in data.keys() - keys:

@@ -6,18 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
-from yolotune.domain.placement import choose_device, gpu_indices
+from yolotune.domain.placement import choose_device, gpu_indices, parse_device
 from yolotune.domain.result import Plan
-from yolotune.domain.settings import Settings, knob_args
+from yolotune.domain.settings import Settings
 from yolotune.inputs import models
-from yolotune.inputs.arguments import parse_device
 from yolotune.inputs.cfg import read_cfg
 from yolotune.inputs.checks import check_args
 from yolotune.inputs.paths import canonical
-
-# The Ultralytics arguments that are also a plan's settings.
-SETTING_KEYS = ("device", "workers", "batch", "cache", "amp", "compile", "deterministic", "channels_last")
+from yolotune.knobs import ARGUMENTS, KNOBS, knob_args
 
 
 @dataclass(frozen=True)
@@ -35,43 +33,23 @@ class Resolved:
         return [*self.remarks, *[f"Overridden in {source}: {changes}."] * bool(changes)]
 
 
-def _setting(key: str, value: Any, settings: Settings) -> Any:
-    word = str(value).lower()
-    if value is None and key != "cache":
-        return getattr(settings, key)
-    if key == "device":
-        return parse_device(value) or settings.device
-    if key == "amp" and word in {"true", "fp16"}:  # off CUDA, the only mixed precision is the plan's own
-        return "fp16" if settings.kind == "cuda" else settings.amp
-    if key == "amp":
-        return "bf16" if word == "bf16" else "off"
-    if key == "cache":
-        return {"true": "ram", "ram": "ram", "disk": "disk"}.get(word, "none")
-    if key == "batch":
-        return int(value) if value >= 1 else -1
-    return value if key == "workers" else bool(value)
-
-
 def _followed(settings: Settings, args: dict[str, Any]) -> Settings:
-    """The settings after these arguments, with those that depend on them brought along."""
+    """The settings after these arguments."""
     moved = settings
-    for key in (key for key in SETTING_KEYS if key in args):
-        moved = moved.but(**{key: _setting(key, args[key], moved)})
-    if moved.batch != settings.batch:
-        moved = moved.but(val_batch=None)
+    for key in sorted(args.keys() & ARGUMENTS.keys(), key=lambda key: key != "device"):
+        if args[key] is not None or key == "cache":
+            moved = moved.but(**{key: ARGUMENTS[key].read(args[key], moved)})
     if moved.device == settings.devices:
         moved = moved.but(device=settings.device)
     elif moved.kind == "cuda" and moved.device != settings.device:
         moved = moved.but(ranks=len(moved.device.split(",")))
-    if args.get("rect") and moved.kind == "cpu" and moved.ranks > 1:  # Ultralytics has no rect for several ranks
-        moved = moved.but(ranks=1, threads=moved.threads and moved.threads * moved.ranks, pin=False)
     return moved
 
 
 def _with_settings(args: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """A setting cannot hold a `compile` mode or AutoBatch's share, so those stay as they were written."""
-    literal = {"compile", "deterministic", *["batch"] * (settings.batch < 1)}
-    kept = {key: value for key, value in args.items() if key not in SETTING_KEYS or key in literal}
+    """A setting cannot hold a compiler's mode or AutoBatch's share, so those stay as they were written."""
+    literal = {key for key, argument in ARGUMENTS.items() if not argument.always} | {*["batch"] * (settings.batch < 1)}
+    kept = {key: value for key, value in args.items() if key not in ARGUMENTS or key in literal}
     return kept | knob_args(settings) | kept
 
 
@@ -83,7 +61,11 @@ def _keys_alone(args: dict[str, Any], settings: Settings, device: str) -> dict[s
 
 def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
     remarks: list[str] = []
-    typed = dict(overrides)
+    typed, own = dict(overrides), dict(plan.train)
+    if beneath := own.pop("cfg", None):  # a file that the plan itself names only fills its gaps, as in Ultralytics
+        filling = read_cfg(Path(str(beneath)).expanduser(), remarks.append)
+        own = {key: value for key, value in filling.items() if not (plan.settings and key in ARGUMENTS)} | own
+    plan = replace(plan, train=own)
     from_file = read_cfg(Path(str(cfg)).expanduser(), remarks.append) if (cfg := typed.pop("cfg", None)) else {}
     given = {key: value for key, value in (from_file | check_args(typed)).items() if key != "mode"}
     given = {key: value for key, value in given.items() if value is not None or key not in {"model", "data"}}
@@ -92,7 +74,7 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
         key: (plan.train[key], value)
         for key, value in given.items()
         if key in plan.train
-        and not (settings and key in SETTING_KEYS)
+        and not (settings and key in ARGUMENTS)
         and (parse_device(value) != parse_device(plan.train[key]) if key == "device" else True)
         and canonical(key, value) != canonical(key, plan.train[key])
     }
@@ -105,7 +87,7 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
         args, settings = _keys_alone(args, plan.settings, settings.device), None
     elif plan.settings and settings:
         changed = settings.differences(plan.settings)
-        overridden |= {key: (getattr(plan.settings, key), value) for key, value in changed.items()}
+        overridden |= {key: (plan.settings.get(key), value) for key, value in changed.items()}
         args = _with_settings(args, settings)
     return Resolved(replace(plan, train=args, settings=settings), given, overridden, tuple(remarks))
 
@@ -114,8 +96,13 @@ def _elsewhere(settings: Settings, device: str) -> str:
     return f"The plan is for the device {settings.device}, so on {device} only its Ultralytics keys apply."
 
 
+def _brought_along(settings: Settings, moved: str, machine: Machine) -> Settings:
+    context = Context(machine, Job(""))
+    return settings.but(**{knob.name: knob.follows(context, settings, moved) for knob in KNOBS if knob.follows})
+
+
 def on_machine(resolved: Resolved, machine: Machine, environ: Mapping[str, str]) -> Resolved:
-    """Name the devices that will be used here, under torchrun too."""
+    """Name the devices that will be used here, under torchrun too, and move the settings that depend on others."""
     plan, remarks = resolved.plan, resolved.remarks
     args, settings = dict(plan.train), plan.settings
     if device := parse_device(args.get("device")):
@@ -127,6 +114,11 @@ def on_machine(resolved: Resolved, machine: Machine, environ: Mapping[str, str])
             args, settings = args | {"amp": bool(args["amp"])}, None
         elif settings:
             settings = settings.but(device=device)
+    overridden = dict(resolved.overridden)
+    if settings and "batch" in overridden:
+        settings = _brought_along(settings, "batch", machine)
+    if settings and args.get("rect") and settings.kind == "cpu" and settings.ranks > 1:  # ranks would turn it off
+        overridden["ranks"], settings = (settings.ranks, 1), _brought_along(settings.but(ranks=1), "ranks", machine)
     ranks = int(environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in environ else settings.ranks if settings else 1
     batch = args.get("batch", Settings.batch)
     if ranks > 1 and (batch < 1 or batch % ranks):
@@ -136,4 +128,4 @@ def on_machine(resolved: Resolved, machine: Machine, environ: Mapping[str, str])
     named = gpu_indices(args.get("device") or ("0" if machine.gpus else "cpu"))
     if named and (local := int(environ.get("LOCAL_WORLD_SIZE", "0"))) > len(named):
         args["device"] = ",".join(map(str, range(local)))
-    return replace(resolved, plan=replace(plan, train=args, settings=settings), remarks=remarks)
+    return replace(resolved, plan=replace(plan, train=args, settings=settings), overridden=overridden, remarks=remarks)

@@ -21,7 +21,8 @@ def out_of_range(value: Any, place: str) -> Iterator[str]:
     name = place.rpartition(".")[2]
     if isinstance(value, int | float):
         least = _SMALLEST if name in _POSITIVE and not place.startswith("measured") else 0
-        if not (least <= value < _LARGEST or (name == "batch" and value == -1) or (least == 0 and -1e-6 < value < 0)):
+        most = 1 if name == "headroom" else _LARGEST
+        if not (least <= value < most or (name == "batch" and value == -1) or (least == 0 and -1e-6 < value < 0)):
             yield place
     elif name != "args":
         inner = vars(value) if dataclasses.is_dataclass(value) else value
@@ -37,7 +38,7 @@ def impossible_values(result: Result) -> Iterator[str]:
     except InputError:
         yield "job.args"
     for number, trial in enumerate(result.trials):
-        needed = ("images_per_second", "wait_share") * (trial.ok and trial.purpose != "soak")
+        needed = ("images_per_second", "wait_share") * (trial.timed)
         yield from (f"trials.{number}.{name}" for name in needed if getattr(trial, name) is None)
     for role in ("baseline", "config", "plan"):
         if answer := getattr(result, role):

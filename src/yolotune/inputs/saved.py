@@ -10,21 +10,11 @@ from pathlib import Path
 from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.result import Measured, Plan, Result
-from yolotune.domain.settings import Settings
-from yolotune.inputs.arguments import parse_device
 from yolotune.inputs.cfg import living_args
 from yolotune.inputs.resolve import resolve
 from yolotune.inputs.result_checks import impossible_values, out_of_range
+from yolotune.inputs.settings import read_settings
 from yolotune.inputs.yaml_file import read_bytes, read_mapping, read_text
-
-_LEAST = {"workers": 0, "batch": 1, "ranks": 1, "threads": 1, "prefetch": 1, "val_workers": 0, "val_batch": 1}
-
-
-def checked_settings(settings: Settings, path: Path) -> Settings:
-    for name, least in _LEAST.items():
-        if (value := getattr(settings, name)) is not None and not least <= value < 100_000:
-            raise InputError(f"In {path}, {name} is {value}.", f"Give a count of {least} or more.")
-    return settings
 
 
 def _measured(path: Path) -> Measured:
@@ -47,18 +37,13 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
     if not data.keys() & {"schema", "settings", "train"}:
         return Plan(train=living_args(data, path, say), measured=_measured(path))
     storage.check_schema(data, str(path))
-    for record, given in ((Plan, data), (Settings, data.get("settings"))):
-        known = {field.name for field in dataclasses.fields(record)}
-        for key in given.keys() - known - {"schema"} if isinstance(given, dict) else ():
-            raise InputError(f"In {path}, {key!r} is not a key of a plan.", f"Use one of: {', '.join(sorted(known))}.")
-    if isinstance(settings := data.get("settings"), dict):
-        if settings.get("amp") is False:  # YAML reads a bare `off` as false
-            settings["amp"] = "off"
-        settings["device"] = parse_device(settings.get("device")) or "cpu"
-    plan = storage.load(Plan, data, str(path))
+    known = [field.name for field in dataclasses.fields(Plan)]
+    for key in data.keys() - {"schema", *known}:
+        raise InputError(f"In {path}, {key!r} is not a key of a plan.", f"Use one of: {', '.join(known)}.")
+    settings = None if data.get("settings") is None else read_settings(data["settings"], str(path))
+    plan = storage.load(Plan, data | {"settings": None}, str(path))
     if place := next(out_of_range(plan.measured, "measured"), None):
         raise InputError(f"In {path}, {place} is out of range.", "Correct or remove that value.")
-    settings = plan.settings and checked_settings(plan.settings, path)
     return dataclasses.replace(plan, train=living_args(plan.train, path, say), settings=settings)
 
 

@@ -141,7 +141,7 @@ class Children:
         self._count = 0
 
     def _launch(self, *rank: int) -> "subprocess.Popen[str]":
-        command = [sys.executable, "-m", "yolotune.training.host", *map(str, (os.getpid(), *rank))]
+        command = [sys.executable, "-m", "yolotune.training.worker", *map(str, (os.getpid(), *rank))]
         return subprocess.Popen(
             command,
             stdin=subprocess.PIPE,

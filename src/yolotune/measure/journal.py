@@ -60,7 +60,10 @@ class Journal:
                         self._known[record["key"]] = dataclasses.replace(trial, sitting=trial.sitting or "earlier")
 
     def measure(self, request: Request) -> Trial:
-        key = storage.digest(dataclasses.replace(request, limit_seconds=0))
+        asked = storage.plain(dataclasses.replace(request, limit_seconds=0))
+        if not request.settings.accelerations:  # as journals from before that setting have it
+            del asked["settings"]["accelerations"]
+        key = storage.digest(asked)
         if key in self._known and request.purpose != "confirm":
             return dataclasses.replace(self._known[key], reused=True)
         trial = dataclasses.replace(self._measure(request), sitting=self._sitting)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import errno
+import math
 import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from yolotune import storage
+from yolotune import knobs, storage
+from yolotune.cost import footprint
 from yolotune.dataset.sample import Sample
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Context
@@ -17,17 +19,18 @@ from yolotune.domain.options import Options
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.protocol import BurstReport, BurstSpec
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import REMEDIES, Costs, Request, Status, Trial
+from yolotune.domain.trial import REMEDIES, Check, Costs, Request, Status, Trial
 from yolotune.inputs import paths
 from yolotune.measure.children import Children
 from yolotune.measure.views import Views
 from yolotune.measure.watchdog import watch
 from yolotune.probe import nvml
 from yolotune.probe.telemetry import Sampler
-from yolotune.search import footprint
+
+_SLOW_START = 8  # a knob's set-up may take this many times its estimate before the burst counts as hung
 
 
-class ErrandFailed(YolotuneError):
+class ChildTaskFailed(YolotuneError):
     def __init__(self, status: Status, message: str) -> None:
         super().__init__(
             f"A helper process failed: {message}", f"{REMEDIES[status]} `yolotune doctor` checks the install."
@@ -35,21 +38,21 @@ class ErrandFailed(YolotuneError):
         self.status = status
 
 
-def errand(children: Children, machine: Machine, action: str, payload: Any) -> Any:
+def child_task(children: Children, machine: Machine, action: str, payload: Any, limit: float = 900) -> Any:
     """The result of a piece of work that is not a burst."""
     child = children.start(action, payload)
-    watched = watch(child, machine, limit=900, stall=900, tick=lambda: None)
+    watched = watch(child, machine, limit, stall=900, tick=lambda: None)
     state = child.states[0]
     if "fix" in state:
         raise InputError(state["error"], state["fix"])
     if watched.status != "ok":
-        raise ErrandFailed(watched.status, watched.message)
+        raise ChildTaskFailed(watched.status, watched.message)
     return state["result"]
 
 
 def _alterations(requested: Settings, effective: Settings) -> str:
-    changed = {k: v for k, v in effective.differences(requested).items() if getattr(requested, k) is not None}
-    return ", ".join(f"{name}={getattr(requested, name)} ran as {value}" for name, value in changed.items())
+    changed = {k: v for k, v in effective.differences(requested).items() if requested.get(k) is not None}
+    return ", ".join(f"{name}={requested.get(name)} ran as {value}" for name, value in changed.items())
 
 
 class Supervisor:
@@ -75,7 +78,9 @@ class Supervisor:
             dataclasses.replace(self._job, data=data, args={"scale": self._job.arg("scale")}),
             self._context.machine,
         )
-        staged = errand(self._children, machine, "stage", {"job": job, "out": str(out), "threads": machine.cpu.usable})
+        staged = child_task(
+            self._children, machine, "stage", {"job": job, "out": str(out), "threads": machine.cpu.usable}
+        )
         return staged["data"], staged["seconds"] / max(1, staged["images"])
 
     def _spec(self, request: Request) -> BurstSpec:
@@ -88,9 +93,10 @@ class Supervisor:
             job=dataclasses.replace(self._job, data=self._views.data(request)),
             train_images=context.data.train_images,
             val_images=context.data.val_images,
-            cold=footprint.bytes_read(context, settings) > context.machine.memory.available_bytes,
+            cold=knobs.images(context, settings).epoch_bytes > context.machine.memory.available_bytes,
             gpu_bytes=max(1, int(min(shares)) - footprint.CUDA_CONTEXT) if shares else None,
             cores=rank_cores(context.machine, settings),
+            slow_start=bool(knobs.setup_seconds(context, settings)),
         )
 
     def _measured(self, trial: Trial, reports: list[BurstReport]) -> Trial:
@@ -101,7 +107,7 @@ class Supervisor:
         val, gap = max(r.full_val_seconds for r in reports), first.gap
         # Rank 0 builds its cache while the others wait, and then they build theirs.
         caching = first.cache_per_image + max((r.cache_per_image for r in reports[1:]), default=0.0)
-        one_off = caching + self._views.staging_per_image * trial.requested.staged
+        one_off = caching + self._views.staging_per_image * knobs.images(self._context, trial.requested).own_copy
         return dataclasses.replace(
             trial,
             effective=first.effective,
@@ -132,14 +138,22 @@ class Supervisor:
             path = None
         remedy = REMEDIES[status]
         if status == "shm":
-            remedy = f"{footprint.shm_advice(self._context, trial.requested)}, or use fewer workers."
+            remedy = (
+                f"{footprint.shm_advice(self._context, trial.requested, self._options.headroom)}, or use fewer workers."
+            )
         return dataclasses.replace(trial, status=status, message=message, remedy=remedy, log=path)
+
+    def verify(self, settings: Settings) -> tuple[Check, ...]:
+        checks = child_task(
+            self._children, self._context.machine, "verify", self._spec(Request(settings, False)), math.inf
+        )
+        return tuple(storage.load(list[Check], checks))
 
     def measure(self, request: Request) -> Trial:
         start, settings = time.monotonic(), request.settings
         try:
             child = self._children.start("burst", self._spec(request), settings.ranks)
-        except (OSError, ErrandFailed) as error:
+        except (OSError, ChildTaskFailed) as error:
             full = isinstance(error, OSError) and error.errno in {errno.ENOSPC, errno.EDQUOT}
             trial = Trial(settings, "crash", time.monotonic() - start, request.purpose)
             return self._failed(trial, getattr(error, "status", "disk_full" if full else "crash"), str(error), "")
@@ -150,7 +164,7 @@ class Supervisor:
                 sampler.sample()
                 self._tick()
 
-            stall = self._options.stall + 900 * settings.compile
+            stall = self._options.stall + _SLOW_START * knobs.setup_seconds(self._context, settings)
             watched = watch(child, self._context.machine, request.limit_seconds - time.monotonic() + start, stall, tick)
         status, message = watched.status, watched.message
         if status == "crash" and shutil.disk_usage(child.folder).free < 1 << 20:
@@ -163,8 +177,9 @@ class Supervisor:
             )
         reports = [storage.load(BurstReport, state["result"]) for state in child.states]
         for report in reports:
+            trial = dataclasses.replace(trial, accelerations=report.accelerations, check_seconds=report.check_seconds)
             if changes := _alterations(settings, report.effective):
-                return self._failed(
-                    dataclasses.replace(trial, effective=report.effective), "altered", changes, child.log
-                )
+                message = " ".join([changes, *(f"({use.reason})" for use in report.accelerations if use.reason)])
+                trial = dataclasses.replace(trial, effective=report.effective)
+                return self._failed(trial, "altered", message, child.log)
         return self._measured(dataclasses.replace(trial, telemetry=sampler.during(*reports[0].window)), reports)

@@ -4,14 +4,15 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from yolotune import knobs
 from yolotune.dataset.sample import Sample
 from yolotune.dataset.view import build_view
 from yolotune.domain.job import Context
-from yolotune.domain.trial import Request
+from yolotune.domain.trial import STRESS_TEST, Request
 from yolotune.domain.units import GIB
 
 _MOST, _FEWEST = 256, 8
-_DECODE_SECONDS = 1.5
+_DECODE_SECONDS = 1.5  # the most that preparing a view's images may add to a burst
 Stage = Callable[[str, Path], tuple[str, float]]
 
 
@@ -25,17 +26,18 @@ class Views:
 
     def data(self, request: Request) -> str:
         settings, dataset = request.settings, self._sample.dataset
-        cached_already = 2 * dataset.npy_files > dataset.sampled and not settings.staged
+        images = knobs.images(self._context, settings)
+        cached_already = 2 * dataset.npy_files > dataset.sampled and not images.own_copy
         count = _MOST
-        if settings.cache != "none" or settings.staged or cached_already or self._context.resident(settings.rank_batch):
+        if images.setup_seconds or cached_already or self._context.resident(settings.rank_batch):
             # Every image is decoded or copied before the first step.
             affordable = min(
                 _DECODE_SECONDS / (dataset.decode_seconds + dataset.read_seconds),
                 GIB / 2 / dataset.channels / dataset.mean_pixels,
             )
             count = max(_FEWEST, min(_MOST, int(affordable)))
-        dense = request.purpose == "soak"
-        name = f"view-{count}" + "-dense" * dense + "-staged" * settings.staged + "-disk" * (settings.cache == "disk")
+        dense = request.purpose == STRESS_TEST
+        name = f"view-{count}" + "-dense" * dense + "-copy" * images.own_copy + "-disk" * (settings.cache == "disk")
         if name not in self._built:
             folder = self._scratch / name
             shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that filled the disk
@@ -44,8 +46,8 @@ class Views:
                 train = (*train, self._sample.densest[0])
             val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
             data = build_view(self._sample, train, val[: count // 2], folder / "plain", npy=cached_already)
-            if settings.staged:
-                data, self.staging_per_image = self._stage(data, folder / "staged")
+            if images.own_copy:
+                data, self.staging_per_image = self._stage(data, folder / "copy")
             self._built[name] = data
         if settings.cache == "disk" and not cached_already:  # each trial pays for building its own
             for file in (self._scratch / name).rglob("*.npy"):

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from yolotune.domain.machine import Software
-from yolotune.inputs import installed
+from yolotune.inputs import features
 from yolotune.probe import sysfs
 
 _IMPORT_CHECK = """
@@ -48,7 +48,7 @@ def probe_software() -> Software:
         torchvision=_assigned("torchvision", "version.py", "__version__"),
         ultralytics=_assigned("ultralytics", "__init__.py", "__version__"),
         torch_cuda=_assigned("torch", "version.py", "cuda"),
-        features=installed.features(),
+        features=features.names(),
     )
 
 

@@ -5,11 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import geometric_mean, variance
 
+from yolotune.cost import footprint
 from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
+from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import duration, size
 from yolotune.report import words
-from yolotune.search import footprint
 
 LEFT, RIGHT, TOP, BOTTOM = 44, 390, 12, 200
 
@@ -43,7 +44,7 @@ class Bar:
 def _rates(result: Result) -> dict[Settings, list[float]]:
     rates = defaultdict(list)
     for trial in result.trials:
-        if trial.images_per_second and trial.purpose != "soak":
+        if trial.images_per_second and trial.purpose != STRESS_TEST:
             rates[trial.requested].append(trial.images_per_second)
     return rates
 
@@ -94,7 +95,10 @@ def time_bars(result: Result) -> list[Bar]:
         Bar(
             name,
             f"{duration(sum(split.values()))}: {words.split_line(split)}",
-            [(part, 100 * seconds / longest, f"{part}: {duration(seconds)}") for part, seconds in split.items()],
+            [
+                (part, 100 * seconds / longest, f"{words.plain_word(part)}: {duration(seconds)}")
+                for part, seconds in split.items()
+            ],
         )
         for name, split in splits.items()
     ]

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from yolotune.cost import footprint
 from yolotune.domain.errors import InputError
 from yolotune.domain.result import Result
+from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import duration, size
 from yolotune.report.words import printable
-from yolotune.search import footprint
 
 LIFETIME_HOURS = 3 * 365 * 24
 
@@ -77,7 +78,7 @@ def _row(name: str, result: Result, hourly: float | None, first: float | None) -
     failed = {trial.requested for trial in result.trials if not trial.ok and trial.status != "budget"}
     ran = {trial.requested for trial in result.trials if trial.ok} - failed
     stable = [s.batch for s in ran if not footprint.misfit(result, s, result.headroom, result.trials)]
-    readings = [(t.images_per_second or 0, t.telemetry) for t in own if t.telemetry and t.purpose != "soak"]
+    readings = [(t.images_per_second or 0, t.telemetry) for t in own if t.telemetry and t.purpose != STRESS_TEST]
     powered = [(rate, reading.watts) for rate, reading in readings if reading.watts]
     return Row(
         name=name,

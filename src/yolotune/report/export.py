@@ -8,37 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from yolotune import knobs
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Context, Dataset
-from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Software
 from yolotune.domain.placement import gpu_indices
 from yolotune.domain.result import Measured, Plan
-from yolotune.domain.units import whole_gib
-from yolotune.inputs import installed, paths
+from yolotune.domain.units import whole_gib, with_headroom
+from yolotune.inputs import features, paths
 from yolotune.inputs.arguments import job_of, parse_pairs
 from yolotune.report.words import printable
-from yolotune.search import knobs
 
-_HEADROOM = 0.85
-_UNLIMITED = 1 << 30
 _SCRIPTS = {
     "yolov5": {"detect": "train.py", "segment": "segment/train.py", "classify": "classify/train.py"},
     "yolov9": {"detect": "train_dual.py", "segment": "segment/train_dual.py", "classify": "classify/train.py"},
 }
 
 
-def _as_measured(plan: Plan) -> Context:
-    """As much of the sweep's conditions as the file keeps. What it does not say sets no limit."""
-    measured, job = plan.measured, job_of(plan.train)
-    cpus = measured.logical_cpus or measured.cpus or _UNLIMITED
-    gpus = tuple(map(Gpu, range(max(len(measured.gpus), len(_gpus(plan))))))
-    machine = Machine(Cpu(cpus, cpus), Memory(0, 0, 0), gpus=gpus)
-    dataset = Dataset(measured.train_images or _UNLIMITED, 0)
-    return Context(machine, job, dataset, software=Software(features=installed.features()))
-
-
 def _needs_launcher(plan: Plan) -> bool:
-    return bool(plan.trainer or (plan.settings and not knobs.is_stock(_as_measured(plan), plan.settings)))
+    context = plan.as_measured(job_of(plan.train), features.names())
+    return bool(plan.trainer or (plan.settings and not knobs.is_stock(context, plan.settings)))
 
 
 def _losses(plan: Plan, launched: bool) -> str:
@@ -74,7 +61,8 @@ def _command(plan: Plan, file: Path) -> str:
 
 
 def _gpus(plan: Plan) -> list[str]:
-    return gpu_indices(plan.train.get("device"))
+    """A config from a machine with one GPU names none."""
+    return gpu_indices(plan.train.get("device") or ("0" if plan.measured.gpus else "cpu"))
 
 
 def _own_gpus(plan: Plan) -> str:
@@ -93,7 +81,7 @@ def _host_gpus(plan: Plan) -> list[str]:
         return _gpus(plan)
     if any(int(index) > visible.count(",") for index in _gpus(plan)):
         raise InputError(
-            f"The plan's device {plan.train['device']} is not among CUDA_VISIBLE_DEVICES={visible}.",
+            f"The plan's device {','.join(_gpus(plan))} is not among CUDA_VISIBLE_DEVICES={visible}.",
             "Set that variable as it was for the sweep.",
         )
     return [visible.split(",")[int(index)] for index in _gpus(plan)]
@@ -101,7 +89,7 @@ def _host_gpus(plan: Plan) -> list[str]:
 
 def _memory_gib(measured: Measured) -> int:
     """A container's limit also covers its page cache, without which every epoch would read from disk."""
-    return whole_gib((measured.ram_bytes or 0) / _HEADROOM + (measured.page_cache_bytes or 0))
+    return whole_gib(with_headroom(measured.ram_bytes or 0, measured.headroom) + (measured.page_cache_bytes or 0))
 
 
 def _job_seconds(plan: Plan) -> float | None:
@@ -130,7 +118,11 @@ def as_python(plan: Plan, file: Path) -> str:
 
 def as_docker(plan: Plan, file: Path) -> str:
     measured, launcher = plan.measured, _needs_launcher(plan)
-    flags = ["--rm", f"--cpus={_cpus(plan)}", f"--shm-size={whole_gib((measured.shm_bytes or 2 << 30) / _HEADROOM)}g"]
+    flags = [
+        "--rm",
+        f"--cpus={_cpus(plan)}",
+        f"--shm-size={whole_gib(with_headroom(measured.shm_bytes or 2 << 30, measured.headroom))}g",
+    ]
     if measured.ram_bytes:
         flags.append(f"--memory={_memory_gib(measured)}g")
     if _gpus(plan):

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from yolotune import storage
+from yolotune import knobs, storage
 from yolotune.domain import SCHEMA, VERSION, objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Measured, Recommendation, Result
-from yolotune.domain.settings import Settings, knob_args, ultralytics_args
+from yolotune.domain.settings import Settings
 from yolotune.domain.units import duration
 from yolotune.inputs.yaml_file import dump
+from yolotune.knobs import knob_args, ultralytics_args
 from yolotune.report import words
-from yolotune.search import footprint
 
 # How each kind of file that we write begins.
 _OURS = (b"# Written by yolotune", b'{\n  "generator": "yolotune"', b"<!doctype html>\n<!-- Written by yolotune")
@@ -45,16 +45,16 @@ def _commented(kind: str, comments: list[str], body: str) -> str:
 def _evidence(result: Result, answer: Answer) -> list[str]:
     return [
         f"{'Simulated' if result.simulated else 'Measured'} {result.created} on {result.machine.label}:",
-        f"{answer.images_per_second:.1f} images/s, limited by the {answer.limit}; {words.gain(answer)}.",
+        f"{answer.images_per_second:.1f} images/s, limited by the {words.bottleneck(answer)}; {words.gain(answer)}.",
         f"Projected: {duration(answer.epoch_seconds)} an epoch, {duration(answer.job_seconds)} in all.",
-        "It passed the soak." if answer.soaked else "It was NOT soaked: the budget ran out.",
+        "It passed the stress test." if answer.soaked else "Not stress-tested: the time ran out.",
     ]
 
 
 def _measured(result: Result, answer: Answer) -> Measured:
     job, data, machine = result.job, result.data, result.machine
     outside = [place for place in (*data.train, *data.val, str(job.data)) if not Path(place).is_relative_to(data.root)]
-    read = int(footprint.bytes_read(result, answer.settings))
+    read = int(knobs.images(result, answer.settings).epoch_bytes)
     return Measured(
         cpu=machine.cpu.name,
         cpus=machine.cpu.usable,
@@ -77,6 +77,7 @@ def _measured(result: Result, answer: Answer) -> Measured:
         page_cache_bytes=read if read <= machine.memory.available_bytes else 0,
         trainer=job.trainer,
         unsaved=objects.unsaved(job.args),
+        headroom=result.headroom,
     )
 
 
@@ -104,8 +105,10 @@ def config_text(result: Result) -> str:
 def plan_text(result: Result, stage_dir: str | None = None) -> str:
     assert result.plan
     args, implied = _saved_args(result, result.plan.settings), knob_args(result.plan.settings)
-    if result.plan.settings.channels_last is not None:  # or the job's own value would override the setting
-        args.pop("channels_last", None)
+    settings = result.plan.settings
+    for name in args.keys() & knobs.ARGUMENTS.keys():  # a key under `train` overrides the setting of its name
+        if knobs.ARGUMENTS[name].read(args[name], settings) != settings.get(name) and settings.get(name) is not None:
+            del args[name]
     plan = {
         "schema": SCHEMA,
         "train": {key: value for key, value in args.items() if key not in implied or value != implied[key]},

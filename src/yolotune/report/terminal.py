@@ -11,8 +11,8 @@ from rich.text import Text
 
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Machine
-from yolotune.domain.result import Finding, Recommendation, Result
-from yolotune.domain.trial import Request, Trial
+from yolotune.domain.result import Finding, Recommendation, Result, Verification
+from yolotune.domain.trial import STRESS_TEST, Request, Trial
 from yolotune.domain.units import duration
 from yolotune.report import words
 from yolotune.report.progress import Progress
@@ -63,6 +63,17 @@ class Screen:
         if out:
             self.line(f"Wrote {out}")
 
+    def verification(self, outcome: Verification) -> None:
+        def number(value: float | None) -> str:
+            return "-" if value is None else f"{value:.2g}"
+
+        rows = [(c.name, c.status, number(c.deviation), number(c.tolerance), c.reason) for c in outcome.checks]
+        self.table(("check", "status", "deviation", "tolerance", ""), rows)
+        for note in outcome.notes:
+            self.line(note, "dim")
+        if not outcome.differs:
+            self.line("It trains as plain Ultralytics does, to within rounding.", "bold")
+
     def verdict(self, result: Result, said: Sequence[str] = ()) -> None:
         """`said` are the notes that the reader has already seen."""
         self.line()
@@ -104,10 +115,10 @@ class Screen:
 class TerminalProgress(Progress):
     """A line for each finished trial on standard error, and on a terminal a live one beneath them."""
 
-    def __init__(self) -> None:
+    def __init__(self, doing: str = "Loading torch and reading the dataset") -> None:
         self._screen = Screen(stderr=True)
         self._live = Live(
-            Text("Loading torch and reading the dataset"),
+            Text(doing),
             console=self._screen.console,
             auto_refresh=False,
             transient=True,
@@ -141,7 +152,7 @@ class TerminalProgress(Progress):
 
     def running(self, request: Request) -> None:
         self._count += 1
-        self._doing, self._drawn = f"trial {self._count}, {request.purpose}: {request.settings}", 0.0
+        self._doing, self._drawn = f"trial {self._count}, {words.plain_word(request.purpose)}: {request.settings}", 0.0
 
     def tick(self) -> None:
         if self._live.is_started and time.monotonic() - self._drawn >= 1:
@@ -151,7 +162,7 @@ class TerminalProgress(Progress):
             )
 
     def finished(self, trial: Trial) -> None:
-        outcome = "passed" if trial.purpose == "soak" else f"{trial.images_per_second or 0:.1f} images/s"
+        outcome = "passed" if trial.purpose == STRESS_TEST else f"{trial.images_per_second or 0:.1f} images/s"
         if not trial.ok:
             outcome = f"{trial.status}: {trial.message} {trial.remedy} Log: {trial.log}"
         self._screen.line(

@@ -1,16 +1,15 @@
 """The sentences of a verdict, shared by the terminal, the config's comments and the HTML page."""
 
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
+from yolotune import knobs
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Machine
 from yolotune.domain.result import Answer, Result
-from yolotune.domain.trial import Trial
+from yolotune.domain.trial import STRESS_TEST, Trial
 from yolotune.domain.units import duration, size
 from yolotune.search.ledger import needed_minutes
-from yolotune.search.rates import one_off_seconds
 
 TRIAL_COLUMNS = (
     "#",
@@ -80,12 +79,12 @@ def job_lines(context: Context) -> list[str]:
 
 
 def trial_row(number: int, trial: Trial) -> tuple[str, ...]:
-    s, timed = trial.requested, trial.ok and trial.purpose != "soak"
+    s, timed = trial.requested, trial.timed
     peaks = (size(peak) if peak else "-" for peak in (trial.peak_ram_bytes, trial.peak_shm_bytes, trial.peak_gpu_bytes))
     rates = (f"{trial.images_per_second:.1f}", f"{trial.wait_share:.0%}") if timed else ("-", "-")
     extras = " ".join(filter(None, ("mps" * (s.kind == "mps"), s.extras())))
     return (
-        *map(str, (number, trial.purpose, s.workers, s.batch, s.cache, s.amp, s.ranks)),
+        *map(str, (number, plain_word(trial.purpose), s.workers, s.batch, s.cache, s.amp, s.ranks)),
         extras,
         *rates,
         *peaks,
@@ -101,10 +100,15 @@ def gain(answer: Answer) -> str:
         return "your settings: nothing else was timed"
     if answer.verdict in fixed:
         return fixed[answer.verdict]
-    reason = {"pinned": "as you pinned it", "rescued": "runs where yours is not safe", "unconfirmed": "unconfirmed"}
+    reason = {
+        "pinned": "with the values that you fixed",
+        "rescued": "runs where yours is not safe",
+        "unconfirmed": "unconfirmed",
+    }
     parts = [f"{answer.speedup:.2f}×"] if answer.speedup else []
     if answer.interval:
-        parts.append(f"(95%: {answer.interval[0]:.2f}–{answer.interval[1]:.2f}, {answer.pairs} pairs)")
+        low, high = answer.interval
+        parts.append(f"(95%: {low:.2f}–{high:.2f}, timed {answer.pairs} times against your settings)")
     return " ".join([*parts, reason.get(answer.verdict, "")]).strip()
 
 
@@ -165,29 +169,40 @@ def headline(result: Result) -> str:
     return {
         "keep": "Keep your settings: nothing was faster.",
         "noisy": "Keep your settings: the machine is too noisy to tell a gain.",
-        "pinned": "These are the best settings within your pins.",
+        "pinned": "These are the best settings among the values that you listed.",
     }.get(plan.verdict, "Your settings are not safe on this machine. These run.")
+
+
+def bottleneck(answer: Answer) -> str:
+    device = {"cpu": "CPU", "mps": "GPU", "cuda": "GPU"}[answer.settings.kind]
+    return {"device": device, "checkpoint": "saving of checkpoints"}.get(str(answer.limit), str(answer.limit))
 
 
 def limit_lines(result: Result) -> list[str]:
     return [
-        f"Limiting stage of the {name}: {answer.limit} ({answer.wait_share:.0%} of training waits for data; "
+        f"Bottleneck of the {name}: {bottleneck(answer)} ({answer.wait_share:.0%} of training waits for data; "
         f"a perfect loader would give {answer.ceiling:.1f} images/s)."
         for name, answer in answers(result).items()
         if answer.limit and (name == "baseline" or (name == "plan" and answer.verdict not in {"keep", "noisy"}))
     ]
 
 
+def plain_word(name: str) -> str:
+    """For a purpose or a part of an epoch, whose name in files stays as it is."""
+    return {STRESS_TEST: "stress test", "gap": "saving checkpoints"}.get(name, name)
+
+
 def split_line(split: dict[str, float]) -> str:
     total = sum(split.values())
-    return ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in split.items() if seconds >= 0.005 * total)
+    shown = {part: seconds / total for part, seconds in split.items() if seconds >= 0.005 * total}
+    return ", ".join(f"{plain_word(part)} {share:.0%}" for part, share in shown.items())
 
 
 def stability(result: Result) -> str:
-    unsoaked = [name for name, answer in answers(result).items() if name != "baseline" and not answer.soaked]
+    untested = [name for name, answer in answers(result).items() if name != "baseline" and not answer.soaked]
     fits = f"Memory and disk, projected to the full dataset, leave {result.headroom:.0%} headroom."
-    if unsoaked:
-        return f"NOT SOAKED: there was no time to stress the {' or the '.join(unsoaked)}; raise --budget. {fits}"
+    if untested:
+        return f"Not stress-tested: the time ran out before the {' and the '.join(untested)}. Raise --budget. {fits}"
     return (
         "Stable means that it survived the densest labels, optimizer steps, validation, "
         "a checkpoint and mosaic closing, "
@@ -205,11 +220,11 @@ def next_commands(result: Result, config: Path, plan: Path) -> list[tuple[str, l
         result.job.trainer
     )
     choices = [("Next", [shlex.join(["yolotune", "train", str(plan)])]), (plain, [stock])]
-    if result.plan.settings.staged:
+    if (images := knobs.images(result, result.plan.settings.but(cache="none"))).own_copy:
         job, out = result.job, Path(result.staging.path) / result.job.copy_name(result.data.root)
         stage = ["yolotune", "stage", str(job.data), "--model", job.model, "--imgsz", str(job.imgsz), "--out", str(out)]
         data = shlex.quote(f"data={out if job.task == 'classify' else out / 'data.yaml'}")
-        cost = duration(one_off_seconds(result, replace(result.plan.settings, cache="none", compile=False)))
+        cost = duration(images.setup_seconds)
         choices.append(
             (
                 f"Plain Ultralytics on a staged copy (an estimated {cost} to make)",

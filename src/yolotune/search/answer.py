@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from statistics import fmean, geometric_mean
 
+from yolotune import knobs
+from yolotune.cost import footprint
+from yolotune.cost.rates import load_seconds
 from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Verdict
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Costs, Status, Trial
-from yolotune.search import footprint
+from yolotune.domain.trial import Costs, Status, Trial, Usage
 from yolotune.search.confirm import Comparison
 from yolotune.search.ledger import Ledger
-from yolotune.search.rates import load_seconds
 
 _LOADER_LIMITS = 0.15  # the share of training spent waiting, above which the loader is named
 
@@ -20,9 +21,8 @@ def _split(context: Context, settings: Settings, costs: Costs, wait: float) -> d
     images, load = context.data.train_images, costs.load
     if context.job.task == "classify":
         load = min(0.8 * costs.loader, load_seconds(context, settings))
-    read = min(load, context.data.read_seconds) if settings.cache == "none" and not settings.staged else 0.0
-    if settings.cache == "disk":
-        read = load
+    source = knobs.images(context, settings)
+    read = min(load, source.read_seconds) if source.decode_seconds else load
     scale = images * wait / costs.loader if costs.loader else 0.0
     transfer = min(costs.transfer, costs.device)
     return {
@@ -49,6 +49,15 @@ def _limit(epoch: float, rest: dict[str, float], waiting: float) -> str:
     return max(parts, key=parts.__getitem__)
 
 
+def _usage(trials: list[Trial]) -> tuple[Usage, ...]:
+    total: dict[str, Usage] = {}
+    for use in (use for trial in trials for use in trial.accelerations):
+        was = total.get(use.name, Usage(use.name))
+        counts = was.ran + use.ran, was.fell_back + use.fell_back
+        total[use.name] = Usage(use.name, *counts, use.reason or was.reason, use.check or was.check)
+    return tuple(total.values())
+
+
 def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None = None) -> Answer:
     context, timed = ledger.context, ledger.timed(settings)
     # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
@@ -66,10 +75,13 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
     rest = {"validation": mean(lambda t: t.val_seconds), "gap": mean(lambda t: t.gap_seconds)}
     split = _split(context, settings, costs, costs.device * waiting / (1 - waiting)) | rest
     scale = epoch / sum(split.values())
-    soak, closed = ledger.soak_of(settings), {}
-    if soak and soak.closed_augment_seconds is not None and context.job.arg("close_mosaic"):
-        closed = _closed_split(context, settings, costs, soak.closed_augment_seconds) | rest
-    against, setup = ledger.obstacle(settings), mean(lambda t: t.setup_seconds)
+    stress_test, closed = ledger.stress_test_of(settings), {}
+    if stress_test and stress_test.closed_augment_seconds is not None and context.job.arg("close_mosaic"):
+        closed = _closed_split(context, settings, costs, stress_test.closed_augment_seconds) | rest
+    against, setup = (
+        ledger.obstacle(settings),
+        mean(lambda t: t.setup_seconds) + (stress_test.check_seconds if stress_test else 0),
+    )
     return Answer(
         settings=settings,
         verdict=verdict,
@@ -82,11 +94,12 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         speedup=comparison.speedup if comparison else None,
         interval=comparison.interval if comparison else None,
         pairs=comparison.pairs if comparison else 0,
-        soaked=soak is not None,
+        soaked=stress_test is not None,
         limit=_limit(epoch, rest, waiting),
         wait_share=waiting,
         ceiling=1 / costs.device,
         split={part: seconds * scale for part, seconds in split.items()},
         closed_split={part: seconds * scale for part, seconds in closed.items()},
         footprint=footprint.project(context, settings, ledger.trials),
+        accelerations=_usage([trial for trial in ledger.trials if trial.requested == settings]),
     )

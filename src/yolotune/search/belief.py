@@ -9,26 +9,34 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist, variance
+from typing import Any
 
 import numpy as np
 
+from yolotune import knobs
+from yolotune.cost.rates import Rates
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
-from yolotune.search.knobs import KNOBS
-from yolotune.search.rates import Rates
 
-_INTERACTION = 0.035  # what no single knob explains
-_NOISE, _NOISE_WEIGHT = 0.05, 2  # of one process, until repeats show otherwise
-_VARIANCES = [(knob.name, knob.doubt**2) for knob in KNOBS]
+# These, and each knob's `prior_spread`, were chosen on the recorded grids and on simulated machines 0 to 99.
+_INTERACTION = 0.035  # what no single knob explains, as a standard deviation of log time
+_NOISE, _NOISE_WEIGHT = 0.05, 2  # of one process, and the number of repeats that this guess is worth
+_VARIANCES = [knob.prior_spread**2 for knob in knobs.KNOBS]
 _NORMAL = NormalDist()
 
 
+@functools.lru_cache(4096)
+def _values(settings: Settings) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Of every knob, and of those that make up the loader."""
+    loader = (settings.workers, *(settings.get(knob.name) for knob in knobs.IMAGE_KNOBS))
+    return tuple(settings.get(knob.name) for knob in knobs.KNOBS), loader
+
+
 def _covariance(a: Settings, b: Settings) -> float:
-    ours, theirs = vars(a), vars(b)
-    shared = sum(part for name, part in _VARIANCES if ours[name] == theirs[name])
-    same_loader = (a.workers, a.cache, a.staged) == (b.workers, b.cache, b.staged)
-    return 1 + shared + _INTERACTION**2 * (same_loader + (a == b))
+    (ours, our_loader), (theirs, their_loader) = _values(a), _values(b)
+    shared = sum(part for part, one, other in zip(_VARIANCES, ours, theirs, strict=True) if one == other)
+    return 1 + shared + _INTERACTION**2 * ((our_loader == their_loader) + (ours == theirs))
 
 
 class Belief:

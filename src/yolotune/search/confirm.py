@@ -10,7 +10,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
 from yolotune.search.ledger import REPAID, Ledger
 
-LEAST_GAIN = 1.03
+LEAST_GAIN = 1.03  # a judgement: less is not worth a change of settings
 _LOOKS = (3, 6)
 _T_95 = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571}  # Student's t, two-sided, by the number of pairs
 

@@ -5,20 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from yolotune import knobs
+from yolotune.cost import footprint
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Measure, Purpose, Request, Status, Trial
-from yolotune.search import failures, footprint, knobs
-from yolotune.search.rates import COMPILE_SECONDS
+from yolotune.domain.trial import STRESS_TEST, Measure, Purpose, Request, Status, Trial
+from yolotune.search import failures
 
-REPAID = 4  # an optional trial should save the job this many times its own seconds
+REPAID = 4  # an optional trial should save the job this many times its own seconds; a judgement, not a fit
 _GRACE = 1.05  # a burst that was started in time may run this far past the budget
+_STRESS_TEST_COST = 1.1  # times a timing's, from the recorded sweeps
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
 def needed_minutes(burst_seconds: float) -> int:
-    """For a few screening trials, two soaks and three pairs, all of which tend to outlast the baseline's burst."""
+    """For a few screening trials, two stress tests and three pairs, which tend to outlast the baseline's burst."""
     return math.ceil(15 * burst_seconds / 60)
 
 
@@ -35,14 +37,13 @@ class Ledger:
 
     @property
     def timings(self) -> list[Trial]:
-        """The trials whose rates count. A soak's do not: it trains on the densest images."""
-        return [trial for trial in self.trials if trial.ok and trial.purpose != "soak"]
+        return [trial for trial in self.trials if trial.timed]
 
     def timed(self, settings: Settings) -> list[Trial]:
         return [trial for trial in self.timings if trial.requested == settings]
 
-    def soak_of(self, settings: Settings) -> Trial | None:
-        return next((t for t in self.trials if t.ok and t.purpose == "soak" and t.requested == settings), None)
+    def stress_test_of(self, settings: Settings) -> Trial | None:
+        return next((t for t in self.trials if t.ok and t.purpose == STRESS_TEST and t.requested == settings), None)
 
     def _measure_once(self, settings: Settings, purpose: Purpose) -> Trial:
         repeat = sum(trial.requested == settings and trial.purpose == purpose for trial in self.trials)
@@ -59,6 +60,9 @@ class Ledger:
     def run(self, settings: Settings, purpose: Purpose = "screen") -> Trial:
         """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted."""
         trial = self._measure_once(settings, purpose)
+        passed = tuple(use.name for use in trial.accelerations if use.name in settings.accelerations and not use.reason)
+        if trial.status == "altered" and () != passed != settings.accelerations and self.cost(settings) < self.left:
+            self.run(settings.but(accelerations=passed))  # one that fell back must not take the bundle with it
         if trial.ok and purpose == "screen":
             first = self.timings[0].requested
             while not any(t.sitting == trial.sitting for t in self.timed(first)) and self.cost(first) < self.left:
@@ -97,27 +101,24 @@ class Ledger:
         nearest = min(reversed(self.timings), key=lambda trial: len(trial.requested.differences(settings)))
         known = nearest.requested
         step = known.batch / (nearest.images_per_second or 1)
-        growth = (
-            settings.batch
-            / known.batch
-            * knobs.device_speed(self.context, known)
-            / knobs.device_speed(self.context, settings)
-        )
+        growth = settings.batch / known.batch * knobs.speed(self.context, known) / knobs.speed(self.context, settings)
         # A burst takes about five steps' time, or its window if that is longer.
         steps = max(5 * step * growth, self.options.window) - max(5 * step, self.options.window)
-        compiling = COMPILE_SECONDS[settings.kind] * (settings.compile and not known.compile)
-        return max(nearest.wall_seconds + steps, nearest.wall_seconds / 2) + compiling
+        setup = max(0.0, knobs.setup_seconds(self.context, settings) - knobs.setup_seconds(self.context, known))
+        return max(nearest.wall_seconds + steps, nearest.wall_seconds / 2) + setup
 
-    def soak_cost(self, candidates: Sequence[Settings]) -> float:
-        return sum(1.1 * self.cost(settings) for settings in set(candidates) if not self.soak_of(settings))
+    def stress_test_cost(self, candidates: Sequence[Settings]) -> float:
+        return sum(
+            _STRESS_TEST_COST * self.cost(settings) for settings in set(candidates) if not self.stress_test_of(settings)
+        )
 
     def _rules_out(self, failed: Trial, settings: Settings) -> bool:
-        if failed.purpose != "soak":
+        if failed.purpose != STRESS_TEST:
             return failures.rules_out(self.context, failed, settings, [trial.requested for trial in self.timings])
-        # A timing never met the densest images, so only another soak speaks against a soak's failure.
-        soaked = [trial.requested for trial in self.trials if trial.ok and trial.purpose == "soak"]
-        unproven = settings not in soaked and self.cost(settings) > self.left
-        return failures.rules_out(self.context, failed, settings, soaked) or (
+        # A timing never met the densest images, so only another stress test speaks against a stress test's failure.
+        proven = [trial.requested for trial in self.trials if trial.ok and trial.purpose == STRESS_TEST]
+        unproven = settings not in proven and self.cost(settings) > self.left
+        return failures.rules_out(self.context, failed, settings, proven) or (
             unproven and failures.casts_doubt(failed, settings, self.trials[0].requested)
         )
 

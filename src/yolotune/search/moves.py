@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
-from yolotune.domain.settings import Settings
+from yolotune import knobs
+from yolotune.cost.rates import Rates
+from yolotune.domain.settings import CORE, Settings
 from yolotune.domain.trial import Status
 from yolotune.search import failures
-from yolotune.search.knobs import KNOBS
-from yolotune.search.rates import Rates
 from yolotune.search.space import Space
 
-TIE = 0.015  # in log time
-_SPARE_LOADER = 1.3
+TIE = 0.015  # in log time: half of the least gain that counts
+_SPARE_LOADER = 1.3  # workers are chosen for a loader this many times slower; a guess at how much its speed varies
+_SHM_SAVERS = [knob.name for knob in knobs.remedies("shm") if knob.name not in CORE]
 Obstacle = Callable[[Settings], tuple[Status, str] | None]
 
 
@@ -38,7 +39,7 @@ def with_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obsta
         moved = space.move(settings, "workers", count)
         if not obstacle(moved):
             return moved
-        for name in failures.SHM_SAVERS:
+        for name in _SHM_SAVERS:
             least = min((value for value in space.values(name, moved) if value is not None), default=None)
             if (
                 (against := obstacle(moved))
@@ -60,10 +61,12 @@ def fitted(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -
 def predicted_best(
     space: Space, start: Settings, rates: Rates, obstacle: Obstacle, time: Callable[[Settings], float]
 ) -> Settings:
-    """Climb on predictions alone. One trial of where this ends saves one for each step on the way."""
-    best = start
-    for _ in range(2 * len(KNOBS)):
-        moves = (fitted(space, s, rates, obstacle) for _, s in space.neighbours(best) if not s.compile or best.compile)
+    """Screening on predictions alone. One trial of where this ends saves one for each step on the way."""
+    best, context = start, space.context
+    for _ in range(2 * len(knobs.KNOBS)):
+        # A knob with a slow start must earn a trial of its own.
+        quick = (s for k, s in space.neighbours(best) if k.setup_seconds(context, s) <= k.setup_seconds(context, best))
+        moves = (fitted(space, s, rates, obstacle) for s in quick)
         step = min((s for s in moves if not obstacle(s)), key=time, default=best)
         if time(step) > time(best) - 2 * TIE:
             break

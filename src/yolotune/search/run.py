@@ -1,20 +1,20 @@
-"""One whole search: baseline, screening, soak, confirmation."""
+"""One whole search: baseline, screening, stress test, confirmation."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from yolotune.cost import rules
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.result import Answer, Verdict
-from yolotune.domain.settings import CORE, Settings
-from yolotune.domain.trial import REMEDIES, Measure, Trial
-from yolotune.search import trainer
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import REMEDIES, STRESS_TEST, Measure, Trial
 from yolotune.search.answer import summarise
-from yolotune.search.climb import Climb
 from yolotune.search.confirm import LEAST_GAIN, Comparison, confirm
 from yolotune.search.ledger import Ledger, needed_minutes
+from yolotune.search.screening import Screening
 from yolotune.search.space import Space, baseline_settings
 
 
@@ -39,7 +39,7 @@ class Search:
         say: Callable[[str], None] = lambda message: None,
     ) -> None:
         self.ledger, self.say = Ledger(context, options, measure, spent), say
-        self.climb = Climb(self.ledger, baseline_settings(context))
+        self.screening = Screening(self.ledger, baseline_settings(context))
         self.config = Space(context, options, stock=True)
         self.plan = self.config if options.stock_only else Space(context, options, False, unsupported)
         self.spaces = [self.config] if options.stock_only else [self.config, self.plan]
@@ -47,17 +47,18 @@ class Search:
 
     @property
     def baseline(self) -> Settings:
-        return self.climb.baseline
+        return self.screening.baseline
 
     def _time_baseline(self) -> None:
         """The baseline is whatever Ultralytics makes of the job, so an alteration corrects it."""
         trial = self.ledger.run(self.baseline)
         if trial.status == "altered" and trial.effective:
-            taken = {name: getattr(trial.effective, name) for name in (*CORE, "compile")}
-            self.climb.baseline = replace(self.baseline, **taken)
+            changed = trial.effective.differences(self.baseline)
+            taken = {name: value for name, value in changed.items() if self.baseline.get(name) is not None}
+            self.screening.baseline = self.baseline.but(**taken)
             self.ledger.run(self.baseline)
         elif self.baseline.batch < 1:
-            self.climb.baseline = replace(self.baseline, batch=trainer.job_batch(self.ledger.context))
+            self.screening.baseline = replace(self.baseline, batch=rules.job_batch(self.ledger.context))
         options, needed = self.ledger.options, needed_minutes(self.ledger.cost(self.baseline))
         if options.max_pairs >= 3 and 10 * self.ledger.cost(self.baseline) > self.ledger.left:
             self.say(
@@ -67,8 +68,8 @@ class Search:
 
     def _try_large_batch(self, best: Settings) -> None:
         """Show what a batch above the effective one would gain. The space does not allow it as an answer."""
-        ledger, doubled = self.ledger, replace(best, batch=2 * best.batch, val_batch=None)
-        at_top = best.batch == trainer.same_recipe_batches(ledger.context)[-1] and not ledger.options.candidates.get(
+        ledger, doubled = self.ledger, self.plan.move(best, "batch", 2 * best.batch)
+        at_top = best.batch == rules.same_recipe_batches(ledger.context)[-1] and not ledger.options.candidates.get(
             "batch"
         )
         fits = doubled.batch <= ledger.context.data.train_images and 1.5 * ledger.cost(doubled) < ledger.left
@@ -83,30 +84,30 @@ class Search:
         )
 
     def _gain(self, settings: Settings, over: Settings) -> float:
-        belief = self.climb.belief()
+        belief = self.screening.belief()
         return math.exp(belief.log_time(over) - belief.log_time(settings))
 
     def _finalist(self, space: Space) -> Settings | None:
-        """A gain too small to confirm is not worth a soak either."""
-        best, ledger = self.climb.advisable(space), self.ledger
+        """A gain too small to confirm is not worth a stress test either."""
+        best, ledger = self.screening.advisable(space), self.ledger
         if best and self._may_keep(space) and self._gain(best, self.baseline) < LEAST_GAIN:
-            self._soak_baseline()
+            self._stress_test_baseline()
             if self._may_keep(space):
                 return self.baseline
-        return self.climb.soaked_best(space) if best or ledger.left > 0 else None
+        return self.screening.stress_tested_best(space) if best or ledger.left > 0 else None
 
-    def _soak_baseline(self) -> None:
-        if not self.ledger.soak_of(self.baseline) and self.ledger.cost(self.baseline) < self.ledger.left:
-            self.ledger.run(self.baseline, "soak")
+    def _stress_test_baseline(self) -> None:
+        if not self.ledger.stress_test_of(self.baseline) and self.ledger.cost(self.baseline) < self.ledger.left:
+            self.ledger.run(self.baseline, STRESS_TEST)
 
-    def _answer(self, space: Space, settings: Settings, may_soak: bool) -> Answer:
+    def _answer(self, space: Space, settings: Settings, may_stress_test: bool) -> Answer:
         ledger, comparison = self.ledger, self.judged.get(settings)
         speedups = (comparison.speedup,) if comparison else ledger.speedups(settings, self.baseline)
         verdict: Verdict = comparison.verdict if comparison else "unconfirmed"
         if settings == self.baseline or (verdict == "unconfirmed" and min(speedups or (0,)) <= 1):
             verdict = "keep"
-        if verdict in {"keep", "noisy"} and self._may_keep(space) and may_soak:
-            self._soak_baseline()
+        if verdict in {"keep", "noisy"} and self._may_keep(space) and may_stress_test:
+            self._stress_test_baseline()
         if not self._may_keep(space):
             verdict = verdict if verdict == "faster" else "rescued" if space.allows(self.baseline) else "pinned"
         if verdict in {"keep", "noisy"}:
@@ -127,9 +128,11 @@ class Search:
         ledger = self.ledger
         failed = [t for t in ledger.trials if not t.ok and (space.allows(t.requested) or t.requested == self.baseline)]
         against = ledger.obstacle(space.enter(self.baseline))
-        soaks = [trial for trial in ledger.trials if trial.purpose == "soak" and trial.status not in {"ok", "budget"}]
-        if soaks and ledger.left < ledger.cost(self.baseline):
-            last, more = soaks[-1], math.ceil(2 * ledger.options.budget / 60)
+        failed_tests = [
+            trial for trial in ledger.trials if trial.purpose == STRESS_TEST and trial.status not in {"ok", "budget"}
+        ]
+        if failed_tests and ledger.left < ledger.cost(self.baseline):
+            last, more = failed_tests[-1], math.ceil(2 * ledger.options.budget / 60)
             return YolotuneError(
                 f"{last.requested} failed its stress test with {last.status}: {last.message} "
                 "The budget ran out before lighter settings had passed one.",
@@ -164,12 +167,12 @@ class Search:
         return Outcome(tuple(self.ledger.trials), baseline, *answers, error, interrupted)
 
     def _search(self) -> Outcome:
-        ledger, climb = self.ledger, self.climb
+        ledger, screening = self.ledger, self.screening
         self._time_baseline()
-        climb.leap(self.plan)
-        if not all(climb.find_footing(space, space.enter(self.baseline)) for space in self.spaces):
-            return self._conclude(climb.best(self.config), None)
-        climb.screen(self.spaces)
+        screening.try_first_guess(self.plan)
+        if not all(screening.find_settings_that_run(space, space.enter(self.baseline)) for space in self.spaces):
+            return self._conclude(screening.best(self.config), None)
+        screening.screen(self.spaces)
         while True:
             plan, config = self._finalist(self.plan), self._finalist(self.config)
             if not (config and plan):
@@ -180,7 +183,7 @@ class Search:
             if ledger.timed(self.baseline) and not any(
                 t.requested == self.baseline and not t.ok for t in ledger.trials
             ):
-                self.judged |= confirm(ledger, self.baseline, finalists, ledger.soak_cost([self.baseline]))
+                self.judged |= confirm(ledger, self.baseline, finalists, ledger.stress_test_cost([self.baseline]))
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
                 outcome = self._conclude(config, plan)  # first, so that the next trial cannot unsettle it
                 if not any(ledger.obstacle(answer.settings) for answer in (outcome.config, outcome.plan) if answer):
@@ -191,5 +194,5 @@ class Search:
         try:
             return self._search()
         except KeyboardInterrupt:
-            config, plan = map(self.climb.advisable, (self.config, self.plan))
+            config, plan = map(self.screening.advisable, (self.config, self.plan))
             return self._conclude(config, plan, interrupted=True)

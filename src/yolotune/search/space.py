@@ -4,20 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from yolotune import knobs
+from yolotune.cost import footprint, rules
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
-from yolotune.domain.settings import Amp, Cache, Settings
-from yolotune.search import footprint, knobs, trainer
-from yolotune.search.knobs import BY_NAME, KNOBS, Knob
+from yolotune.domain.settings import CORE, Amp, Cache, Settings
+from yolotune.knobs import BY_NAME, KNOBS
+from yolotune.knobs.batch import SMALLEST_BATCH
+from yolotune.knobs.declaration import Knob
 
-_FOLLOWERS = {"threads", "prefetch", "val_workers", "val_batch"}  # other knobs move these, but never off a list
+_FOLLOWERS = [knob for knob in KNOBS if knob.follows]  # other knobs move these, but never off a list
 
 
 def requested_cache(context: Context) -> Cache:
-    word = str(context.job.arg("cache")).lower()
-    return "ram" if word in {"true", "ram"} else "disk" if word == "disk" else "none"
+    return cast(Cache, knobs.ARGUMENTS["cache"].read(context.job.arg("cache"), Settings()))
 
 
 def baseline_settings(context: Context) -> Settings:
@@ -29,16 +31,17 @@ def baseline_settings(context: Context) -> Settings:
     if not gpus or (amp == "fp16" and not all(gpu.fp16 for gpu in gpus)):
         amp = "off"
     settings = Settings(
-        batch=-1 if job.arg("batch") < 1 and len(gpus) == 1 else trainer.job_batch(context),
+        batch=-1 if job.arg("batch") < 1 and len(gpus) == 1 else rules.job_batch(context),
         cache=requested_cache(context),
         amp=cast(Amp, amp),
         ranks=max(1, len(gpus)),
         device=device,
-        compile=bool(job.arg("compile")),
-        deterministic=job.arg("deterministic"),
     )
+    for name in knobs.ARGUMENTS.keys() & job.args.keys() - {*CORE, "device"}:
+        asked = settings.but(**{name: knobs.ARGUMENTS[name].read(job.args[name], settings)})
+        settings = asked if BY_NAME[name].is_stock(context, asked) else settings
     cache = "none" if footprint.cache_declined(context, settings) else settings.cache
-    return settings.but(cache=cache, workers=min(job.arg("workers"), trainer.stock_workers(context, settings)))
+    return settings.but(cache=cache, workers=min(job.arg("workers"), rules.stock_workers(context, settings)))
 
 
 def usable_candidates(context: Context, options: Options) -> tuple[Options, list[str]]:
@@ -49,7 +52,7 @@ def usable_candidates(context: Context, options: Options) -> tuple[Options, list
     for name, values in options.candidates.items():
         allowed = [v for v in values if v in possible.get(name, values)]
         if options.stock_only:
-            allowed = [v for v in allowed if knobs.knob_is_stock(context, BY_NAME[name], base.but(**{name: v}))]
+            allowed = [v for v in allowed if BY_NAME[name].is_stock(context, base.but(**{name: v}))]
         if dropped := ",".join(str(v) for v in values if v not in allowed):
             cause = (
                 f"--{name} {dropped} cannot run on the device {base.device}" + " with --stock-only" * options.stock_only
@@ -61,7 +64,7 @@ def usable_candidates(context: Context, options: Options) -> tuple[Options, list
                 )
             notes.append(f"{cause}, and was left out.")
         kept[name] = tuple(allowed)
-    batches = kept.get("batch") or sorted({trainer.job_batch(context), *trainer.same_recipe_batches(context)})
+    batches = kept.get("batch") or sorted({rules.job_batch(context), *rules.same_recipe_batches(context)})
     ranks = kept.get("ranks", (base.ranks,))
     if not any(batch % count == 0 for batch in batches for count in ranks):
         raise InputError(
@@ -79,7 +82,7 @@ class Space:
     unsupported: tuple[str, ...] = ()
 
     def _applicable(self, knob: Knob, settings: Settings) -> bool:
-        return not self._restricted(knob) or knobs.knob_is_stock(self.context, knob, settings)
+        return not self._restricted(knob) or knob.is_stock(self.context, settings)
 
     def _restricted(self, knob: Knob) -> bool:
         return self.stock or knob.name in self.unsupported
@@ -96,11 +99,11 @@ class Space:
 
     def allows(self, settings: Settings) -> bool:
         for name in self.options.candidates:
-            if (listed := self.listed(name, settings)) and getattr(settings, name) not in listed:
+            if (listed := self.listed(name, settings)) and settings.get(name) not in listed:
                 return False
-        own = settings.batch in (*self.options.candidates.get("batch", ()), trainer.job_batch(self.context))
+        own = settings.batch in (*self.options.candidates.get("batch", ()), rules.job_batch(self.context))
         free = own or self.options.large_batch or self.context.job.arg("batch") < 1
-        if not free and settings.batch > trainer.job_effective_batch(self.context):
+        if not free and settings.batch > rules.job_effective_batch(self.context):
             return False
         return settings.batch % settings.ranks == 0 and all(
             self._applicable(k, settings) for k in KNOBS if self._restricted(k)
@@ -110,30 +113,26 @@ class Space:
         """Change one knob, and bring along those that depend on it."""
         moved = settings.but(**{name: value})
         if name == "ranks":
-            if moved.kind == "cpu" and not self.stock:
-                moved = moved.but(threads=max(1, self.context.machine.cpu.usable_physical // value))
             even = [batch for batch in self.values("batch", moved) if batch % value == 0]
-            if even and (moved.batch % value or moved.rank_batch < knobs.SMALLEST_BATCH):
-                moved = moved.but(batch=next((b for b in even if b >= knobs.SMALLEST_BATCH * value), even[-1]))
+            if even and (moved.batch % value or moved.rank_batch < SMALLEST_BATCH):
+                moved = moved.but(batch=next((b for b in even if b >= SMALLEST_BATCH * value), even[-1]))
         if moved.device != settings.device:
-            moved = moved.but(amp="off", ranks=1, threads=None, channels_last=None, allocator="default", pin=False)
-        if name in {"batch", "ranks"} and moved.val_batch:
-            moved = moved.but(val_batch=moved.rank_batch)
-        if not moved.workers:
-            moved = moved.but(prefetch=None, val_workers=None)
-        if moved.threads == self.context.machine.cpu.stock_threads and moved.ranks == 1:
-            moved = moved.but(threads=None)
-        for follower in self.options.candidates.keys() & _FOLLOWERS:
-            if (listed := self.listed(follower, moved)) and getattr(moved, follower) not in listed:
-                moved = moved.but(**{follower: listed[0]})
+            moved = moved.but(**{knob.name: knob.default for knob in KNOBS if knob.per_device})
+        for knob in _FOLLOWERS:
+            assert knob.follows
+            if (following := knob.follows(self.context, moved, name)) != moved.get(knob.name):
+                followed = moved.but(**{knob.name: following})
+                moved = followed if self._applicable(knob, followed) else moved
+            if (listed := self.listed(knob.name, moved)) and moved.get(knob.name) not in listed:
+                moved = moved.but(**{knob.name: listed[0]})
         if self.stock:
-            moved = moved.but(workers=min(moved.workers, trainer.stock_workers(self.context, moved)))
+            moved = moved.but(workers=min(moved.workers, rules.stock_workers(self.context, moved)))
         return moved
 
     def enter(self, settings: Settings) -> Settings:
         """The nearest settings that honour the user's lists."""
         for name in sorted(self.options.candidates, key=lambda name: name == "ranks"):
-            if (listed := self.listed(name, settings)) and (now := getattr(settings, name)) not in listed:
+            if (listed := self.listed(name, settings)) and (now := settings.get(name)) not in listed:
                 nearest = min(listed, key=lambda v: abs(v - now)) if isinstance(now, int) else listed[0]
                 settings = self.move(settings, name, nearest)
         return self.move(settings, "ranks", settings.ranks) if settings.batch % settings.ranks else settings
@@ -141,9 +140,7 @@ class Space:
     def neighbours(self, settings: Settings) -> Iterator[tuple[Knob, Settings]]:
         for knob in KNOBS:
             for value in self.values(knob.name, settings):
-                if value != getattr(settings, knob.name) and self.allows(
-                    moved := self.move(settings, knob.name, value)
-                ):
-                    shrinks = moved.rank_batch < min(settings.rank_batch, knobs.SMALLEST_BATCH)
+                if value != settings.get(knob.name) and self.allows(moved := self.move(settings, knob.name, value)):
+                    shrinks = moved.rank_batch < min(settings.rank_batch, SMALLEST_BATCH)
                     if moved != settings and (not shrinks or knob.name in self.options.candidates):
                         yield knob, moved

@@ -1,108 +1,65 @@
-"""Applies settings to a trainer. Bursts and `yolotune train` both come through here."""
+"""Applies settings to a process and its trainer, and reads them back. Bursts, real runs and `verify` all come here."""
 
-import dataclasses
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
-from yolotune.domain.settings import Amp, Settings
-from yolotune.inputs import installed
-from yolotune.training import internals
-from yolotune.training.ranks import Group, distributed
-
-
-def _to_float(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype == torch.bfloat16 else value
-    if isinstance(value, dict):
-        return {key: _to_float(item) for key, item in value.items()}
-    return type(value)(map(_to_float, value)) if isinstance(value, list | tuple) else value
+from yolotune import knobs
+from yolotune.domain.settings import Settings
+from yolotune.training.accelerations.guard import Guard
+from yolotune.training.appliers import Applier
+from yolotune.training.compat import environment
+from yolotune.training.ranks import Group, RankHook, membership
+from yolotune.training.trainer import Hook, hooked, load_class
 
 
-def _in_bf16(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The loss follows its input's type, and bf16 would round boxes by whole pixels."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            return _to_float(forward(*args, **kwargs))
-
-    return run
+def unsupported_knobs() -> tuple[str, ...]:
+    """Those whose code leans on something that this release lacks."""
+    return tuple(knob.name for knob in knobs.KNOBS if not environment.has_all(load_class(knob.code).needs))
 
 
-def _tuned(base: Any, settings: Settings) -> Any:
-    class TunedTrainer(base):  # type: ignore[misc]
-        cpu_bf16 = False
+class Applied:
+    """With `stock`, or without settings, nothing of ours is applied: Ultralytics' own arguments do it all."""
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            self.args.workers = settings.workers
-            if settings.threads:
-                torch.set_num_threads(settings.threads)
+    def __init__(
+        self,
+        settings: Settings | None,
+        group: Group | None = None,
+        cores: Sequence[int] = (),
+        stock: bool = False,
+        check: bool = False,
+        say: Callable[[str], None] = print,
+    ) -> None:
+        self._settings, self._group = settings or Settings(), group
+        own = None if stock else settings
+        self.guard = Guard(knobs.accelerations(own) if own else [], check, say)
+        self._appliers: dict[str, Applier] = {
+            knob.name: load_class(knob.code)(self._settings, cores, self.guard) for knob in knobs.KNOBS
+        }
+        self._active = [self._appliers[name] for name in self._in_play() if own]
 
-        def set_model_attributes(self) -> None:
-            super().set_model_attributes()
-            if settings.channels_last and self.device.type != "mps":
-                self.model.to(memory_format=torch.channels_last)
+    def _in_play(self) -> list[str]:
+        changed = self._settings.differences(Settings())
+        return [name for name, applier in self._appliers.items() if name in changed or applier.always]
 
-        def get_dataloader(self, dataset_path: Any, batch_size: int = 16, rank: int = 0, mode: str = "train") -> Any:
-            workers: int | None = settings.workers
-            if mode != "train":
-                workers, batch_size = settings.val_workers, settings.val_batch or batch_size
-            with internals.loader_options(workers, settings.prefetch):
-                return super().get_dataloader(dataset_path, batch_size, rank, mode)
+    @contextlib.contextmanager
+    def process(self) -> Iterator[None]:
+        """Hands the process back as it was: it may be a user's notebook."""
+        with contextlib.ExitStack() as undo:
+            environment.make_room_for_sockets()
+            undo.enter_context(membership(self._group))
+            for applier in self._active:
+                applier.change_process(undo)
+            yield
 
-        def _setup_train(self) -> None:
-            super()._setup_train()  # the EMA, which is what gets saved, is copied in here and stays unwrapped
-            if settings.amp == "bf16" and self.device.type == "cpu":
-                internals.wrap_forward(self.model, _in_bf16)
-                self.cpu_bf16 = True
+    def trainer(self, base: Any, *outer: Hook) -> Any:
+        """Outermost first: the caller's hooks, the ranks, the knobs in their order, the accelerations, then `base`.
 
-        def optimizer_step(self) -> None:
-            if settings.channels_last:
-                internals.flatten_gradients(self)
-            super().optimizer_step()
+        So a timer sees all that a step costs, and gradients are exchanged before a step that may be taken again.
+        """
+        ranks = [RankHook(self._group)] if self._group else []
+        return hooked(base, [*outer, *ranks, *self._active, self.guard])
 
-        def save_model(self) -> Any:
-            if not settings.channels_last:
-                return super().save_model()
-            with internals.portable_ema(self):
-                return super().save_model()
-
-    return TunedTrainer
-
-
-def with_settings(base: Any, settings: Settings | None, group: Group | None) -> Any:
-    """A trainer class that applies what Ultralytics has no key for. Without settings it stays stock."""
-    trainer = _tuned(base, settings) if settings else base
-    return distributed(trainer, group) if group else trainer
-
-
-def accepted(args: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as this release takes them. `with_settings` applies channels-last where it has no such key."""
-    stored = args.get("augmentations")
-    if stored and isinstance(stored[0], dict) and not installed.restores_transforms():
-        import albumentations
-
-        args = args | {"augmentations": [albumentations.from_dict(transform) for transform in stored]}
-    return {key: value for key, value in args.items() if key != "channels_last" or internals.has_key(key)}
-
-
-def in_effect(trainer: Any, requested: Settings) -> Settings:
-    """Read the settings back from the running trainer, since its arguments show only the request."""
-    amp: Amp = "off"
-    if trainer.amp or getattr(trainer, "cpu_bf16", False):
-        amp = "bf16" if trainer.args.amp == "bf16" or trainer.device.type == "cpu" else "fp16"
-    kernels = [p for p in trainer.model.parameters() if p.ndim == 4 and p.shape[1] > 1 and p.shape[2] > 1]
-    return dataclasses.replace(
-        requested,
-        workers=trainer.train_loader.num_workers,
-        batch=int(trainer.batch_size),
-        cache=internals.cache_in_effect(trainer.train_loader.dataset),
-        amp=amp,
-        ranks=max(1, trainer.world_size),
-        device=requested.device if trainer.device.type == requested.kind else trainer.device.type,
-        threads=torch.get_num_threads(),
-        channels_last=any(not kernel.is_contiguous() for kernel in kernels),
-        compile=internals.is_compiled(trainer.model),
-    )
+    def in_effect(self, trainer: Any) -> Settings:
+        """The settings as the running process shows them. The trainer's arguments show only the request."""
+        return self._settings.but(**{name: self._appliers[name].read_back(trainer) for name in self._in_play()})

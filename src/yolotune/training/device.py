@@ -1,5 +1,6 @@
 """All that differs between CPU, CUDA and MPS during a burst."""
 
+import time
 from typing import Any
 
 import torch
@@ -12,6 +13,31 @@ def synchronise(device: Any) -> None:
         torch.cuda.synchronize(device)
     elif device.type == "mps":
         torch.mps.synchronize()
+
+
+class Span:
+    """Times a piece of a step without waiting for the device. Read `seconds` once the device has caught up."""
+
+    def __init__(self, device: Any) -> None:
+        self._cuda = device.type == "cuda"
+        self._marks: list[Any] = []
+
+    def _mark(self) -> None:
+        self._marks.append(torch.cuda.Event(enable_timing=True) if self._cuda else time.perf_counter())
+        if self._cuda:
+            self._marks[-1].record()
+
+    def __enter__(self) -> "Span":
+        self._mark()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._mark()
+
+    @property
+    def seconds(self) -> float:
+        start, end = self._marks
+        return float(start.elapsed_time(end) / 1000 if self._cuda else end - start)
 
 
 def plans_each_shape(device: Any) -> bool:

@@ -4,12 +4,11 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from yolotune.training import internals
+from yolotune.training.compat import datasets, loaders
 
 
 class TimedDataset:
@@ -39,20 +38,9 @@ class TimedDataset:
         return item
 
     def _evict(self, index: int) -> None:
-        for path in internals.image_files(self.inner, index):
+        for path in datasets.image_files(self.inner, index):
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-@dataclass
-class Step:
-    """One batch. `work` is the time from handing it over until the next one is asked for."""
-
-    images: int
-    wait: float
-    load: float
-    augment: float
-    work: float = 0.0
 
 
 class Feed:
@@ -73,14 +61,18 @@ class Feed:
         self._batches = iter(self.loader)
         return self.script(self)
 
-    def fetch(self) -> tuple[Any, Step]:
-        start = time.perf_counter()
-        batch = next(self._batches, None)
-        if batch is None:
+    def next_batch(self) -> Any:
+        if (batch := next(self._batches, None)) is None:
             self._batches = iter(self.loader)
             batch = next(self._batches)
-        load, augment = (float(sum(batch.pop(key))) for key in ("_load", "_augment"))
-        return batch, Step(len(batch["img"]), time.perf_counter() - start, load, augment)
+        return batch
+
+    def fetch(self) -> tuple[Any, dict[str, Any]]:
+        """A batch of a `TimedDataset`, and what it tells of its `Step`."""
+        batch = self.next_batch()
+        return batch, {"images": len(batch["img"])} | {
+            key: float(sum(batch.pop(f"_{key}"))) for key in ("load", "augment")
+        }
 
     @property
     def backlog(self) -> int:
@@ -90,12 +82,14 @@ class Feed:
     def drain(self, batch_seconds: float) -> None:
         """Throw away what was prefetched during the slow first steps, up to the first batch that must be awaited."""
         for _ in range(2 * self.backlog):
-            if self.fetch()[1].wait > batch_seconds / self.loader.num_workers / 2:
+            start = time.perf_counter()
+            self.next_batch()
+            if time.perf_counter() - start > batch_seconds / self.loader.num_workers / 2:
                 return
 
     def settle(self, seconds: float) -> None:
         """Wait, for so long at most, until the workers have filled their queue and gone idle."""
-        workers = [psutil.Process(pid) for pid in internals.worker_pids(self.loader)]
+        workers = [psutil.Process(pid) for pid in loaders.worker_pids(self.loader)]
         deadline, before = time.perf_counter() + seconds, None
         while workers and time.perf_counter() < deadline:
             used = sum(sum(worker.cpu_times()[:2]) for worker in workers)

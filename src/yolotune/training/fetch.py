@@ -9,13 +9,13 @@ from ultralytics.data.utils import check_cls_dataset, check_det_dataset
 from ultralytics.utils.checks import check_file
 from ultralytics.utils.downloads import attempt_download_asset
 
-from yolotune.training import internals
+from yolotune.training.compat import environment
 
 
 def main(kind: str, name: str) -> None:
     folders = json.loads(os.environ["YOLOTUNE_FOLDERS"])
-    internals.cut_integrations()
-    internals.use_folders(folders)
+    environment.cut_integrations()
+    environment.use_folders(folders)
     try:
         if kind == "weights":
             if "://" in name:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from yolotune.training import internals
+from yolotune.inputs import features
+from yolotune.training.compat import distributed, environment
+from yolotune.training.trainer import Hook, Plain
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,11 @@ def membership(group: Group | None) -> Iterator[None]:
         values["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     added = {name: value for name, value in values.items() if name not in os.environ}
     os.environ.update(added)
-    internals.set_rank(group.rank, group.local_rank)
+    environment.set_rank(group.rank, group.local_rank)
     try:
         yield
     finally:
-        internals.set_rank(-1, -1)
+        environment.set_rank(-1, -1)
         for name in added:
             del os.environ[name]
 
@@ -69,49 +71,51 @@ def _average_gradients(model: Any) -> None:
             parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
 
 
-def distributed(base: Any, group: Group) -> Any:
-    class RankTrainer(base):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            self.world_size, self.ddp = group.size, False
-            self.args.rect = False  # as Ultralytics' own launcher does
+class RankHook(Hook):
+    """Makes a trainer one rank of a group, in place of Ultralytics' own launcher."""
 
-        def _setup_ddp(self) -> None:
-            if self.device.type == "cuda":  # type: ignore[has-type]
-                named = str(self.args.device).split(",")
-                own = len(named) > group.local_rank and not internals.overwrites_visible_devices()
-                self.device = torch.device("cuda", int(named[group.local_rank]) if own else group.local_rank)
-                self.accelerator = torch.cuda
-                torch.cuda.set_device(self.device)
-            backend = "nccl" if self.device.type == "cuda" and dist.is_nccl_available() else "gloo"
-            dist.init_process_group(backend, group.rendezvous, timedelta(hours=3), group.size, group.rank)
-            paths: list[Any] = [self.save_dir, self.last, self.best]  # type: ignore[has-type]
-            dist.broadcast_object_list(paths, 0)
-            self.save_dir, self.last, self.best = paths
+    def __init__(self, group: Group) -> None:
+        self._group = group
 
-        def _setup_train(self) -> None:
-            with internals.ddp_on(self.device):
-                super()._setup_train()
-            if self.device.type == "cpu":
-                self.model.require_backward_grad_sync = False
+    def created(self, trainer: Any) -> None:
+        trainer.world_size, trainer.ddp = self._group.size, False
+        trainer.args.rect = False  # as Ultralytics' own launcher does
 
-        def optimizer_step(self) -> None:
-            if self.device.type == "cpu":
-                _average_gradients(self.model)
-            super().optimizer_step()
+    def setup_ddp(self, trainer: Any, plain: Plain) -> None:
+        group = self._group
+        if trainer.device.type == "cuda":
+            named = str(trainer.args.device).split(",")
+            own = len(named) > group.local_rank and not features.hides_gpus()
+            trainer.device = torch.device("cuda", int(named[group.local_rank]) if own else group.local_rank)
+            trainer.accelerator = torch.cuda
+            torch.cuda.set_device(trainer.device)
+        backend = "nccl" if trainer.device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, group.rendezvous, timedelta(hours=3), group.size, group.rank)
+        paths = [trainer.save_dir, trainer.last, trainer.best]
+        dist.broadcast_object_list(paths, 0)
+        trainer.save_dir, trainer.last, trainer.best = paths
 
-        def validate(self) -> Any:
-            with internals.gloo_average():
-                return super().validate()
+    def setup_train(self, trainer: Any, plain: Plain) -> None:
+        with distributed.ddp_on(trainer.device):
+            plain()
+        if trainer.device.type == "cpu":
+            trainer.model.require_backward_grad_sync = False
 
-        def final_eval(self) -> None:
-            """Rank 0 does it alone: Ultralytics' shared version needs GPUs, and one disk under every node."""
-            dist.destroy_process_group()
-            if group.rank == 0:
-                internals.set_rank(-1, -1)
-                # It builds a loader over the whole split, which must take no more memory than one rank's did.
-                self.validator.dataloader = None
-                self.validator.args.batch, self.validator.args.workers = self.test_loader.batch_size, 0
-                super().final_eval()
+    def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
+        if trainer.device.type == "cpu":
+            _average_gradients(trainer.model)
+        return plain()
 
-    return RankTrainer
+    def validate(self, trainer: Any, plain: Plain) -> Any:
+        with distributed.gloo_average():
+            return plain()
+
+    def final_eval(self, trainer: Any, plain: Plain) -> None:
+        """Rank 0 does it alone: Ultralytics' shared version needs GPUs, and one disk under every node."""
+        dist.destroy_process_group()
+        if self._group.rank == 0:
+            environment.set_rank(-1, -1)
+            # It builds a loader over the whole split, which must take no more memory than one rank's did.
+            trainer.validator.dataloader = None
+            trainer.validator.args.batch, trainer.validator.args.workers = trainer.test_loader.batch_size, 0
+            plain()

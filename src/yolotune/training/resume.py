@@ -16,16 +16,12 @@ from yolotune.domain.result import Plan, RunRecord
 from yolotune.inputs import installed
 from yolotune.inputs.arguments import job_of
 from yolotune.inputs.paths import OUTPUTS, WEIGHTS, canonical
-from yolotune.inputs.resolve import SETTING_KEYS, Resolved, resolve
+from yolotune.inputs.resolve import Resolved, resolve
 from yolotune.inputs.yaml_file import read_bytes, read_mapping
-from yolotune.training import internals
+from yolotune.knobs import ARGUMENTS, IMAGE_KNOBS
+from yolotune.training.compat import runs as compat
+from yolotune.training.identity import ADJUSTABLE, RECORD, fingerprint, is_training
 
-RECORD = "yolotune-run.json"
-# What a resumed run may change. Any other argument that comes with `resume=True` says which run is meant.
-ADJUSTABLE = (
-    "device", "workers", "batch", "cache", "channels_last", "close_mosaic", "freeze", "patience", "plots",
-    "save_period", "time", "val", "augmentations",
-)  # fmt: skip
 _WITH_A_PATH = ("data", "imgsz", "distill_model")  # which may change too, once the checkpoint is named
 _SET_BY_THE_TRAINER = ("optimizer", "lr0", "warmup_bias_lr", "exist_ok", "task")
 _LISTED = 10
@@ -36,14 +32,19 @@ def _comparable(args: dict[str, Any]) -> dict[str, Any]:
     return dict(storage.plain(values))
 
 
+def _anchored(data: Any) -> Any:
+    return os.path.abspath(data) if isinstance(data, str) and os.path.exists(data) else data
+
+
 def new_record(file: Path, stored: Plan, resolved: Resolved) -> RunRecord:
     own = _comparable(stored.train)
     return RunRecord(
         file=os.path.realpath(file),
         plan=storage.digest(own, stored.settings, stored.trainer),
-        job=storage.digest({key: own[key] for key in own.keys() - SETTING_KEYS}, stored.trainer),
+        job=storage.digest({key: own[key] for key in own.keys() - ARGUMENTS.keys()}, stored.trainer),
         given=_comparable(resolved.given),
         args=_comparable(resolved.plan.train),
+        data=_anchored(resolved.plan.train.get("data")),
     )
 
 
@@ -67,8 +68,8 @@ class Earlier:
 
     def loaded(self) -> "Earlier":
         """The checkpoint has the last word: another job may have reused the folder."""
-        args, finished = internals.checkpoint_state(self.checkpoint)
-        current = self.record and self.record.trained_on == canonical("data", args.get("data"))
+        args, finished = compat.checkpoint_state(self.checkpoint)
+        current = self.record and self.record.trained_as == fingerprint(args, self.record.keys)
         return Earlier(self.checkpoint, args, self.record if current else None, finished)
 
     def has(self, key: str, value: Any) -> bool:
@@ -94,7 +95,7 @@ def _started_by(run: Earlier, wanted: RunRecord, copy_name: str) -> bool:
         same_plan = record.plan == wanted.plan or (record.file, record.job) == (wanted.file, wanted.job)
         return same_plan and all(run.has(key, value) for key, value in wanted.given.items() if key not in ADJUSTABLE)
     # Plain Ultralytics, or an earlier yolotune, started it: only its arguments can tell.
-    unsure = {*ADJUSTABLE, *SETTING_KEYS, *_SET_BY_THE_TRAINER * bool(run.args.get("save_dir"))}
+    unsure = {*ADJUSTABLE, *ARGUMENTS, *_SET_BY_THE_TRAINER * bool(run.args.get("save_dir"))}
     unsure |= {"data"} if copy_name in str(run.args.get("data")) else set()
     return all(run.has(key, value) for key, value in wanted.args.items() if key not in unsure)
 
@@ -102,7 +103,7 @@ def _started_by(run: Earlier, wanted: RunRecord, copy_name: str) -> bool:
 def _checkpoints(args: dict[str, Any]) -> Iterator[Path]:
     if args.get("save_dir"):
         yield from Path(args["save_dir"]).glob("weights/last.pt")
-    root = internals.runs_folder(args.get("project"), args.get("task", "detect"))
+    root = compat.runs_folder(args.get("project"), args.get("task", "detect"))
     for depth in (1, 2, 3):  # a project or a name may hold slashes
         yield from root.glob("*/" * depth + "weights/last.pt")
 
@@ -166,17 +167,33 @@ def _own_plan(run: Earlier, plan: Plan) -> Plan:
     }
     args["model"] = str(run.args.get("model"))
     if record:
-        args |= {key: record.args[key] for key in ("model", "data", *ADJUSTABLE) if key in record.args}
+        args |= {key: record.args[key] for key in ("model", *ADJUSTABLE) if key in record.args} | {"data": record.data}
         args |= {"batch": run.args["batch"]}  # as AutoBatch chose it, or as running out of memory halved it
         plan = replace(plan, settings=record.settings, trainer=record.trainer)
         plan = replace(plan, stage_dir=plan.stage_dir or record.stage_dir)
         if "augmentations" in record.unsaved:
             args.pop("augmentations")
     elif plan.settings:
-        plan = replace(plan, settings=plan.settings.but(staged=False))  # its data is the copy already, if it had one
+        # Its data is the staged copy already, if it had one.
+        plan = replace(plan, settings=plan.settings.but(**{knob.name: knob.default for knob in IMAGE_KNOBS}))
     if plan.settings:
-        args = {key: value for key, value in args.items() if key not in SETTING_KEYS or key in {"batch", "compile"}}
+        kept = {
+            "batch",
+            *["cache"] * (not record),
+            *(key for key, argument in ARGUMENTS.items() if not argument.always),
+        }
+        args = {key: value for key, value in args.items() if key not in ARGUMENTS.keys() - kept}
     return replace(plan, train=args)
+
+
+def _folder(run: Earlier) -> Path:
+    """Its own, unless going on from this checkpoint would overwrite a later one."""
+    if run.checkpoint.parent.name != "weights":
+        return compat.unused_folder(run.args.get("save_dir") or "runs/train")
+    with contextlib.suppress(InputError):  # a `last.pt` that was cut short is no loss
+        if run.checkpoint.name != "last.pt" and Earlier.beside(run.checkpoint.with_name("last.pt")).loaded():
+            return compat.unused_folder(str(run.checkpoint.parents[1]))
+    return run.checkpoint.parents[1]
 
 
 def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolved, RunRecord]:
@@ -186,9 +203,10 @@ def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolv
     run = named or _search(wanted, file)
     allowed = (*ADJUSTABLE, *_WITH_A_PATH * bool(named))
     going_on = resolve(_own_plan(run, resolved.plan), {key: given[key] for key in given if key in allowed})
-    folder = run.checkpoint.parents[1] if run.checkpoint.parent.name == "weights" else None
-    folder = given.get("save_dir") or folder or internals.unused_folder(run.args.get("save_dir") or "runs/train")
-    remarks = [*resolved.remarks, f"Resuming {run.checkpoint} with that run's own arguments."]
+    folder = Path(given.get("save_dir") or _folder(run))
+    if is_training(folder):
+        raise InputError(f"The run in {folder} is still training.", "Wait for it, or stop it first.")
+    remarks = [*resolved.remarks, f"Resuming {run.checkpoint} in {folder}, with that run's own arguments."]
     ignored = [
         f"{key}={value}"
         for key, value in wanted.given.items()
@@ -200,24 +218,5 @@ def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolv
     changed = {k: v for k, v in going_on.plan.train.items() if k in {*allowed, "data"} or k not in record.args}
     return (
         replace(going_on, plan=replace(going_on.plan, train=args), remarks=(*remarks, *going_on.remarks)),
-        replace(record, args=record.args | _comparable(changed)),
+        replace(record, args=record.args | _comparable(changed), data=_anchored(args["data"])),
     )
-
-
-def identified(base: Any, record: RunRecord | None, args: dict[str, Any]) -> Any:
-    class IdentifiedTrainer(base):  # type: ignore[misc]
-        def check_resume(self, overrides: Any) -> None:
-            """Older releases would go back to the checkpoint's folder, data, workers and cache."""
-            super().check_resume(overrides)
-            if self.resume:
-                for key in args.keys() & {*ADJUSTABLE, "data", "save_dir"}:
-                    setattr(self.args, key, args[key])
-
-        def save_model(self) -> Any:
-            if record and not getattr(self, "recorded", False):
-                self.recorded = True
-                own = replace(record, trained_on=canonical("data", str(self.args.data)))
-                storage.write_atomically(Path(self.save_dir) / RECORD, storage.to_json(own))
-            return super().save_model()
-
-    return IdentifiedTrainer

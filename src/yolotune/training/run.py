@@ -16,15 +16,17 @@ from typing import Any
 
 import torch.distributed as dist
 from ultralytics import YOLO
-from ultralytics.cfg import get_cfg
 
 from yolotune import storage
-from yolotune.domain.errors import InputError, YolotuneError
+from yolotune.domain.errors import YolotuneError
 from yolotune.domain.result import Plan, RunRecord
-from yolotune.training import apply, internals, resume, runtime
+from yolotune.training.apply import Applied
+from yolotune.training.compat import environment, gpus, models
+from yolotune.training.identity import Identity
 from yolotune.training.lifeline import die_with, exit_with_children
-from yolotune.training.pace import Pace, paced
-from yolotune.training.ranks import Group, membership
+from yolotune.training.observe import StepClock
+from yolotune.training.pace import Pace
+from yolotune.training.ranks import Group
 
 _PATIENCE = 60  # seconds for rank 0 to notice a dead rank by itself; NCCL never does
 
@@ -36,27 +38,26 @@ class Run:
     record: RunRecord | None = None
 
 
-def _train(run: Run, model: Any, group: Group | None, pace: Pace | None) -> Any:
-    settings, args = run.plan.settings, apply.accepted(run.plan.train)
+def _train(run: Run, model: Any, group: Group | None, say: Callable[[str], None]) -> Any:
+    plan, args = run.plan, environment.accepted(run.plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
-    with membership(group), contextlib.ExitStack() as applied:
-        if settings:
-            applied.enter_context(runtime.process_settings(settings, cores))
+    applied = Applied(plan.settings, group, cores, check=True, say=say)
+    with applied.process(), contextlib.ExitStack() as held:
         if group and group.rank:  # or it might take the run folder's name before rank 0 does
-            args["project"] = applied.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
+            args["project"] = held.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
         name, task = args.pop("model", None), args.pop("task", None)
         model = YOLO(name, task=task) if model is None else model
-        trainer = internals.trainer_class(model, run.plan.trainer)
+        trainer = models.trainer_class(model, plan.trainer)
         if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
             model.ckpt_path = args["resume"]
         if not group and "," in str(args.get("device")):
             # A config for several GPUs goes to Ultralytics' own launcher, which cannot take a class made here.
-            args["device"] = runtime.host_devices(args["device"])
+            args["device"] = gpus.as_on_the_host(args["device"])
         else:
             if args.get("device") is not None:
-                args["device"] = applied.enter_context(runtime.claimed_devices(str(args["device"])))
-            trainer = resume.identified(apply.with_settings(trainer, settings, group), run.record, dict(args))
-            trainer = paced(trainer, pace) if pace else trainer
+                args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
+            pace = Pace(plan.measured, say, group.size if group else 1)
+            trainer = applied.trainer(trainer, Identity(run.record, dict(args), held), pace, StepClock(pace.saw))
         try:
             return type(model).train(model, trainer=trainer, **args)
         finally:
@@ -94,10 +95,7 @@ def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[G
 
 def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
     plan, args = run.plan, dict(run.plan.train)
-    try:
-        get_cfg(overrides=apply.accepted(args))
-    except (SyntaxError, TypeError, ValueError) as error:
-        raise InputError(f"Ultralytics rejects an argument: {str(error).strip()}", "Correct or drop it.") from None
+    environment.check_accepted(args)
     if args.get("resume"):
         args["model"] = args["resume"]
     if model is None:
@@ -107,21 +105,21 @@ def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
             raise YolotuneError(
                 f"Cannot load {args['model']}: {error}", "Give model= a file that is on this machine."
             ) from None
-    run, pace = replace(run, plan=replace(plan, train=args)), Pace(plan.measured, warn)
+    run = replace(run, plan=replace(plan, train=args))
     if group := Group.from_torchrun():
-        return _train(run, model, group, pace if group.rank == 0 else None)
+        return _train(run, model, group, warn)
     if not plan.settings or plan.settings.ranks == 1:
-        return _train(run, model, None, pace)
+        return _train(run, model, None, warn)
     with _other_ranks(run, plan.settings.ranks, warn) as group:
-        return _train(run, model, group, pace)
+        return _train(run, model, group, warn)
 
 
 def _join(folder: Path, rank: int, owner: int) -> None:
     die_with(owner)
-    internals.cut_integrations()
+    environment.cut_integrations()
     run = storage.unpack(folder / "run")
     assert run.plan.settings
-    _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), None)
+    _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
 
 
 if __name__ == "__main__":

@@ -3,18 +3,21 @@
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from yolotune.domain.trial import Request
-from yolotune.training import device, internals
-from yolotune.training.feed import Feed, Step
+from yolotune.domain.trial import STRESS_TEST, Request
+from yolotune.training import device
+from yolotune.training.compat import loaders
+from yolotune.training.feed import Feed
+from yolotune.training.observe import Step, StepClock
 
 # The loader against the device. Between these two, a burst times both steady states and keeps the one that holds.
+# They were chosen on the paced devices.
 _CLEARLY_FASTER, _CLEARLY_SLOWER = 1.15, 2.0
 _WAITING = 0.02  # of the time: more than taking batches from a queue costs
 
@@ -28,7 +31,6 @@ class Timing:
     steps: list[Step] = field(default_factory=list)
     seconds: float = 0.0
     cpu: float = 0.0
-    transfer: float = 0.0
     span: tuple[float, float] = (0.0, 0.0)
     """Its start and end, by the wall clock."""
 
@@ -38,28 +40,30 @@ class Timing:
 
 
 class Stopwatch:
-    def __init__(self, trainer: Any, request: Request, beat: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, request: Request, clock: StepClock, beat: Callable[[], None], slow_start: bool = False
+    ) -> None:
         self.trainer = trainer
         self.request = request
+        self.clock = clock
         self.beat = beat
+        self.slow_start = slow_start or device.plans_each_shape(trainer.device)
         self.cycle = max(round(trainer.args.nbs / trainer.batch_size), 1)
         self.warm: list[Step] = []
         self.timed = Timing()
         self.closed: list[Step] = []
         self.validated: list[Step] = []
         self.losses: list[Any] = []
-        self.optimizer_seconds: list[float] = []
-        self.transfer = self.validating = 0.0
+        self.validating = 0.0
         self.step_now = False
         self._votes: Any = None
 
     def _step(self, feed: Feed, into: list[Step], optimize: bool = False) -> Generator[Any, None, None]:
-        batch, step = feed.fetch()
+        self.clock.asked()
+        batch, loading = feed.fetch()
         self.step_now = optimize
-        start = time.perf_counter()
         yield batch
-        step.work = time.perf_counter() - start
-        into.append(step)
+        into.append(replace(self.clock.step, **loading))
         self.losses.append(self.trainer.loss.detach())
         self.beat()
 
@@ -84,8 +88,7 @@ class Stopwatch:
                 sum(s.load + s.augment for s in recent) / len(recent),
                 sum(s.work + s.wait for s in self.warm[1:]),
             )
-            slow_start = self.request.settings.compile or device.plans_each_shape(self.trainer.device)
-            if spent >= window / 6 or (work > 3 * window and not slow_start):
+            if spent >= window / 6 or (work > 3 * window and not self.slow_start):
                 return work, loading
 
     def _time(self, feed: Feed, pace: float, multiple: int = 1, starved: bool = False) -> Generator[Any, None, Timing]:
@@ -96,17 +99,15 @@ class Stopwatch:
         count = multiple * math.ceil(max(round(window / pace), 1 if pace > 2 * window else 2) / multiple)
 
         device.synchronise(self.trainer.device)
-        self.optimizer_seconds.clear()
-        self.transfer = 0.0
         opened, start, cpu = time.time(), time.perf_counter(), time.process_time()
         for index in range(count):
             yield from self._step(feed, timing.steps, optimize=(count - 1 - index) % self.cycle == 0)
         device.synchronise(self.trainer.device)
         timing.seconds, timing.cpu = time.perf_counter() - start, time.process_time() - cpu
-        timing.transfer, timing.span = self.transfer, (opened, time.time())
+        timing.span = opened, time.time()
         # A window too short for whole accumulation cycles holds more than its share of optimizer steps.
-        if not starved:
-            timing.seconds -= sum(self.optimizer_seconds) * (1 - count / self.cycle / len(self.optimizer_seconds))
+        if not starved and (optimizing := [step.optimizer.seconds for step in timing.steps if step.optimizer]):
+            timing.seconds -= sum(optimizing) * (1 - count / self.cycle / len(optimizing))
         return timing
 
     def _fed(self, feed: Feed, pace: float) -> Generator[Any, None, Timing]:
@@ -141,41 +142,41 @@ class Stopwatch:
                     self.timed = starved
         self.check_loss()
 
-    def soak(self, feed: Feed) -> Iterator[Any]:
+    def stress_test(self, feed: Feed) -> Iterator[Any]:
         """The first epoch takes two optimizer steps; the second, after mosaic has closed, takes one."""
         timed = self.timed
         if timed.steps:
             yield from self._step(feed, self.closed, optimize=True)
         else:
             yield from self._step(feed, self.warm, optimize=True)
-            opened, self.transfer = time.time(), 0.0
+            opened = time.time()
             while True:
                 yield from self._step(feed, timed.steps, optimize=True)
                 timed.seconds = sum(s.wait + s.work for s in timed.steps)
                 if self._slowest(timed.seconds)[0] >= self.request.window_seconds / 3:
                     break
-            timed.transfer, timed.span = self.transfer, (opened, time.time())
+            timed.span = opened, time.time()
         feed.settle(2 * self.request.window_seconds)
         self.check_loss()
 
     def validate(self, feed: Feed) -> Iterator[Any]:
         opened = time.perf_counter()
         for _ in range(len(feed)):
-            batch, step = feed.fetch()
+            batch, loading = feed.fetch()
             if device.plans_each_shape(self.trainer.device):  # which the real job pays for in its first epoch alone
                 yield dict(batch)
                 device.synchronise(self.trainer.device)
-            start = time.perf_counter()
+            self.clock.received()
             yield batch
             device.synchronise(self.trainer.device)
-            step.work = time.perf_counter() - start
-            self.validated.append(step)
+            self.clock.finished()
+            self.validated.append(replace(self.clock.step, **loading))
             self.beat()
             if time.perf_counter() - opened > self.request.window_seconds / 2:
                 break
-        if self.request.purpose == "soak":
+        if self.request.purpose == STRESS_TEST:
             feed.settle(2 * self.request.window_seconds)
-        if internals.is_sharded(feed):  # or waiting for a rank that took one more batch would count in every epoch
+        if loaders.is_sharded(feed):  # or waiting for a rank that took one more batch would count in every epoch
             self._slowest(0.0)
         self.validating = time.perf_counter() - opened
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ultralytics import YOLO
-from ultralytics.cfg import get_cfg
 
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import TASKS, Job
 from yolotune.domain.protocol import Survey
-from yolotune.training import apply, device, internals
+from yolotune.training import apply, device
+from yolotune.training.compat import environment, models
 
 
 def _load(name: str, asked: str) -> Any:
@@ -33,15 +33,12 @@ def _as_checkpoint(architecture: str) -> str:
 
 def survey(job: Job, weights: dict[str, str]) -> Survey:
     """`weights` has, for each argument that names some, the file that is on this machine or else its architecture."""
-    try:
-        get_cfg(overrides=apply.accepted({**job.args, "imgsz": job.imgsz, "epochs": job.epochs}))
-    except (SyntaxError, TypeError, ValueError) as error:
-        raise InputError(f"Ultralytics rejects an argument: {str(error).strip()}", "Correct or drop it.") from None
+    environment.check_accepted({**job.args, "imgsz": job.imgsz, "epochs": job.epochs})
     model = _load(weights["model"], job.model)
     if model.task not in TASKS:
         raise InputError(f"yolotune cannot tune the task {model.task!r}.", f"Use one of: {', '.join(TASKS)}.")
     others = {key: file for key, file in weights.items() if key != "model"}
-    trainer = internals.trainer_class(model, job.trainer)
+    trainer = models.trainer_class(model, job.trainer)
     return Survey(
         gpus=device.cuda_devices(),
         task=model.task,
@@ -49,7 +46,7 @@ def survey(job: Job, weights: dict[str, str]) -> Survey:
         parameters=sum(parameter.numel() for parameter in model.model.parameters()),
         stride=max(32, int(max(getattr(model.model, "stride", [32])))),
         simulated=bool(getattr(trainer, "simulated", False)),
-        unsupported=internals.unsupported_knobs(),
+        unsupported=apply.unsupported_knobs(),
         other_weights={key: _as_checkpoint(f) if f.endswith(".yaml") else f for key, f in others.items()},
         trainer_file=inspect.getsourcefile(trainer) if job.trainer else None,
     )

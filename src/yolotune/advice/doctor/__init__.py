@@ -8,6 +8,7 @@ from yolotune.advice.doctor import container, environment, job, storage, topolog
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.advice.recommend import starting_settings
 from yolotune.domain.job import Context
+from yolotune.domain.options import HEADROOM
 from yolotune.domain.placement import gpu_indices
 from yolotune.domain.result import Finding
 from yolotune.domain.trial import Trial
@@ -22,7 +23,11 @@ RULES: dict[str, Callable[[Case], Diagnosis]] = {
 
 
 def examine(
-    context: Context, trials: Sequence[Trial] = (), myths: Mapping[str, str] | None = None, blank_device: bool = False
+    context: Context,
+    trials: Sequence[Trial] = (),
+    unknown_arguments: Mapping[str, str] | None = None,
+    blank_device: bool = False,
+    headroom: float = HEADROOM,
 ) -> tuple[Finding, ...]:
     # A GPU that was asked for and is not there is a finding, and the other rules then look at the CPU.
     named = context.job.device
@@ -33,9 +38,10 @@ def examine(
         **{name: getattr(context, name) for name in Context.__dataclass_fields__},
         settings=starting_settings(context),
         trials=tuple(trials),
-        myths=dict(myths or {}),
+        unknown_arguments=dict(unknown_arguments or {}),
         blank_device=blank_device,
         absent_device=absent,
+        headroom=headroom,
     )
     findings = [Finding(name, *found) for name, rule in RULES.items() if (found := rule(case))]
     return tuple(sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity)))

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Gpu
+from yolotune.domain.options import HEADROOM
 from yolotune.domain.result import Severity
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Telemetry, Trial
+from yolotune.domain.units import whole_gib, with_headroom
 
 Diagnosis = tuple[Severity, str, str] | None
 """The severity, the evidence and the fix; or None when the rule does not apply."""
@@ -18,9 +20,13 @@ class Case(Context):
     settings: Settings = field(default_factory=Settings)
     """What plain Ultralytics would run."""
     trials: tuple[Trial, ...] = ()
-    myths: dict[str, str] = field(default_factory=dict)
+    unknown_arguments: dict[str, str] = field(default_factory=dict)
     blank_device: bool = False
     absent_device: str | None = None
+    headroom: float = HEADROOM
+
+    def limit_gib(self, need: float) -> int:
+        return whole_gib(with_headroom(need, self.headroom))
 
     @property
     def cards(self) -> tuple[Gpu, ...]:

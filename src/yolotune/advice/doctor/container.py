@@ -1,14 +1,14 @@
 """Rules about the limits that a container or a scheduler sets."""
 
 from yolotune.advice.doctor.case import Case, Diagnosis
-from yolotune.domain.units import GIB, size, whole_gib
-from yolotune.search import footprint, trainer
+from yolotune.cost import footprint, rules
+from yolotune.domain.units import GIB, size
 
 
 def shm_too_small(case: Case) -> Diagnosis:
     need, free = footprint.shm_bytes(case, case.settings), case.machine.shm.free_bytes
     if free is not None and need > free:
-        gib = whole_gib(need / 0.85)
+        gib = case.limit_gib(need)
         message = (
             f"Training and validation need about {size(need)} of /dev/shm, and {size(free)} is free. "
             "The run would hang."
@@ -24,7 +24,7 @@ def shm_too_small(case: Case) -> Diagnosis:
 
 def cpu_oversubscribed(case: Case) -> Diagnosis:
     cpu, settings = case.machine.cpu, case.settings
-    wanted = max(trainer.threads_of(case, settings), settings.workers * settings.ranks)
+    wanted = max(rules.threads_of(case, settings), settings.workers * settings.ranks)
     if wanted > cpu.usable and cpu.usable < cpu.logical:
         what = "threads" if settings.kind == "cpu" else "workers"
         message = (
@@ -67,7 +67,7 @@ def memory_short(case: Case) -> Diagnosis:
         return (
             "warning",
             message,
-            f"{case.command('sweep')}  # or allow more: docker --memory={whole_gib(need / 0.85)}g",
+            f"{case.command('sweep')}  # or allow more: docker --memory={case.limit_gib(need)}g",
         )
     return None
 
@@ -94,7 +94,7 @@ def open_files_low(case: Case) -> Diagnosis:
 def commit_limit(case: Case) -> Diagnosis:
     """Every spawned worker loads torch's libraries anew, and with CUDA they commit over a gigabyte."""
     free = case.machine.memory.commit_free_bytes
-    workers = case.settings.workers + trainer.val_workers(case, case.settings)
+    workers = rules.all_workers(case, case.settings)
     need = footprint.project(case, case.settings).ram_bytes + workers * GIB
     if free is not None and need > free:
         message = (

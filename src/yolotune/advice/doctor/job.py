@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from yolotune.advice import drift
 from yolotune.advice.doctor.case import Case, Diagnosis
-from yolotune.search import footprint, trainer
+from yolotune.cost import footprint, rules
 from yolotune.search.space import requested_cache
 
 
@@ -47,7 +47,7 @@ def dense_labels(case: Case) -> Diagnosis:
             f"One image has {data.max_labels} labels (the mean is {data.mean_labels:.0f}). "
             "Memory peaks with the densest batch."
         )
-        return "warning", message, f"{case.command('sweep')}  # it soaks the densest images; batch=-1 does not"
+        return "warning", message, f"{case.command('sweep')}  # it stress-tests the densest images; batch=-1 does not"
     return None
 
 
@@ -69,8 +69,8 @@ def cache_declined(case: Case) -> Diagnosis:
 
 
 def effective_batch(case: Case) -> Diagnosis:
-    batch, nbs = trainer.job_batch(case), case.job.arg("nbs")
-    if case.job.arg("batch") >= 1 and (effective := trainer.effective_batch(case, batch)) != nbs:
+    batch, nbs = rules.job_batch(case), case.job.arg("nbs")
+    if case.job.arg("batch") >= 1 and (effective := rules.effective_batch(case, batch)) != nbs:
         nearest = max(b for b in range(1, min(batch, nbs) + 1) if nbs % b == 0)
         message = (
             f"batch={batch} trains as {effective} images a step, not nbs={nbs}, "
@@ -81,10 +81,10 @@ def effective_batch(case: Case) -> Diagnosis:
 
 
 def unknown_argument(case: Case) -> Diagnosis:
-    if case.myths:
+    if case.unknown_arguments:
         return (
             "error",
-            " ".join(f"{key} is not an Ultralytics argument. {fix}" for key, fix in case.myths.items()),
+            " ".join(f"{key} is not an Ultralytics argument. {fix}" for key, fix in case.unknown_arguments.items()),
             "yolo cfg  # lists the real ones",
         )
     return None

@@ -1,12 +1,11 @@
 """Rules about the disk under the dataset."""
 
 import shlex
-from dataclasses import replace
 
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.advice.recommend import estimated_rates
+from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import MIB, size
-from yolotune.search import footprint
 
 _KINDS = {
     "network": "a network file system",
@@ -18,7 +17,7 @@ _KINDS = {
 
 def _shortfall(case: Case, seconds: float) -> str | None:
     """Words for a loader stage that, at `seconds` an image, takes more than half of the device's time."""
-    measured = next((trial.costs.device for trial in case.trials if trial.costs and trial.purpose != "soak"), None)
+    measured = next((trial.costs.device for trial in case.trials if trial.costs and trial.purpose != STRESS_TEST), None)
     device = measured or estimated_rates(case, case.settings).device(case.settings)
     supply = max(1, case.settings.workers) * case.settings.ranks / seconds
     if (
@@ -91,7 +90,7 @@ def small_read_ahead(case: Case) -> Diagnosis:
 
 
 def exceeds_page_cache(case: Case) -> Diagnosis:
-    total, free = footprint.bytes_read(case, replace(case.settings, cache="none")), case.machine.memory.available_bytes
+    total, free = case.data.images * case.data.mean_file_bytes, case.machine.memory.available_bytes
     if case.dataset and total > free:
         message = (
             f"The images ({size(total)}) do not fit in free RAM ({size(free)}), so every epoch reads them from disk."

@@ -23,6 +23,10 @@ _SPLITS = ("train", "val", "test")
 _RIGHT_IN_VERSION_1 = (".jpg", ".jpeg", ".png", ".bmp")
 
 
+class OtherSource(InputError):
+    pass
+
+
 class Changes:
     def __init__(self, layout: Layout, recipe: resize.Recipe, folder: Folder) -> None:
         self.layout, self.recipe, self.folder, self.manifest = layout, recipe, folder, folder.manifest
@@ -84,7 +88,7 @@ class Changes:
             ours = not first or shared or Path(first.source).is_relative_to(self.layout.root)
             other = None if ours or not first else os.path.dirname(first.source)
         if other:
-            raise InputError(
+            raise OtherSource(
                 f"{self.folder.root} is the staged copy of another dataset, {other}.",
                 "Choose another folder, or delete that copy first.",
             )
@@ -112,11 +116,12 @@ class Changes:
                 self._keep_if_right(image, image.target)
 
     def _keep_if_right(self, image: Image, target: str) -> None:
-        if image.stamp != source.stamp_in_version_1(image.source, self.layout, self.recipe):
-            return
         text, label = source.label(image.source, self.layout), self.folder.path(label_of(target))
-        if text is not None and label.read_bytes() != text:
-            self.manifest.own(label_of(target), Written(-1, 0, ""))  # edited in the copy
+        if (label.read_bytes() if label.exists() and not self.layout.classify else None) != text:
+            if label.stat().st_mtime_ns > self.folder.path(target).stat().st_mtime_ns:  # we wrote the label first
+                self.manifest.own(label_of(target), Written(-1, 0, ""))  # so it was edited in the copy
+            return
+        if image.stamp != source.stamp_in_version_1(image.source, self.layout, self.recipe):
             return
         size, staged = image_size(image.source), image_size(str(self.folder.path(target)))
         shrunk = sorted(staged) != sorted(size)

@@ -14,6 +14,7 @@ from pathlib import Path
 from yolotune.dataset.staging import manifest
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Sizing
+from yolotune.inputs.yaml_file import read_mapping
 
 
 class CopyInUse(InputError):
@@ -104,14 +105,20 @@ def shrunk_to(paths: Iterable[Path]) -> Sizing | None:
 
 
 def _named_by_a_command(folder: Path) -> bool:
-    """Whether another process was started with `data=` in this copy. Plain `yolo train` holds no lock of ours."""
+    """Whether another process's command names this copy. Plain `yolo train` holds no lock of ours."""
     import psutil
 
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            named = [word.removeprefix("data=") for word in process.cmdline() if word.startswith("data=")]
-            if process.pid not in ours and folder in _copies(Path(process.cwd(), data) for data in named):
+        with contextlib.suppress(psutil.Error, OSError, InputError):
+            given = {key: value for key, _, value in (word.partition("=") for word in process.cmdline()) if value}
+            if "cfg" in given and (cfg := Path(process.cwd(), given["cfg"])).is_file():
+                given = read_mapping(cfg) | given
+            if (
+                process.pid not in ours
+                and "data" in given
+                and folder in _copies([Path(process.cwd(), str(given["data"]))])
+            ):
                 return True
     return False
 

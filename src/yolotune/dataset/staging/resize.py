@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from yolotune.dataset.verify import image_size
 from yolotune.domain.job import Sizing
-from yolotune.inputs import installed
+from yolotune.inputs import features
 
 # These say something about one file. Any other error number is the machine's trouble, and must not drop an image.
 _OF_THE_FILE = {None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
@@ -68,10 +68,12 @@ def _through_pillow(raw: bytes, grey: bool) -> Any:
 def _decode(raw: bytes, suffix: str, grey: bool, classify: bool) -> Any:
     """The pixels as training sees them, which way up included. Each format gets Ultralytics' decoder for it."""
     if suffix in {".avif", ".heic", ".heif"}:
-        return _through_pillow(raw, grey) if installed.turns_phone_photos_upright() else None
+        return _through_pillow(raw, grey) if features.turns_phone_photos_upright() else None
     data = np.frombuffer(raw, np.uint8)
     if suffix in {".tif", ".tiff"} and not (grey or classify):
         pages = cv2.imdecodemulti(data, cv2.IMREAD_UNCHANGED)[1]
+        if len(pages) > 1:  # some releases stack the pages, and some take the first
+            return None
         if pages and pages[0].ndim == 3:
             colour = pages[0][..., :3]
             return (colour >> 8).astype(np.uint8) if colour.dtype == np.uint16 else colour

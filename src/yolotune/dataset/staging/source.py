@@ -11,7 +11,15 @@ from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.staging.folder import content_hash
 from yolotune.dataset.staging.resize import Recipe
-from yolotune.domain.errors import InputError
+from yolotune.domain.errors import InputError, YolotuneError
+
+
+class Changed(YolotuneError):
+    def __init__(self, place: object) -> None:
+        super().__init__(
+            f"The source changed while it was being staged, at {place}.",
+            "Check that its disk is still there, and run it again: it goes on where it stopped.",
+        )
 
 
 def _within(path: str, folder: str) -> bool:

@@ -84,7 +84,10 @@ class Update:
 
     def _copy(self, image: Image, number: int, measure: bool) -> _Copied:
         try:
-            encoded, text = self._encode(image.source, measure), source.label(image.source, self._changes.layout)
+            text = source.label(image.source, self._changes.layout)
+            if source.stamp(image.source, text, self._changes.recipe) != image.stamp:
+                raise source.Changed(image.source)
+            encoded = self._encode(image.source, measure)
         except (resize.Unreadable, PermissionError) as error:
             return _Copied(image, problem=str(error))
         target = image.stem + (encoded.suffix or os.path.splitext(image.source)[1])

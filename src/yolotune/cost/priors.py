@@ -1,9 +1,13 @@
-"""Costs and gains before anything has been measured. A test holds these figures to the recorded trials."""
+"""Costs and gains before anything has been measured.
 
+Every figure was fitted to the recorded grids (coco and photos on two CPU cores, YOLO11n on an H200), and a test
+holds it to them. Those for other models, other GPUs and MPS are guesses.
+"""
+
+from yolotune.cost import rules
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
-from yolotune.search import trainer
 
 # Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on a 16 GiB GPU that is kept full.
 _CPU_STEP, _GPU_STEP = 9e-7, 7e-9
@@ -41,7 +45,7 @@ def batch_speed(context: Context, settings: Settings) -> float:
 
 
 def thread_speed(context: Context, settings: Settings) -> float:
-    cpu, threads = context.machine.cpu, trainer.threads_of(context, settings)
+    cpu, threads = context.machine.cpu, rules.threads_of(context, settings)
     useful = min(threads, cpu.usable_physical / settings.ranks)
     crowding = min(1.0, cpu.usable / (threads * settings.ranks))  # OpenMP threads spin while they wait for each other
     return float(useful**0.68 * crowding) if settings.kind == "cpu" else 1.0

@@ -1,21 +1,25 @@
-"""Screening: finds settings that run, then moves the limiting stage's knobs for as long as a trial should pay."""
+"""Screening: finds settings that run, then moves the bottleneck's knobs for as long as a trial should pay."""
 
 import math
 from collections.abc import Iterator, Sequence
 
+from yolotune.cost import footprint
 from yolotune.domain.settings import Settings
-from yolotune.search import footprint
+from yolotune.domain.trial import STRESS_TEST
 from yolotune.search.belief import Belief
 from yolotune.search.ledger import REPAID, Ledger
 from yolotune.search.moves import TIE, fitted, predicted_best, step_down
 from yolotune.search.space import Space
 
+# Chosen on the recorded grids and on simulated machines with seeds under 100.
 _LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
 _LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
 _TWO_PAIR_GAIN = 1.8  # the least that two pairs are likely to confirm
+_CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
+_PAIR_MARGIN = 1.07  # on the time kept for confirmation
 
 
-class Climb:
+class Screening:
     def __init__(self, ledger: Ledger, baseline: Settings) -> None:
         self.ledger, self.baseline = ledger, baseline
 
@@ -38,7 +42,7 @@ class Climb:
         tied = [settings for settings in eligible if belief.log_time(settings) <= fastest + TIE]
         return min(tied, key=lambda s: (len(s.differences(self.baseline)), footprint.project(context, s).ram_bytes))
 
-    def leap(self, space: Space) -> None:
+    def try_first_guess(self, space: Space) -> None:
         """Where nothing that has run is allowed or fits, enter the space at its predicted best."""
         ledger = self.ledger
         if self._eligible(space) or not ledger.timings:
@@ -50,7 +54,7 @@ class Climb:
             if gain > ledger.options.patience and 2 * ledger.cost(settings) < ledger.left:
                 ledger.run(settings)
 
-    def find_footing(self, space: Space, start: Settings) -> bool:
+    def find_settings_that_run(self, space: Space, start: Settings) -> bool:
         """Step down from `start` until something in the space runs."""
         while not self._eligible(space):
             settings = step_down(space, start, self.ledger.obstacle)
@@ -66,7 +70,7 @@ class Climb:
         yield from self._eligible(space)
         for knob, moved in space.neighbours(best):
             for settings in dict.fromkeys((moved, fitted(space, moved, rates, obstacle))):
-                limiting = knob.stage == "device" and not rates.loader_limited(best)
+                limiting = knob.part == "device" and not rates.loader_limited(best)
                 if limiting or rates.job_seconds(settings) < rates.job_seconds(best) * (1 - TIE):
                     yield settings
 
@@ -75,8 +79,8 @@ class Climb:
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
             asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
-            reported = knob.name == "device" or (knob.name == "ranks" and best.kind == "cuda")
-            if (asked or reported) and all(getattr(other, knob.name) != getattr(moved, knob.name) for other in tried):
+            reported = knob.always_compared(best)
+            if (asked or reported) and all(other.get(knob.name) != moved.get(knob.name) for other in tried):
                 # One GPU with one rank's share of the workers would starve, and flatter the many.
                 yield fitted(space, moved, belief.rates, self.ledger.obstacle) if reported else moved
 
@@ -87,9 +91,9 @@ class Climb:
             return 0.0
 
         def pairs(count: int, some: Sequence[Settings]) -> float:
-            return 1.07 * count * sum(map(ledger.cost, {self.baseline, *some}))
+            return _PAIR_MARGIN * count * sum(map(ledger.cost, {self.baseline, *some}))
 
-        fallback = 0.0 if self.baseline in finalists else ledger.soak_cost([self.baseline])
+        fallback = 0.0 if self.baseline in finalists else ledger.stress_test_cost([self.baseline])
         costs = [pairs(3, finalists) + fallback, pairs(3, finalists[-1:])]
         if belief.log_time(self.baseline) - belief.log_time(finalists[-1]) > math.log(_TWO_PAIR_GAIN):
             costs.append(pairs(2, finalists[-1:]))
@@ -99,7 +103,7 @@ class Climb:
         ledger, options, belief = self.ledger, self.ledger.options, self.belief()
         leaders = [(space, best) for space in spaces if (best := self.best(space))]
         finalists = [best for _, best in leaders]
-        room = ledger.left - ledger.soak_cost(finalists)
+        room = ledger.left - ledger.stress_test_cost(finalists)
         reserve = self._confirming(finalists, belief, room)
 
         def affordable(settings: Settings, reserve: float) -> bool:
@@ -108,7 +112,7 @@ class Climb:
         offers = []
         for space, best in leaders:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
-                gain = belief.expected_gain(settings, best) * (0.6 if space.stock and len(spaces) > 1 else 1)
+                gain = belief.expected_gain(settings, best) * (_CONFIG_WEIGHT if space.stock and len(spaces) > 1 else 1)
                 gain *= min(1.0, ledger.cost(best) / ledger.cost(settings))
                 if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
                     offers.append((gain, settings))
@@ -137,18 +141,22 @@ class Climb:
             eligible = [self.baseline, *faster]
         return self._best_of(eligible)
 
-    def soaked_best(self, space: Space) -> Settings | None:
-        """The best settings that pass their soak, or that the budget leaves no time to soak."""
+    def stress_tested_best(self, space: Space) -> Settings | None:
+        """The best settings that pass their stress test, or that the budget leaves no time to stress test."""
         ledger, last = self.ledger, space.enter(self.baseline)
-        while self.find_footing(space, last):
+        while self.find_settings_that_run(space, last):
             best = self.advisable(space)
             assert best
-            if not ledger.soak_of(best) and ledger.cost(best) <= ledger.left:
-                ledger.run(best, "soak")
+            if not ledger.stress_test_of(best) and ledger.cost(best) <= ledger.left:
+                ledger.run(best, STRESS_TEST)
             if not ledger.obstacle(best):
                 return best
             last = best
             lighter = step_down(space, best, ledger.obstacle)
-            if lighter and not ledger.timed(lighter) and 2.2 * ledger.cost(lighter) < ledger.left:
+            if (
+                lighter
+                and not ledger.timed(lighter)
+                and ledger.cost(lighter) + ledger.stress_test_cost([lighter]) < ledger.left
+            ):
                 ledger.run(lighter)
         return None

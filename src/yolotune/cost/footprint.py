@@ -3,29 +3,28 @@
 from collections.abc import Sequence
 from statistics import linear_regression
 
+from yolotune import knobs
+from yolotune.cost import rules
+from yolotune.cost.images import Images, held_bytes
 from yolotune.domain.job import Context, buffer_length
 from yolotune.domain.result import Footprint
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Status, Trial
-from yolotune.domain.units import MIB, size, whole_gib
-from yolotune.search import trainer
+from yolotune.domain.units import MIB, size, whole_gib, with_headroom
 
+# Fitted to the peaks in the recorded grids: coco and photos on a CPU, and YOLO11n on an H200.
 CUDA_CONTEXT = 400 * MIB
 _PROCESS = {"cpu": 750 * MIB, "mps": 750 * MIB, "cuda": 2000 * MIB}
-_FORKED_WORKER, _SPAWNED_WORKER = 60 * MIB, 450 * MIB
+_FORKED_WORKER = 60 * MIB
+_BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
+_FULL_PRECISION = 1.8  # times as many
+_SHM_SLACK = 1.1  # with it, the queues' arithmetic bounded nine of nine measurements
+# Guesses.
+_SPAWNED_WORKER = 450 * MIB
 _TASK_SHARE = {"classify": 0.3, "segment": 1.25}
-
-
-def _image_bytes(context: Context) -> float:
-    """One image as the loader holds it: resized, except for classification."""
-    data, job = context.data, context.job
-    return data.channels * (
-        data.mean_pixels if job.task == "classify" else job.imgsz**2 * (data.fill if job.sizing.side == "long" else 1)
-    )
-
-
-def _pixels(context: Context, settings: Settings) -> float:
-    return context.data.mean_pixels * (context.staged_share if settings.staged else 1)
+_GROWTH_WITH_WEIGHTS = 0.6  # as a power
+_BYTES_PER_WEIGHT = 20  # itself, its gradient, two optimizer moments and the EMA
+_BYTES_PER_IMAGE, _BYTES_PER_BOX, _BYTES_PER_POLYGON = 1200, 24, 400  # of labels, as Python holds them
 
 
 def assignment_bytes(context: Context) -> float:
@@ -35,85 +34,53 @@ def assignment_bytes(context: Context) -> float:
 
 
 def _activations(context: Context, settings: Settings) -> float:
-    """For one image: about 380 bytes a pixel for YOLO11n in half precision, growing more slowly than the weights."""
     job = context.job
-    per_pixel = (
-        380 * (context.parameters / 2.6e6) ** 0.6 * _TASK_SHARE.get(job.task, 1) * (1.8 if settings.amp == "off" else 1)
-    )
+    per_pixel = _BYTES_PER_PIXEL * (context.parameters / 2.6e6) ** _GROWTH_WITH_WEIGHTS * _TASK_SHARE.get(job.task, 1)
+    per_pixel *= _FULL_PRECISION if settings.amp == "off" else 1
     extra_bands = 4 * max(0, context.data.channels - 3)
     return float((per_pixel + extra_bands) * job.imgsz**2 + assignment_bytes(context))
 
 
 def _model(context: Context, settings: Settings) -> float:
-    """Weights, gradients, optimizer state and EMA, with the activations of one rank's batch."""
-    return 20 * context.parameters + settings.rank_batch * _activations(context, settings)
-
-
-def cache_bytes(context: Context, settings: Settings) -> float:
-    """One rank's RAM cache."""
-    staged = context.staged_share if settings.staged and context.job.task == "classify" else 1
-    return context.data.images * _image_bytes(context) * staged
-
-
-def staged_bytes(context: Context) -> float:
-    share = context.staged_share
-    return context.data.images * (
-        context.data.mean_file_bytes
-        if share == 1
-        else 0.8 * context.data.channels / 3 * share * context.data.mean_pixels
-    )
-
-
-def npy_bytes(context: Context, settings: Settings) -> float:
-    return context.data.images * context.data.channels * _pixels(context, settings)
-
-
-def bytes_read(context: Context, settings: Settings) -> float:
-    """What each epoch reads, and so what the page cache would have to hold."""
-    if settings.cache != "none":
-        return npy_bytes(context, settings) if settings.cache == "disk" else 0
-    return staged_bytes(context) if settings.staged else context.data.images * context.data.mean_file_bytes
+    """What one rank holds on its device."""
+    declared = sum(knob.device_bytes(context, settings) for knob in knobs.KNOBS)
+    return _BYTES_PER_WEIGHT * context.parameters + settings.rank_batch * _activations(context, settings) + declared
 
 
 def shm_bytes(context: Context, settings: Settings) -> float:
-    """Every batch that both pools have prefetched, and the one in use from each."""
-    job = context.job
-    val_workers = trainer.val_workers(context, settings)
+    job, (train, val) = context.job, rules.batches_in_flight(context, settings)
     val_batch = min(settings.val_pool(job.task)[1], context.data.val_images)
-    classify = job.task == "classify"
-    per_pixel = 12 if classify else context.data.channels + 0.3 * (job.task == "segment")
-    # Releases without channels_last also prefetch four batches for validation, where later ones take two.
-    val_depth = settings.prefetch or (2 if "channels_last" in context.software.features and not classify else 4)
-    train = settings.workers and ((settings.prefetch or 4) * settings.workers + 1) * settings.rank_batch * job.imgsz**2
-    val = val_workers and (val_depth * val_workers + 1) * val_batch * (job.imgsz + 32) ** 2
-    return 1.1 * per_pixel * (train + val) * settings.ranks
+    # Classification's batches are float32, and segmentation's carry masks.
+    per_pixel = 12 if job.task == "classify" else context.data.channels + 0.3 * (job.task == "segment")
+    pixels = train * settings.rank_batch * job.imgsz**2 + val * val_batch * (job.imgsz + 32) ** 2
+    return _SHM_SLACK * per_pixel * pixels * settings.ranks
 
 
-def shm_advice(context: Context, settings: Settings) -> str:
+def shm_advice(context: Context, settings: Settings, headroom: float) -> str:
     need = shm_bytes(context, settings)
-    return f"Give /dev/shm {size(need)} or more (docker run --shm-size={whole_gib(need / 0.85)}g)"
+    return f"Give /dev/shm {size(need)} or more (docker run --shm-size={whole_gib(with_headroom(need, headroom))}g)"
 
 
-def _processes(context: Context, settings: Settings) -> float:
+def _processes(context: Context, settings: Settings, images: Images) -> float:
     """The part that a burst shows in full."""
-    workers = settings.workers + trainer.val_workers(context, settings)
     worker = _FORKED_WORKER if context.machine.system == "Linux" else _SPAWNED_WORKER
-    decoding = 0 if settings.cache == "ram" else 2 * context.data.channels * _pixels(context, settings)
+    decoding = 0 if images.ram_bytes else 2 * context.data.channels * images.pixels
     model = 0 if settings.kind == "cuda" else _model(context, settings)
+    workers = rules.all_workers(context, settings)
     return settings.ranks * (_PROCESS[settings.kind] + model + workers * (worker + decoding))
 
 
-def _data(context: Context, settings: Settings) -> float:
+def _data(context: Context, settings: Settings, images: Images) -> float:
     """The part that grows with the dataset, which a burst on a sample cannot show."""
     data, loaders = context.data, max(1, settings.workers)
-    per_label = 400 if context.job.task in {"segment", "obb"} else 24
-    labels = data.images * (1200 + per_label * data.mean_labels) * (1 + settings.workers)
-    if settings.cache == "ram":  # it is built from a list, which is then copied into one block
-        images = cache_bytes(context, settings) * (1 if context.machine.system == "Linux" else 1 + settings.workers)
+    per_label = _BYTES_PER_POLYGON if context.job.task in {"segment", "obb"} else _BYTES_PER_BOX
+    labels = data.images * (_BYTES_PER_IMAGE + per_label * data.mean_labels) * (1 + settings.workers)
+    if images.ram_bytes:
+        held = images.ram_bytes * (1 if context.machine.system == "Linux" else 1 + settings.workers)
     else:
         buffered = 0 if context.job.task == "classify" else buffer_length(data.train_images, settings.rank_batch)
-        images = loaders * buffered * _image_bytes(context)
-    return settings.ranks * (labels + images)
+        held = loaders * buffered * held_bytes(context, images)
+    return settings.ranks * (labels + held)
 
 
 def _gpu(context: Context, settings: Settings, trials: Sequence[Trial]) -> float:
@@ -134,17 +101,18 @@ def _gpu(context: Context, settings: Settings, trials: Sequence[Trial]) -> float
 
 
 def project(context: Context, settings: Settings, trials: Sequence[Trial] = ()) -> Footprint:
-    measured = [trial for trial in trials if trial.ok]
-    processes, gpu = _processes(context, settings), _gpu(context, settings, measured)
+    measured, images = [trial for trial in trials if trial.ok], knobs.images(context, settings)
+    processes, gpu = _processes(context, settings, images), _gpu(context, settings, measured)
     if with_ram := [trial for trial in measured if trial.peak_ram_bytes]:
         nearest = min(with_ram, key=lambda t: (len(t.requested.differences(settings)), -(t.peak_ram_bytes or 0)))
-        processes *= (nearest.peak_ram_bytes or 0) / _processes(context, nearest.requested)
+        expected = _processes(context, nearest.requested, knobs.images(context, nearest.requested))
+        processes *= (nearest.peak_ram_bytes or 0) / expected
     shm = shm_bytes(context, settings)
     if settings.kind == "cuda":
         gpu += CUDA_CONTEXT
     unified = any(card.unified for card in context.gpus(settings.devices))
-    disk = npy_bytes(context, settings) * (settings.cache == "disk") + staged_bytes(context) * settings.staged
-    return Footprint(int(processes + _data(context, settings) + shm + gpu * unified), int(shm), int(gpu), int(disk))
+    ram = processes + _data(context, settings, images) + shm + gpu * unified
+    return Footprint(int(ram), int(shm), int(gpu), int(images.disk_bytes))
 
 
 def limits(context: Context, settings: Settings) -> dict[Status, int | None]:
@@ -155,7 +123,7 @@ def limits(context: Context, settings: Settings) -> dict[Status, int | None]:
         "gpu_oom": min((free for free in cards if free is not None), default=None),
         "shm": machine.shm.free_bytes,
         "host_oom": machine.memory.available_bytes,
-        "disk_full": (context.staging if settings.staged else context.storage).free_bytes,
+        "disk_full": knobs.images(context, settings).storage.free_bytes,
     }
 
 
@@ -169,13 +137,7 @@ def needs(footprint: Footprint) -> dict[Status, tuple[str, int]]:
 
 
 def cache_declined(context: Context, settings: Settings) -> str | None:
-    """Why Ultralytics would turn this cache off by itself."""
-    if settings.cache == "disk" and not (settings.staged or context.storage.writable):
-        return "the dataset's folder is read-only"
-    need, free = 2 * cache_bytes(context, settings), context.machine.memory.host_available_bytes
-    if settings.cache == "ram" and context.job.task != "classify" and need > free:
-        return f"it wants {size(need)} free, twice the cache, and the host has {size(free)}"
-    return None
+    return rules.cache_declined(context, settings, knobs.images(context, settings))
 
 
 def misfit(

@@ -1,9 +1,11 @@
-"""What Ultralytics' trainer makes of a job's batch, workers and threads."""
+"""Ultralytics' own rules: what its trainer makes of a job's batch, workers, queues, threads and cache."""
 
 import math
 
+from yolotune.cost.images import Images
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
+from yolotune.domain.units import size
 
 
 def effective_batch(context: Context, batch: int) -> int:
@@ -43,6 +45,30 @@ def stock_workers(context: Context, settings: Settings) -> int:
 def val_workers(context: Context, settings: Settings) -> int:
     asked = settings.val_pool(context.job.task)[0]
     return min(asked, _worker_cap(context, settings)) if settings.val_workers is None else asked
+
+
+def all_workers(context: Context, settings: Settings) -> int:
+    """One rank's workers in both pools, which stay alive together."""
+    return settings.workers + val_workers(context, settings)
+
+
+def batches_in_flight(context: Context, settings: Settings) -> tuple[int, int]:
+    """For training and for validation: those that one rank's workers have prefetched, and the one in use."""
+    # Releases without channels_last also prefetch four batches for validation, where later ones take two.
+    shallow = "channels_last" in context.software.features and context.job.task != "classify"
+    pools = ((settings.workers, 4), (val_workers(context, settings), 2 if shallow else 4))
+    train, val = (workers and (settings.prefetch or depth) * workers + 1 for workers, depth in pools)
+    return train, val
+
+
+def cache_declined(context: Context, settings: Settings, images: Images) -> str | None:
+    """Why Ultralytics would turn this cache off by itself."""
+    if settings.cache == "disk" and not (images.own_copy or images.storage.writable):
+        return "the dataset's folder is read-only"
+    need, free = 2 * images.ram_bytes, context.machine.memory.host_available_bytes
+    if context.job.task != "classify" and need > free:
+        return f"it wants {size(need)} free, twice the cache, and the host has {size(free)}"
+    return None
 
 
 def threads_of(context: Context, settings: Settings) -> int:

@@ -1,4 +1,4 @@
-"""The far side of the process boundary: `python -m yolotune.training.host OWNER_PID [RANK]`.
+"""The far side of the process boundary: `python -m yolotune.training.worker OWNER_PID [RANK]`.
 
 Without a rank it imports torch once and forks a fresh process for each rank of each order on its standard input. It
 never touches a device or runs a model itself. With a rank it carries out one order.
@@ -53,15 +53,18 @@ def _perform(order: Order, rank: int) -> Any:
         return stage_sample(**storage.unpack(Path(order.folder) / "payload"))
 
     importing = _preload()
-    from yolotune.training import burst, internals, survey
+    from yolotune.training import burst, survey, verify
+    from yolotune.training.compat import environment
 
-    internals.cut_integrations()
-    internals.refuse_downloads()
-    internals.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
+    environment.cut_integrations()
+    environment.refuse_downloads()
+    environment.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
     beat()
     payload = storage.unpack(Path(order.folder) / "payload")
     if order.action == "survey":
         return survey.survey(**payload)
+    if order.action == "verify":
+        return verify.verify(payload, Path(order.folder), beat)
     with contextlib.suppress(ImportError):
         importlib.import_module("polars")  # or the first checkpoint would pay for it; its threads rule out preloading
     report = burst.run_burst(payload, Path(order.folder), rank, beat)

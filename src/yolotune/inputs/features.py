@@ -1,0 +1,51 @@
+"""How the installed Ultralytics release differs from others, read from its source without importing it."""
+
+import functools
+import re
+
+from yolotune.inputs.installed import default_args, package_dir
+
+
+@functools.cache
+def _source(file: str) -> str:
+    return (package_dir() / file).read_text(encoding="utf-8")
+
+
+@functools.cache
+def image_suffixes() -> frozenset[str]:
+    listed = re.search(r"^IMG_FORMATS\b[^=]*=([^})]*)", _source("data/utils.py"), re.MULTILINE)
+    return frozenset(re.findall(r"""["'](\w+)["']""", listed[1]) if listed else ("bmp", "jpeg", "jpg", "png"))
+
+
+def has_channels_last() -> bool:
+    return "channels_last" in default_args()
+
+
+def hides_gpus() -> bool:
+    """Whether `device=0` replaces CUDA_VISIBLE_DEVICES, which under Slurm can pick another job's GPU."""
+    return "def parse_device(" not in _source("utils/torch_utils.py")
+
+
+def turns_phone_photos_upright() -> bool:
+    """Whether AVIF and HEIC images are read through Pillow, and turned as their EXIF says."""
+    return "exif_transpose" in _source("utils/patches.py")
+
+
+def restores_transforms() -> bool:
+    """Whether `augmentations=` takes transforms in their stored form, and not only as objects."""
+    return "from_dict" in _source("data/augment.py")
+
+
+def translates(key: str) -> bool:
+    """Whether a key that has gone from the defaults is still accepted."""
+    return key == "save_dir" or f'"{key}"' in _source("cfg/__init__.py")
+
+
+def names() -> tuple[str, ...]:
+    """Those that the search needs, as `Software.features` holds them."""
+    present = {
+        "bf16": bool(re.search(r"^amp:.*bf16", _source("cfg/default.yaml"), re.MULTILINE)),
+        "channels_last": has_channels_last(),
+        "hides_gpus": hides_gpus(),
+    }
+    return tuple(name for name, there in present.items() if there)

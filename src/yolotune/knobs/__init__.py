@@ -1,0 +1,82 @@
+"""Every knob and acceleration, declared once. Any module here may declare more: they are found by their type."""
+
+import dataclasses
+import importlib
+import math
+import pkgutil
+from typing import Any
+
+from yolotune.cost.images import Images, of_the_dataset
+from yolotune.domain.job import Context, Job
+from yolotune.domain.settings import CORE, Settings
+from yolotune.domain.trial import Status
+from yolotune.knobs.bundle import bundle
+from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob, Part
+
+_DECLARED = [
+    value
+    for module in pkgutil.iter_modules(__path__)
+    for value in vars(importlib.import_module(f"{__name__}.{module.name}")).values()
+]
+_FIELDS = [field.name for field in dataclasses.fields(Settings)]
+
+ACCELERATIONS = {each.name: each for each in _DECLARED if isinstance(each, Acceleration)}
+BY_NAME = {
+    knob.name: knob
+    for knob in sorted(
+        [*(each for each in _DECLARED if isinstance(each, Knob)), bundle([*ACCELERATIONS.values()])],
+        key=lambda knob: _FIELDS.index(knob.name) if knob.name in _FIELDS else len(_FIELDS),
+    )
+}
+KNOBS = tuple(BY_NAME.values())
+ARGUMENTS = {knob.name: knob.argument for knob in KNOBS if knob.argument}
+"""The knobs that are also Ultralytics arguments."""
+# The core knobs come last: a cache holds whatever the others leave it.
+IMAGE_KNOBS = tuple(sorted((knob for knob in KNOBS if knob.images), key=lambda knob: knob.name in CORE))
+
+
+def is_stock(context: Context, settings: Settings) -> bool:
+    """Whether plain Ultralytics can apply all of these."""
+    return all(knob.is_stock(context, settings) for knob in KNOBS)
+
+
+def speed(context: Context, settings: Settings, part: Part = "device") -> float:
+    return math.prod(knob.speed(context, settings) for knob in KNOBS if knob.part == part)
+
+
+def setup_seconds(context: Context, settings: Settings) -> float:
+    return sum(knob.setup_seconds(context, settings) for knob in KNOBS)
+
+
+def images(context: Context, settings: Settings) -> Images:
+    found = of_the_dataset(context)
+    for knob in IMAGE_KNOBS:
+        assert knob.images
+        found = knob.images(context, settings, found)
+    return found
+
+
+def remedies(cause: Status) -> list[Knob]:
+    """The knobs that can cure a failure, the cheapest in speed first."""
+    cause = cause if any(cause in knob.relieves for knob in KNOBS) else ANY_CAUSE
+    return sorted((knob for knob in KNOBS if cause in knob.relieves), key=lambda knob: knob.relieves[cause])
+
+
+def accelerations(settings: Settings) -> list[Acceleration]:
+    return [each for each in ACCELERATIONS.values() if each.is_on(settings)]
+
+
+def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
+    """The knobs that Ultralytics has keys for."""
+    job, args = job or Job(""), {}
+    for name, argument in ARGUMENTS.items():
+        value = argument.write(settings)
+        if value is not None and (argument.always or value != argument.read(job.arg(name), settings)):
+            args[name] = value
+    return args
+
+
+def ultralytics_args(job: Job, settings: Settings) -> dict[str, Any]:
+    """The job under these settings, in keys that plain Ultralytics accepts."""
+    args = {"model": job.model, "task": job.task, **({"data": job.data} if job.data else {})}
+    return args | {"imgsz": job.imgsz, "epochs": job.epochs, **job.args} | knob_args(settings, job)

@@ -1,0 +1,136 @@
+"""How the network is computed: precision, memory layout and the choice of kernels.
+
+Speeds on a CPU were fitted to the coco grid. Those on a GPU are guesses.
+"""
+
+from yolotune.cost import priors
+from yolotune.domain.job import Context
+from yolotune.domain.options import Options
+from yolotune.domain.settings import Settings
+from yolotune.knobs.declaration import ANY_CAUSE, FP16, FP32, Acceleration, Argument, Knob, Retreat, always
+
+_MODEL, _PROCESS = "yolotune.training.appliers.model", "yolotune.training.appliers.process"
+_COMPILE_SECONDS = {"cpu": 250.0, "mps": 250.0, "cuda": 120.0}  # measured once on two cores; the others are guesses
+
+BF16_ON_A_CPU = Acceleration(
+    "bf16", "yolotune.training.accelerations.bf16:Bf16", setting=("amp", "bf16"), needed=lambda s: s.kind != "cuda"
+)
+CHANNELS_LAST_LAYOUT = Acceleration(
+    "channels_last", "yolotune.training.accelerations.channels_last:ChannelsLast", setting=("channels_last", True)
+)
+
+
+def _precisions(context: Context, settings: Settings, options: Options) -> list[str]:
+    gpus = context.gpus(settings.devices)
+    fp16 = bool(gpus) and all(gpu.fp16 for gpu in gpus)
+    bf16 = bool(gpus) and all(gpu.bf16 for gpu in gpus) and "bf16" in context.software.features
+    on_cpu = settings.kind == "cpu" and bool(context.machine.cpu.bf16) and options.allows(BF16_ON_A_CPU.name)
+    return ["off", *["fp16"] * fp16, *["bf16"] * (bf16 or on_cpu)]
+
+
+def _read_amp(value: object, settings: Settings) -> str:
+    if (word := str(value).lower()) in {"true", "fp16"}:  # off CUDA, the only mixed precision is the plan's own
+        return "fp16" if settings.kind == "cuda" else settings.amp
+    return "bf16" if word == "bf16" else "off"
+
+
+def _other_precisions(retreat: Retreat) -> list[str]:
+    """Half precision saves memory, and full precision cures everything else."""
+    others = [value for value in reversed(retreat.values) if value != retreat.now]
+    return [value for value in others if (value if retreat.cause == "gpu_oom" else retreat.now) != "off"]
+
+
+def _layouts(context: Context, settings: Settings, options: Options) -> list[bool | None]:
+    """Ultralytics' own choice, and the other one."""
+    if settings.kind == "cuda" and "channels_last" in context.software.features:
+        return [None, context.machine.system == "Windows"]
+    return [None, True] if settings.kind != "mps" and options.allows(CHANNELS_LAST_LAYOUT.name) else [None]
+
+
+AMP = Knob(
+    "amp",
+    "device",
+    "model",
+    f"{_MODEL}:Amp",
+    _precisions,
+    argument=Argument(lambda s: s.kind == "cuda" and {"off": False, "fp16": True, "bf16": "bf16"}[s.amp], _read_amp),
+    stock=lambda c, s: s.amp == "off" or s.kind == "cuda",
+    per_device=True,
+    speed=priors.amp_speed,
+    prior_spread=0.1,
+    relieves={"bad_loss": 1, "gpu_oom": 2, ANY_CAUSE: 7},
+    lighter=_other_precisions,
+    learning=lambda c, s: "The network's arithmetic is rounded differently.",
+    same_training=False,
+)
+
+CHANNELS_LAST = Knob(
+    "channels_last",
+    "device",
+    "model",
+    f"{_MODEL}:Layout",
+    _layouts,
+    argument=Argument(lambda s: s.channels_last if s.kind == "cuda" else None),
+    stock=lambda c, s: s.channels_last is None or (s.kind == "cuda" and "channels_last" in c.software.features),
+    per_device=True,
+    speed=lambda c, s: {None: 1.0, True: 1.2, False: 0.9}[s.channels_last],
+    prior_spread=0.06,
+    relieves={"bad_loss": 3, ANY_CAUSE: 4},
+    rounding=lambda s: FP16 if s.kind == "cuda" else FP32,  # cuDNN picks other TF32 kernels
+)
+
+COMPILE = Knob(
+    "compile",
+    "device",
+    "model",
+    f"{_MODEL}:Compile",
+    lambda c, s, o: [True] if c.job.arg("compile") else [False, True],
+    argument=Argument(lambda s: s.compile, lambda value, s: bool(value), always=False),
+    stock=always,
+    speed=lambda c, s: 1.15 if s.compile and s.kind == "cuda" else 1.0,
+    prior_spread=0.06,
+    setup_seconds=lambda c, s: _COMPILE_SECONDS[s.kind] * s.compile,
+    relieves={ANY_CAUSE: 1, "bad_loss": 2},
+    learning=lambda c, s: "Each epoch's last, partial batch is dropped.",
+    same_training=False,
+)
+
+CUDNN_BENCHMARK = Knob(
+    "cudnn_benchmark",
+    "device",
+    "nothing",
+    f"{_PROCESS}:CudnnBenchmark",
+    lambda c, s, o: [False, True] if s.kind == "cuda" else [False],
+    speed=lambda c, s: 1.03 if s.cudnn_benchmark else 1.0,
+    prior_spread=0.04,
+    relieves={},
+    rounding=lambda s: FP16,  # other TF32 kernels, which keep as many bits as fp16
+)
+
+TF32 = Knob(
+    "tf32",
+    "device",
+    "nothing",
+    f"{_PROCESS}:Tf32",
+    lambda c, s, o: [False, True] if s.amp == "off" and any(gpu.bf16 for gpu in c.gpus(s.devices)) else [False],
+    speed=lambda c, s: 1.02 if s.tf32 else 1.0,
+    prior_spread=0.02,
+    relieves={},
+    learning=lambda c, s: "Matrix products keep 10 bits of mantissa, as convolutions already do.",
+    rounding=lambda s: FP16,
+)
+
+DETERMINISTIC = Knob(
+    "deterministic",
+    "device",
+    "nothing",
+    f"{_PROCESS}:Deterministic",
+    lambda c, s, o: [True, False] if o.nondeterministic and s.kind == "cuda" else [c.job.arg("deterministic")],
+    argument=Argument(lambda s: s.deterministic, always=False),
+    stock=always,
+    speed=lambda c, s: 1.0 if s.deterministic else 1.05,
+    prior_spread=0.04,
+    relieves={},
+    learning=lambda c, s: "Two runs with one seed no longer give the same weights.",
+    same_training=False,
+)

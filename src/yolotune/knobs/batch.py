@@ -1,0 +1,93 @@
+"""The batch, and the devices and processes that share it."""
+
+from yolotune.cost import priors, rules
+from yolotune.domain.job import Context
+from yolotune.domain.options import Options
+from yolotune.domain.placement import parse_device
+from yolotune.domain.settings import Settings
+from yolotune.knobs.declaration import ANY_CAUSE, Argument, Knob, Retreat, always, smaller
+
+SMALLEST_BATCH = 8  # for each rank; below it, BatchNorm's statistics suffer
+_CODE = "yolotune.training.appliers.model"
+
+
+def _batches(context: Context, settings: Settings, options: Options) -> list[int]:
+    batches = rules.same_recipe_batches(context)
+    batches += [2 * batches[-1], 4 * batches[-1]] * options.large_batch
+    return [b for b in batches if SMALLEST_BATCH <= b <= context.data.train_images]
+
+
+def _smaller_batches(retreat: Retreat) -> list[int]:
+    """After a failure, even those under `SMALLEST_BATCH` will do, and at last one that changes the recipe."""
+    if retreat.listed:
+        return smaller(retreat)
+    same, half = rules.same_recipe_batches(retreat.context), retreat.now // 2
+    return sorted((b for b in {*same, *[half] * (same[0] > half > 0)} if b < retreat.now), reverse=True)
+
+
+def _batch_learning(context: Context, settings: Settings) -> str:
+    if settings.batch not in (same := rules.same_recipe_batches(context)):
+        now = rules.effective_batch(context, settings.batch)
+        return f"The effective batch goes from {same[-1]} to {now}, and weight decay scales with it."
+    if context.job.task == "classify":
+        return "Classification's loss is a mean, so the gradient's scale changes with the batch."
+    return f"BatchNorm sees {settings.rank_batch} images at a time. The effective batch is unchanged."
+
+
+def _rank_counts(context: Context, settings: Settings, options: Options) -> list[int]:
+    if settings.kind == "cuda":
+        return sorted({1, len(settings.device.split(","))})
+    shared = settings.kind == "cpu" and not context.job.arg("rect")
+    return [ranks for ranks in (1, 2, 4, 8) if ranks == 1 or (shared and ranks <= context.machine.cpu.usable_physical)]
+
+
+BATCH = Knob(
+    "batch",
+    "device",
+    "loader",
+    f"{_CODE}:Batch",
+    _batches,
+    least=1,
+    # -1 stands for AutoBatch, whose share of memory stays in the job's own argument.
+    argument=Argument(lambda s: s.batch if s.batch > 0 else None, lambda value, s: int(value) if value >= 1 else -1),
+    stock=always,
+    speed=priors.batch_speed,
+    prior_spread=0.05,
+    relieves={"gpu_oom": 1, "host_oom": 5, "shm": 5},
+    lighter=_smaller_batches,
+    learning=_batch_learning,
+    same_training=False,
+)
+
+RANKS = Knob(
+    "ranks",
+    "device",
+    "process",
+    f"{_CODE}:Ranks",
+    _rank_counts,
+    least=1,
+    stock=lambda c, s: s.ranks == 1 or s.kind == "cuda",
+    per_device=True,
+    always_compared=lambda s: s.kind == "cuda",
+    speed=lambda c, s: float(s.ranks ** (0.8 if s.kind == "cpu" else 0.9)),  # fitted to the coco grid; a guess for GPUs
+    prior_spread=0.08,
+    relieves={"open_files": 2, ANY_CAUSE: 2, "host_oom": 4},
+    lighter=smaller,
+    learning=lambda c, s: f"Training runs in {s.ranks} processes, so BatchNorm sees {s.rank_batch} images at a time.",
+    same_training=False,
+)
+
+DEVICE = Knob(
+    "device",
+    "device",
+    "process",
+    f"{_CODE}:Device",
+    lambda c, s, o: ["cpu", "mps"] if c.machine.mps and c.job.device is None else [s.device],
+    argument=Argument(lambda s: s.devices, lambda value, s: parse_device(value) or s.device),
+    stock=always,
+    always_compared=lambda s: True,
+    speed=lambda c, s: 8.0 if s.kind == "mps" else 1.0,  # a guess, and so the wide spread
+    prior_spread=0.8,
+    relieves={},
+    same_training=False,
+)

@@ -1,0 +1,149 @@
+"""What a knob and an acceleration declare. The search, the cost model, the files and the reports know nothing else."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from yolotune.cost.images import Images
+from yolotune.domain.job import Context
+from yolotune.domain.options import Options
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Status
+
+T = TypeVar("T")
+Of = Callable[[Context, Settings], T]
+Part = Literal["loader", "device", "validation"]
+Scope = Literal["nothing", "loader", "model", "process"]
+ANY_CAUSE: Status = "crash"  # in `relieves`: any failure that no knob names
+
+# The relative size of one rounding step.
+FP32, FP16, BF16 = 2.0**-23, 2.0**-10, 2.0**-7
+
+
+@dataclass(frozen=True)
+class Argument:
+    """How a knob reads as the Ultralytics argument of the same name, and back."""
+
+    write: Callable[[Settings], Any]
+    """None leaves the argument out."""
+    read: Callable[[Any, Settings], Any] = lambda value, settings: value
+    always: bool = True
+    """False writes it only where it differs from the job's own, whose spelling may say more."""
+
+
+@dataclass(frozen=True)
+class Retreat:
+    """A knob's value after a failure, and the values on offer."""
+
+    context: Context
+    cause: Status
+    now: Any
+    values: Sequence[Any]
+    listed: bool
+    """The user listed these values."""
+
+
+def smaller(retreat: Retreat) -> list[Any]:
+    """For a count. Too few file descriptors call for half of it at least."""
+    now = retreat.now
+    most = float("inf") if now is None else now // 2 if retreat.cause == "open_files" else now - 1
+    return sorted((value for value in retreat.values if value is not None and value <= most), reverse=True)
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A setting whose best value depends on the machine. One that `Settings` has no field for defaults to None."""
+
+    name: str
+    part: Part
+    """The part of an epoch that it speeds up."""
+    scope: Scope
+    """What must be rebuilt when it changes."""
+    code: str
+    """The `Applier` that applies it and reads it back, as `module:Class`."""
+    values: Callable[[Context, Settings, Options], Sequence[Any]]
+    """What to try here, beside the other knobs' present values."""
+    kind: Any = Any
+    """The type of its values, where `Settings` has no field that says so."""
+    least: int | None = None
+
+    # Plain Ultralytics
+    argument: Argument | None = None
+    stock: Of[bool] | None = None
+    """Whether plain Ultralytics can apply the value. Without this, it can apply only the default."""
+
+    # What it needs and conflicts with
+    follows: Callable[[Context, Settings, str], Any] | None = None
+    """Its value once the named knob has moved."""
+    per_device: bool = False
+    """It goes back to its default on another device."""
+    always_compared: Callable[[Settings], bool] = lambda settings: False
+    """Every value gets a trial, because the verdict compares them."""
+
+    # Cost
+    speed: Of[float] = lambda context, settings: 1.0
+    """A first guess at the relative speed of its part. Trials correct it."""
+    prior_spread: float = 0.01
+    """How wrong that guess may be, as a standard deviation of log time."""
+    setup_seconds: Of[float] = lambda context, settings: 0.0
+    """What it adds to the start of the job, and of every burst."""
+    device_bytes: Of[float] = lambda context, settings: 0.0
+    """What it adds to one rank's memory on the training device."""
+    hoards_ram: Callable[[Settings], bool] = lambda settings: False
+    """It uses more RAM, by an amount that cannot be projected."""
+    images: Callable[[Context, Settings, Images], Images] | None = None
+
+    # Failures
+    relieves: Mapping[Status, int] = field(default_factory=lambda: {ANY_CAUSE: 0})
+    """The failures that a lighter value can cure. Lower numbers are tried first, as they cost less speed."""
+    lighter: Callable[[Retreat], Sequence[Any]] | None = None
+    """The values to step down to, nearest first. Without this, the default."""
+
+    # What the user is told
+    learning: Of[str | None] = lambda context, settings: None
+    """A sentence on what a change to this value can do to what is learned."""
+    note: Of[str | None] = lambda context, settings: None
+    """Anything else that training with this value does."""
+    rounding: Callable[[Settings], float] = lambda settings: FP32
+    same_training: bool = True
+    """False where it changes the batches or the arithmetic by design, so that `verify` cannot compare it."""
+
+    @property
+    def default(self) -> Any:
+        return Settings().get(self.name)
+
+    def is_stock(self, context: Context, settings: Settings) -> bool:
+        return self.stock(context, settings) if self.stock else settings.get(self.name) == self.default
+
+    def steps_down(self, retreat: Retreat) -> Sequence[Any]:
+        if self.lighter:
+            return self.lighter(retreat)
+        return [self.default] if retreat.now != self.default and self.default in retreat.values else []
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    """A faster way to do the same training. It is checked against plain Ultralytics, and falls back to it."""
+
+    name: str
+    code: str
+    """The `Accelerator` that does it, as `module:Class`."""
+    offered: Of[bool] = lambda context, settings: True
+    """Whether a sweep should try it here."""
+    setting: tuple[str, Any] | None = None
+    """The knob and the value that ask for it, where it is searched by itself and not in the bundle."""
+    needed: Callable[[Settings], bool] = lambda settings: True
+    """False where Ultralytics does what the setting asks by itself."""
+    speed: Of[float] = lambda context, settings: 1.1
+    setup_seconds: Of[float] = lambda context, settings: 0.0
+    device_bytes: Of[float] = lambda context, settings: 0.0
+    learning: str | None = None
+
+    def is_on(self, settings: Settings) -> bool:
+        if self.setting is None:
+            return self.name in settings.accelerations
+        return bool(settings.get(self.setting[0]) == self.setting[1]) and self.needed(settings)
+
+
+def always(context: Context, settings: Settings) -> bool:
+    return True

@@ -1,0 +1,83 @@
+"""The training process: its threads, its allocator and its cores."""
+
+from yolotune.cost import priors
+from yolotune.domain.job import Context
+from yolotune.domain.options import Options
+from yolotune.domain.settings import Settings
+from yolotune.knobs.declaration import ANY_CAUSE, FP32, Knob
+
+_CODE = "yolotune.training.appliers.process"
+
+
+def _unless_stock(context: Context, settings: Settings, count: int | None) -> int | None:
+    return None if count == context.machine.cpu.stock_threads and settings.ranks == 1 else count
+
+
+def _thread_counts(context: Context, settings: Settings, options: Options) -> list[int | None]:
+    if settings.kind != "cpu":
+        return [None]
+    cpu = context.machine.cpu
+    totals = (cpu.usable_physical // 2, cpu.usable_physical, cpu.usable - settings.workers * settings.ranks, cpu.usable)
+    counts = sorted({max(1, total // settings.ranks) for total in totals})
+    return [_unless_stock(context, settings, count) for count in counts]
+
+
+def _threads_after(context: Context, settings: Settings, moved: str) -> int | None:
+    shared_out = max(1, context.machine.cpu.usable_physical // settings.ranks)
+    return _unless_stock(
+        context, settings, shared_out if (moved, settings.kind) == ("ranks", "cpu") else settings.threads
+    )
+
+
+def _allocators(context: Context, settings: Settings, options: Options) -> list[str]:
+    others = {"cpu": ["glibc"], "cuda": ["expandable"]}.get(settings.kind, [])
+    return ["default", *others * (context.machine.libc == "glibc")]
+
+
+def _can_pin(context: Context, settings: Settings) -> bool:
+    cpu = context.machine.cpu
+    if cpu.affinity is None or len(cpu.affinity) > cpu.usable:  # under a quota, the cores are shared with others
+        return False
+    nodes = sum(bool(set(cores) & set(cpu.affinity)) for cores in cpu.numa.values())
+    return nodes > 1 and (settings.kind == "cuda" or settings.ranks > 1)
+
+
+THREADS = Knob(
+    "threads",
+    "device",
+    "nothing",
+    f"{_CODE}:Threads",
+    _thread_counts,
+    least=1,
+    follows=_threads_after,
+    per_device=True,
+    speed=priors.thread_speed,
+    prior_spread=0.1,
+    relieves={},
+    rounding=lambda s: 8 * FP32,  # sums are split in other places
+)
+
+ALLOCATOR = Knob(
+    "allocator",
+    "device",
+    "process",
+    f"{_CODE}:Allocator",
+    _allocators,
+    per_device=True,
+    speed=lambda c, s: 1.08 if s.allocator == "glibc" else 1.0,  # fitted to the coco grid
+    prior_spread=0.04,
+    hoards_ram=lambda s: s.allocator == "glibc",
+    relieves={"host_oom": 2, ANY_CAUSE: 3},
+)
+
+PIN = Knob(
+    "pin",
+    "device",
+    "process",
+    f"{_CODE}:Pin",
+    lambda c, s, o: [False, True] if _can_pin(c, s) else [False],
+    per_device=True,
+    speed=lambda c, s: 1.05 if s.pin else 1.0,  # a guess
+    prior_spread=0.04,
+    relieves={},
+)

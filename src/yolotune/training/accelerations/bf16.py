@@ -1,0 +1,42 @@
+"""The network in bfloat16 on a CPU. The loss stays in fp32: it follows its input's type, and would round boxes."""
+
+from typing import Any
+
+import torch
+
+from yolotune.knobs.declaration import BF16
+from yolotune.training.accelerations import Accelerator
+from yolotune.training.compat import models, shadowed
+from yolotune.training.trainer import Plain
+
+
+class Bf16(Accelerator):
+    _seen = False
+
+    def unavailable(self) -> str | None:
+        return None if self.trainer.device.type == "cpu" else "only a CPU runs it."
+
+    def rounding(self, images: Any) -> float:
+        return BF16
+
+    def in_effect(self) -> bool:
+        return self._seen
+
+    def _to_float(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self._seen = self._seen or value.dtype == torch.bfloat16
+            return value.float() if value.dtype == torch.bfloat16 else value
+        if isinstance(value, dict):
+            return {key: self._to_float(item) for key, item in value.items()}
+        return type(value)(map(self._to_float, value)) if isinstance(value, list | tuple) else value
+
+    def _predict(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return self._to_float(self._plain_predict(*args, **kwargs))
+
+    def forward(self, plain: Plain, inputs: Any) -> Any:
+        """Every task's loss reaches the network through `predict`."""
+        network = models.network(self.trainer)
+        self._plain_predict = network.predict
+        with shadowed(network, "predict", self._predict):
+            return plain(inputs)

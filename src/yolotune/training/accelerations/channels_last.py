@@ -1,0 +1,54 @@
+"""Convolutions in the channels-last memory layout, where Ultralytics does not offer it."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+
+from yolotune.inputs import features
+from yolotune.knobs.declaration import FP16, FP32
+from yolotune.training.accelerations import Accelerator
+from yolotune.training.compat import replaced, state
+from yolotune.training.trainer import Plain
+
+
+class ChannelsLast(Accelerator):
+    def is_stock(self) -> bool:
+        return self.trainer.device.type == "cuda" and features.has_channels_last()
+
+    def unavailable(self) -> str | None:
+        return "it gives wrong results on MPS." if self.trainer.device.type == "mps" else None
+
+    def rounding(self, images: Any) -> float:
+        """In this layout, BatchNorm on a CPU keeps its sums in fp32, and a sum of n terms is off by about √n steps.
+
+        The longest sum is the first layer's, at half the image's width and height. cuDNN picks other TF32 kernels.
+        """
+        return FP32 * math.sqrt(images[:, 0].numel() / 4) if self.trainer.device.type == "cpu" else FP16
+
+    def _lay_out(self, layout: Any) -> None:
+        for tensor in (*state.weights(self.trainer), *state.gradients(self.trainer), *state.moments(self.trainer)):
+            if tensor.ndim == 4:
+                tensor.data = tensor.data.to(memory_format=layout)
+
+    def install(self) -> None:
+        self._lay_out(torch.channels_last)
+
+    def undo(self) -> None:
+        self._lay_out(torch.contiguous_format)
+
+    def optimizer_step(self, plain: Plain) -> Any:
+        """On releases without channels-last, MuSGD takes a `view` of each gradient, which must then be contiguous."""
+        if not features.has_channels_last() and type(self.trainer.optimizer).__name__ == "MuSGD":
+            for gradient in state.gradients(self.trainer):
+                gradient.data = gradient.data.contiguous()
+        return plain()
+
+    def save_model(self, plain: Plain) -> Any:
+        """Those releases also save the weights as they are, and cannot fuse channels-last ones after loading them."""
+        if features.has_channels_last():
+            return plain()
+        ema = self.trainer.ema
+        with replaced(ema, "ema", copy.deepcopy(ema.ema).to(memory_format=torch.contiguous_format)):
+            return plain()

@@ -1,0 +1,187 @@
+"""Runs the accelerations, and falls back to plain Ultralytics when one is unavailable, differs or raises."""
+
+import contextlib
+import functools
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from yolotune.domain.trial import Check, Usage
+from yolotune.knobs.declaration import Acceleration
+from yolotune.training.accelerations import Accelerator
+from yolotune.training.accelerations.check import described, rehearse
+from yolotune.training.compat import distributed, models, shadowed
+from yolotune.training.compat.state import Snapshot
+from yolotune.training.trainer import Hook, Plain, load_class
+
+
+@dataclass
+class _Entry:
+    name: str
+    accelerator: Accelerator
+    on: bool = False
+    ran: int = 0
+    fell_back: int = 0
+    reason: str = ""
+    check: Check | None = None
+
+
+class Guard(Hook):
+    def __init__(self, declared: Sequence[Acceleration], check: bool, say: Callable[[str], None]) -> None:
+        self._declared, self._checking, self._say = declared, check, say
+        self._entries: list[_Entry] = []
+        self._patches = contextlib.ExitStack()
+        self.check_seconds = 0.0
+
+    @property
+    def _on(self) -> list[_Entry]:
+        return [entry for entry in self._entries if entry.on]
+
+    def in_effect(self) -> list[str]:
+        return [entry.name for entry in self._on if entry.accelerator.in_effect()]
+
+    def usage(self) -> tuple[Usage, ...]:
+        return tuple(Usage(e.name, e.ran, e.fell_back, e.reason, e.check) for e in self._entries)
+
+    def _retire(self, entry: _Entry, reason: str) -> None:
+        entry.reason = reason
+        self._say(f"{entry.name} is off, and plain Ultralytics does its work: {reason}")
+
+    def _start(self, trainer: Any) -> None:
+        entries = (_Entry(each.name, load_class(each.code)(trainer)) for each in self._declared)
+        self._entries = [entry for entry in entries if not entry.accelerator.is_stock()]
+        for entry in self._entries:
+            if reason := entry.accelerator.unavailable():
+                entry.check = Check(entry.name, "unavailable", reason=reason)
+        if self._checking and (available := [entry for entry in self._entries if not entry.check]):
+            start = time.perf_counter()
+            checks = rehearse(trainer, {entry.name: type(entry.accelerator) for entry in available})
+            self.check_seconds = time.perf_counter() - start
+            for entry, check in zip(available, checks, strict=True):
+                entry.check = check
+        for entry in self._entries:
+            if entry.check and not entry.check.passed:
+                self._retire(entry, entry.check.reason)
+                continue
+            try:
+                entry.accelerator.install()
+                entry.on = True
+            except Exception as error:
+                entry.accelerator.undo()
+                self._retire(entry, described(error))
+
+    def before_callbacks(self, trainer: Any, event: str) -> None:
+        self._patches.close()  # a callback may copy or save the model
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_train_start":  # the user's callbacks have had their say on the model
+            self._start(trainer)
+        elif event == "on_train_batch_end":
+            for entry in self._entries:
+                entry.ran, entry.fell_back = entry.ran + entry.on, entry.fell_back + (not entry.on)
+        elif event == "on_train_end" and self._entries:
+            self._say(f"Accelerations: {'; '.join(map(str, self.usage()))}.")
+
+    def _chain(self, point: str, plain: Plain) -> Plain:
+        """`plain` inside the accelerations that are on."""
+        for entry in reversed(self._on):
+            if entry.accelerator.wraps(point):
+                plain = functools.partial(getattr(entry.accelerator, point), plain)
+        return plain
+
+    def _by_suspicion(self, error: Exception) -> list[_Entry]:
+        """The one whose code was nearest to the error comes first."""
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        depths = {id(frame.f_locals.get("self")): depth for depth, frame in enumerate(frames)}
+        return sorted(self._on, key=lambda entry: -depths.get(id(entry.accelerator), -1))
+
+    def _guarded(self, before: Snapshot, attempt: Plain, again: Plain | None = None) -> Any:
+        """After an error, do it again without each acceleration in turn. If it fails without all, it is not ours."""
+        try:
+            return attempt()
+        except Exception as error:
+            active = self._by_suspicion(error)
+            traceback.clear_frames(error.__traceback__)  # they hold the step's activations
+            for suspects in [[entry] for entry in active] + [active] * (len(active) > 1):
+                for entry in suspects:
+                    entry.on = False
+                    entry.accelerator.undo()
+                before.restore()
+                with contextlib.suppress(Exception):
+                    result = (again or attempt)()
+                    for entry in suspects:
+                        self._retire(entry, described(error))
+                    return result
+                for entry in suspects:
+                    entry.accelerator.install()
+                    entry.on = True
+            raise
+
+    def _part(self, trainer: Any, point: str, plain: Plain, everything: bool = False) -> Any:
+        if not self._on:
+            return plain()
+        return self._guarded(Snapshot(trainer, everything), lambda: self._chain(point, plain)())
+
+    def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
+        self._patches.close()
+        if any(entry.accelerator.wraps("preprocess_batch") for entry in self._on):
+            raw = batch
+            batch = self._guarded(Snapshot(trainer), lambda: self._chain("preprocess_batch", plain)(dict(raw)))
+        else:
+            batch = plain(batch)
+        if self._on:
+            self._guard_the_step(trainer, batch)
+        return batch
+
+    def _guard_the_step(self, trainer: Any, batch: Any) -> None:
+        """Ultralytics' loop has no method for forward, loss or backward, so each is stood in for during this step."""
+        network, before = models.network(trainer), Snapshot(trainer)
+        plain_forward, plain_loss, plain_scale = trainer.model.forward, network.loss, trainer.scaler.scale
+
+        def accelerated(inputs: Any) -> Any:
+            with shadowed(trainer.model, "forward", plain_forward):  # the loss calls it again, for the images
+                return self._chain("forward", plain_forward)(inputs)
+
+        def whole_loss() -> Any:
+            self._patches.close()
+            return models.loss_of(trainer, batch, accelerated)
+
+        def forward(inputs: Any, *more: Any, **options: Any) -> Any:
+            if more or options:  # a call of the user's own
+                return plain_forward(inputs, *more, **options)
+            result = self._guarded(before, lambda: accelerated(inputs))
+            if not isinstance(inputs, dict):
+                self._patches.enter_context(shadowed(network, "loss", loss))
+            return result
+
+        def loss(*args: Any) -> Any:
+            return self._guarded(before, lambda: plain_loss(*args), whole_loss)
+
+        def whole_step() -> None:
+            with models.autocast(trainer):
+                losses = whole_loss()[0]
+            models.backward(trainer, losses)
+
+        def scale(value: Any) -> Any:
+            self._patches.close()
+            if distributed.exchanges_in_backward(trainer):  # which one rank cannot repeat alone
+                return plain_scale(value)
+            before.keep_gradients()
+            return SimpleNamespace(backward=lambda: self._guarded(before, plain_scale(value).backward, whole_step))
+
+        self._patches.enter_context(shadowed(trainer.model, "forward", forward))
+        self._patches.enter_context(shadowed(trainer.scaler, "scale", scale))
+
+    def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
+        return self._part(trainer, "optimizer_step", plain, everything=True)
+
+    def validate(self, trainer: Any, plain: Plain) -> Any:
+        if distributed.validates_together(trainer):  # which one rank cannot repeat alone
+            return self._chain("validate", plain)()
+        return self._part(trainer, "validate", plain)
+
+    def save_model(self, trainer: Any, plain: Plain) -> Any:
+        return self._part(trainer, "save_model", plain)

@@ -1,0 +1,74 @@
+"""Applies the knobs of the loaders and their datasets."""
+
+from pathlib import Path
+from typing import Any
+
+from yolotune.dataset.staging import manifest
+from yolotune.training.appliers import Applier
+from yolotune.training.compat import datasets, loaders
+from yolotune.training.trainer import Plain
+
+
+class Workers(Applier):
+    always, needs = True, loaders.NEEDS
+
+    def created(self, trainer: Any) -> None:
+        trainer.args.workers = self.settings.workers  # the constructor sets 0 off CUDA
+
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        with loaders.options(**{"num_workers": self.settings.workers} if mode == "train" else {}):
+            return plain(path, batch, rank, mode)
+
+    def read_back(self, trainer: Any) -> Any:
+        return trainer.train_loader.num_workers
+
+
+class Prefetch(Applier):
+    needs = loaders.NEEDS
+
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        with loaders.options(prefetch_factor=self.settings.prefetch):
+            return plain(path, batch, rank, mode)
+
+    def read_back(self, trainer: Any) -> Any:
+        """Without workers there is no queue, so any depth holds."""
+        depths = [loader.prefetch_factor for loader in loaders.of(trainer) if loader.num_workers]
+        return max(depths, default=self.settings.prefetch)
+
+
+class ValWorkers(Applier):
+    needs = loaders.NEEDS
+
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        with loaders.options(**{} if mode == "train" else {"num_workers": self.settings.val_workers}):
+            return plain(path, batch, rank, mode)
+
+    def read_back(self, trainer: Any) -> Any:
+        validating = loaders.of(trainer)[1:]  # on older releases, only rank 0 is
+        return validating[0].num_workers if validating else self.settings.val_workers
+
+
+class ValBatch(Applier):
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        return plain(path, batch if mode == "train" else self.settings.val_batch, rank, mode)
+
+    def read_back(self, trainer: Any) -> Any:
+        """A batch is cut to the size of its split."""
+        asked = self.settings.val_batch or 0
+        others = (val.batch_size for val in loaders.of(trainer)[1:] if val.batch_size != min(asked, len(val.dataset)))
+        return next(others, asked)
+
+
+class Cache(Applier):
+    always = True
+
+    def read_back(self, trainer: Any) -> Any:
+        return datasets.cache_in_effect(trainer.train_loader.dataset)
+
+
+class Staged(Applier):
+    """The copy is made before the trainer starts, and passed as `data`."""
+
+    def read_back(self, trainer: Any) -> Any:
+        image = Path(datasets.image_files(trainer.train_loader.dataset, 0)[0])
+        return any((folder / manifest.NAME).exists() for folder in image.parents)

@@ -1,0 +1,131 @@
+"""Applies the knobs that belong to the process rather than to the trainer."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+
+from yolotune.training.appliers import Applier
+from yolotune.training.compat import replaced
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
+_LARGE_BLOCK = 40 << 20  # above the highest size that glibc would serve from its heap by default
+
+
+class _MallInfo(ctypes.Structure):
+    """mallinfo(3)"""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint)
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "top",
+        )
+    )
+
+
+def _glibc() -> Any:
+    return ctypes.CDLL(None) if os.name == "posix" and platform.libc_ver()[0] == "glibc" else None
+
+
+def _keep_freed_memory(keep: bool) -> None:
+    """By default glibc hands each large tensor back to the kernel, and pays a page fault per 4 KiB to get it again."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 64 << 20)
+
+
+def _large_blocks_stay_on_the_heap() -> bool:
+    """Asks for more than the heap has free, so that glibc must choose between growing it and mapping a block."""
+    if not (libc := _glibc()):
+        return False
+    libc.mallinfo.restype, libc.malloc.restype = _MallInfo, ctypes.c_void_p
+    before = libc.mallinfo()
+    block = libc.malloc(ctypes.c_size_t(min(before.fordblks, 1 << 30) + _LARGE_BLOCK))  # never touched
+    mapped = libc.mallinfo().hblks > before.hblks
+    libc.free(ctypes.c_void_p(block))
+    return not mapped
+
+
+def _pin(cores: Sequence[int]) -> None:
+    """Linux keeps a mask for each thread, and threads that already run do not follow their process."""
+    process = psutil.Process()
+    if hasattr(os, "sched_setaffinity"):
+        for thread in process.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores)
+    else:
+        process.cpu_affinity(list(cores))
+
+
+class Threads(Applier):
+    always = True
+
+    def change_process(self, undo: contextlib.ExitStack) -> None:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+
+    def created(self, trainer: Any) -> None:
+        if self.settings.threads:  # the constructor has just set Ultralytics' own count
+            torch.set_num_threads(self.settings.threads)
+
+    def read_back(self, trainer: Any) -> Any:
+        return torch.get_num_threads()
+
+
+class Allocator(Applier):
+    def change_process(self, undo: contextlib.ExitStack) -> None:
+        if self.settings.allocator == "glibc":
+            _keep_freed_memory(True)
+            undo.callback(_keep_freed_memory, False)
+        elif "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+            undo.callback(os.environ.pop, "PYTORCH_CUDA_ALLOC_CONF")
+
+    def read_back(self, trainer: Any) -> Any:
+        if trainer.device.type == "cuda" and any(part.get("is_expandable") for part in torch.cuda.memory_snapshot()):
+            return "expandable"
+        return "glibc" if _large_blocks_stay_on_the_heap() else "default"
+
+
+class Pin(Applier):
+    def change_process(self, undo: contextlib.ExitStack) -> None:
+        if self.cores:
+            undo.callback(_pin, psutil.Process().cpu_affinity())
+            _pin(self.cores)
+
+    def read_back(self, trainer: Any) -> Any:
+        return bool(self.cores) and set(psutil.Process().cpu_affinity()) == set(self.cores)
+
+
+class CudnnBenchmark(Applier):
+    def change_process(self, undo: contextlib.ExitStack) -> None:
+        undo.enter_context(replaced(torch.backends.cudnn, "benchmark", True))
+
+    def read_back(self, trainer: Any) -> Any:
+        return torch.backends.cudnn.benchmark
+
+
+class Tf32(Applier):
+    def change_process(self, undo: contextlib.ExitStack) -> None:
+        undo.enter_context(replaced(torch.backends.cuda.matmul, "allow_tf32", True))
+
+    def read_back(self, trainer: Any) -> Any:
+        return torch.backends.cuda.matmul.allow_tf32
+
+
+class Deterministic(Applier):
+    def read_back(self, trainer: Any) -> Any:
+        return torch.are_deterministic_algorithms_enabled()

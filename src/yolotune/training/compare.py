@@ -1,0 +1,130 @@
+"""Compares training steps with plain Ultralytics', within tolerances that a control sets.
+
+The control is plain Ultralytics with every weight moved by one rounding step. A deep network magnifies that, untrained
+ones a thousandfold, so no fixed tolerance could both pass honest rounding and catch a fault. Each step starts from the
+plain run's weights, so that differences do not add up.
+"""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+
+from yolotune.domain.trial import Check
+from yolotune.training.compat import models, state
+
+STEPS = 3  # the middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most
+MARGIN = 8  # times the control's deviation. A judgement, which `benchmarks/checks.py` puts to the test.
+_METRIC_STEP = 1e-4  # mAP moves in steps as detections swap places, which a control may happen not to show
+Deviation = tuple[float, float]
+"""Over all tensors, and of the tensor at the lowest tenth. A fault in every gradient shows even in the steadiest."""
+
+
+def _copies(tensors: Any) -> list[Any]:
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+
+def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation:
+    if [tensor.shape for tensor in ours] != [tensor.shape for tensor in plain]:
+        return math.inf, math.inf
+    # Where plain fp16 training overflows, as it does in its first steps, there is nothing to compare with.
+    pairs = [(one.float(), other.float()) for one, other in zip(ours, plain, strict=True) if other.isfinite().all()]
+    norms = [(float((one - other).norm()), float(other.norm())) for one, other in pairs]
+    apart, size = (math.hypot(*(pair[side] for pair in norms)) for side in (0, 1))
+    if not math.isfinite(apart) or (apart and not size):
+        return math.inf, math.inf
+    each = sorted(apart / size for apart, size in norms if size)
+    return apart and apart / size, each[len(each) // 10] if len(each) >= 10 else 0.0
+
+
+class Recorder:
+    """Without `plain`, it keeps what it sees. With it, it keeps how far that is from what `plain` saw."""
+
+    def __init__(self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0) -> None:
+        self._network, self._plain, self.rounding = models.network(trainer), plain, rounding
+        self._trainer = trainer
+        self._signs = torch.Generator().manual_seed(0)
+        self.seen: dict[str, list[list[Any]]] = defaultdict(list)
+        self.deviations: dict[str, list[Deviation]] = defaultdict(list)
+        self._starts: list[list[Any]] = []
+        self._before: list[Any] = []
+
+    def saw(self, name: str, tensors: Any) -> None:
+        if self._plain is None:
+            self.seen[name].append(_copies(tensors))
+        else:
+            self.deviations[name].append(
+                deviation(_copies(tensors), self._plain.seen[name][len(self.deviations[name])])
+            )
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def align(self, network: Any) -> None:
+        """Give the network the weights that the plain run's had at this point. A control then moves them."""
+        tensors = [*network.parameters(), *network.buffers()]
+        if self._plain is None:
+            self._starts.append(_copies(tensors))
+            return
+        for tensor, start in zip(tensors, self._plain._starts[len(self._starts)], strict=True):
+            tensor.copy_(start)
+        self._starts.append([])
+        for weight in network.parameters() if self.rounding else ():
+            # Kernels move at random. Biases move together, since equal values are all rounded the same way.
+            signs = (
+                torch.randint(0, 2, weight.shape, generator=self._signs) * 2 - 1 if weight.ndim > 1 else torch.ones(1)
+            )
+            weight.mul_(1 + self.rounding * signs.to(weight))
+
+    def _statistics(self) -> list[Any]:
+        return [buffer for buffer in self._network.buffers() if buffer.is_floating_point()]
+
+    def begin_step(self) -> None:
+        self.align(self._network)
+        self._before = _copies([*self._network.parameters(), *self._statistics()])
+
+    def saw_batch(self, batch: Any) -> None:
+        self.saw("batches", (batch[key] for key in sorted(batch) if isinstance(batch[key], torch.Tensor)))
+
+    def saw_loss(self, losses: Any) -> None:
+        self.saw("losses", [losses])
+
+    @contextlib.contextmanager
+    def ending_step(self) -> Iterator[None]:
+        """Around the optimizer's step."""
+        with state.gradients_before_clipping(self._trainer) as gradients:
+            yield
+        self.saw("gradients", gradients)
+        weights = list(self._network.parameters())
+        moves = [now - then for now, then in zip(_copies([*weights, *self._statistics()]), self._before, strict=True)]
+        self.saw("batchnorm", moves[len(weights) :])
+        self.saw("weights", moves[: len(weights)])
+
+
+def severity(check: Check) -> float:
+    if check.deviation is None or (check.deviation and not check.tolerance):
+        return math.inf
+    return check.deviation and check.deviation / (check.tolerance or 1)
+
+
+def _judged(name: str, ours: list[Deviation], control: list[Deviation], rounding: float, statistic: int) -> Check:
+    least = max(rounding, _METRIC_STEP * (name == "validation"))
+    spread = max((step[statistic] for step in control if math.isfinite(step[statistic])), default=0.0)
+    tolerance = 0.0 if name == "batches" else MARGIN * max(least, spread)
+    values = [step[statistic] for step in ours]
+    if not all(map(math.isfinite, values)):
+        return Check(name, "differs", None, tolerance, f"Its {name} have another shape, or no finite ratio to plain's.")
+    found = max(values) if name == "batches" else median(values)
+    reason = ("", "In the steadiest tenth of the tensors.")[statistic]
+    return Check(
+        name, "differs" if found > tolerance else "close" if any(values) else "equal", found, tolerance, reason
+    )
+
+
+def judge(ours: Recorder, control: Recorder) -> list[Check]:
+    return [
+        max((_judged(name, steps, control.deviations[name], control.rounding, each) for each in (0, 1)), key=severity)
+        for name, steps in ours.deviations.items()
+    ]

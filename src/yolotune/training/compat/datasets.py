@@ -1,0 +1,87 @@
+"""Ultralytics' datasets: their per-image lists, their mosaic buffer and their caches."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ultralytics.data.base import BaseDataset
+
+from yolotune.domain.job import buffer_length
+from yolotune.training.compat import replaced
+
+_PER_IMAGE_LISTS = ("labels", "im_files", "npy_files", "ims", "im_hw0", "im_hw", "samples", "img_cache")
+_BUFFER_LISTS = ("buffer", "ims", "im_hw0", "im_hw")
+
+
+def build_cached(create: Callable[[], Any]) -> tuple[Any, float]:
+    """A dataset with its image cache filled, and the seconds that filling it took."""
+    fill, seconds = BaseDataset.cache_images, []
+
+    def timed(dataset: Any) -> None:
+        start = time.perf_counter()
+        fill(dataset)
+        seconds.append(time.perf_counter() - start)
+
+    start = time.perf_counter()
+    with replaced(BaseDataset, "cache_images", timed):
+        dataset = create()
+    if hasattr(dataset, "samples") and cache_in_effect(dataset) != "none":  # classification fills it on first use
+        for index in range(len(dataset)):
+            dataset[index]
+        seconds.append(time.perf_counter() - start)
+    return dataset, sum(seconds)
+
+
+def stretch(dataset: Any, length: int, batch: int) -> None:
+    """Repeat a dataset's images until it has `length`, each repeat being a new image to the mosaic buffer."""
+    count = len(dataset)
+    if length <= count:
+        return
+    order = [i % count for i in range(length)]
+    if getattr(dataset, "rect", False):  # each batch must keep to the images that share its shape
+        blocks = [range(start, min(start + batch, count)) for start in range(0, count, batch)]
+        order = [(block := blocks[i // batch % len(blocks)])[i % batch % len(block)] for i in range(length)]
+        dataset.batch = dataset.batch[order]
+    for name in _PER_IMAGE_LISTS:
+        if (items := getattr(dataset, name, None)) is not None:
+            distinct = [items[i] for i in range(count)]
+            setattr(dataset, name, [distinct[i] for i in order])
+    if hasattr(dataset, "ni"):
+        dataset.ni = length
+        if dataset.augment:
+            dataset.max_buffer_length = buffer_length(length, batch)
+            if dataset.cache != "ram" or len(dataset.buffer):
+                held = [i for i, image in enumerate(dataset.ims) if image is not None]
+                dataset.buffer[:] = held[: max(1, dataset.max_buffer_length - 1)]
+
+
+def forget_images(dataset: Any) -> None:
+    """Empty the mosaic buffer, which a declined cache's size check leaves filled."""
+    for index in getattr(dataset, "buffer", ()):
+        dataset.ims[index] = None
+    getattr(dataset, "buffer", []).clear()
+
+
+def sample_batches(loader: Any, count: int, size: int) -> list[Any]:
+    """Small batches that leave the mosaic buffer as it was. Each is of one real batch, whose images share a shape."""
+    dataset, batch = loader.dataset, loader.batch_size
+    kept = [(held, list(held)) for name in _BUFFER_LISTS if isinstance(held := getattr(dataset, name, None), list)]
+    starts = (number % (len(dataset) // batch) * batch for number in range(count))
+    try:
+        return [loader.collate_fn([dataset[start + index] for index in range(min(size, batch))]) for start in starts]
+    finally:
+        for held, items in kept:
+            held[:] = items
+
+
+def image_files(dataset: Any, index: int) -> tuple[str, str]:
+    """An image's file and its disk-cache file."""
+    if hasattr(dataset, "samples"):
+        return dataset.samples[index][0], str(dataset.samples[index][2])
+    return dataset.im_files[index], str(dataset.npy_files[index])
+
+
+def cache_in_effect(dataset: Any) -> Any:
+    if hasattr(dataset, "cache_ram"):
+        return "ram" if dataset.cache_ram else "disk" if dataset.cache_disk else "none"
+    return dataset.cache if dataset.cache in {"ram", "disk"} else "none"

@@ -1,0 +1,85 @@
+"""Ultralytics' global state: its constants, settings, integrations and accepted arguments."""
+
+import functools
+import importlib
+import multiprocessing.util
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ultralytics.cfg import get_cfg
+from ultralytics.data import utils as data_utils
+from ultralytics.utils import SETTINGS, callbacks, downloads
+
+from yolotune.domain.errors import InputError
+from yolotune.inputs import features
+from yolotune.probe.storage import holds_sockets
+from yolotune.training.compat import replaced
+
+
+def has_all(names: Iterable[str]) -> bool:
+    """Each is written as `module:attribute.attribute`."""
+    try:
+        for module, _, path in (name.partition(":") for name in names):
+            functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def _set_constants(**constants: Any) -> None:
+    """Ultralytics works these out once, at import, and copies them into many modules."""
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "ultralytics":
+            vars(module).update({key: value for key, value in constants.items() if key in vars(module)})
+
+
+def set_rank(rank: int, local_rank: int) -> None:
+    _set_constants(RANK=rank, LOCAL_RANK=local_rank)
+
+
+def use_folders(folders: dict[str, str]) -> None:
+    """Carry the user's `datasets_dir` and `weights_dir` into our scratch settings, in memory."""
+    dict.update(SETTINGS, folders)
+    _set_constants(DATASETS_DIR=Path(folders["datasets_dir"]), WEIGHTS_DIR=Path(folders["weights_dir"]))
+
+
+def refuse_downloads() -> None:
+    """The AMP check fetches a model, and even a failed download leaves a `weights` folder."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ConnectionError("yolotune downloads nothing during a burst")
+
+    downloads.safe_download = refuse
+
+
+def cut_integrations() -> None:
+    """No tracker, analytics or Platform callback, and no font download."""
+    callbacks.add_integration_callbacks = lambda instance: None
+    data_utils.check_font = lambda *args, **kwargs: None
+
+
+def make_room_for_sockets() -> None:
+    """multiprocessing chooses the folder for its workers' sockets once, and under a long TMPDIR they would hang."""
+    if not holds_sockets(tempfile.gettempdir()):
+        with replaced(tempfile, "tempdir", "/tmp"):
+            multiprocessing.util.get_temp_dir()
+
+
+def accepted(args: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as this release takes them. Where it has no key for channels-last, an acceleration does that."""
+    stored = args.get("augmentations")
+    if stored and isinstance(stored[0], dict) and not features.restores_transforms():
+        import albumentations
+
+        args = args | {"augmentations": [albumentations.from_dict(transform) for transform in stored]}
+    return {key: value for key, value in args.items() if key != "channels_last" or features.has_channels_last()}
+
+
+def check_accepted(args: dict[str, Any]) -> None:
+    try:
+        get_cfg(overrides=accepted(args))
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise InputError(f"Ultralytics rejects an argument: {str(error).strip()}", "Correct or drop it.") from None

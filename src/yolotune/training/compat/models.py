@@ -1,0 +1,67 @@
+"""The trainer's class, its network, and the parts of one step as its loop takes them."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ultralytics.engine.trainer import BaseTrainer
+from ultralytics.utils import torch_utils
+
+from yolotune.domain.errors import InputError
+
+
+def trainer_class(model: Any, custom: str | None) -> Any:
+    """The class that `model.train()` would use, or the user's own `module:Class`."""
+    if not custom:
+        return model.task_map[model.task]["trainer"]
+    module, _, name = custom.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise InputError(f"Cannot load the trainer {custom!r}: {error}.", "Give it as module:Class.") from None
+    if not (isinstance(found, type) and issubclass(found, BaseTrainer)):
+        raise InputError(f"{custom} is not an Ultralytics trainer class.", "Name a subclass of BaseTrainer.")
+    return found
+
+
+def is_compiled(model: Any) -> bool:
+    return hasattr(getattr(model, "module", model), "_orig_mod")
+
+
+def network(trainer: Any) -> Any:
+    """The model without its DDP and compiler wrappers."""
+    return torch_utils.unwrap_model(trainer.model)
+
+
+def own_preprocess(trainer: Any, batch: Any) -> Any:
+    """As the user's trainer class does it, without our hooks."""
+    base: Any = type(trainer).__base__
+    return base.preprocess_batch(trainer, batch)
+
+
+def autocast(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+    if not trainer.amp:
+        return contextlib.nullcontext()
+    kind = torch.bfloat16 if trainer.args.amp == "bf16" else torch.float16
+    context: contextlib.AbstractContextManager[Any] = torch.autocast(trainer.device.type, dtype=kind)
+    return context
+
+
+def loss_of(trainer: Any, batch: Any, forward: Callable[[Any], Any]) -> Any:
+    """The loss and its items. A compiled network gets only the images."""
+    return network(trainer).loss(batch, forward(batch["img"])) if trainer.args.compile else forward(batch)
+
+
+def backward(trainer: Any, losses: Any) -> None:
+    trainer.scaler.scale(losses.sum() * max(1, trainer.world_size)).backward()
+
+
+def stock_optimizer_step(trainer: Any) -> None:
+    """Ultralytics' own, since a user's may count, log or wait for other ranks."""
+    BaseTrainer.optimizer_step(trainer)

@@ -1,0 +1,34 @@
+"""Run folders and checkpoints."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ultralytics.cfg import get_save_dir
+from ultralytics.nn.tasks import torch_safe_load
+from ultralytics.utils.files import increment_path
+
+from yolotune.domain.errors import InputError
+
+
+def runs_folder(project: str | None, task: str) -> Path:
+    """Where this release puts the runs of a project."""
+    place = SimpleNamespace(project=project, name="run", task=task, mode="train", exist_ok=True)
+    return Path(get_save_dir(place)).parent
+
+
+def unused_folder(folder: str) -> Path:
+    return Path(increment_path(folder))
+
+
+def checkpoint_state(file: Path) -> tuple[dict[str, Any], bool]:
+    """The arguments that a checkpoint was trained with, and whether its run has finished."""
+    try:
+        checkpoint = torch_safe_load(str(file))[0]
+    except Exception as error:
+        raise InputError(
+            f"Cannot load the checkpoint {file}: {error}",
+            "If the run was killed while saving it, give resume= its best.pt or an epoch's file.",
+        ) from None
+    finished = checkpoint.get("epoch", -1) < 0 or checkpoint.get("optimizer") is None
+    return dict(checkpoint.get("train_args") or {}), finished

@@ -1,0 +1,118 @@
+"""The one subclass of Ultralytics' trainer, and the points at which hooks wrap it."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Plain = Callable[..., Any]
+"""The rest of the chain: the later hooks, and then the trainer's own method."""
+
+
+class Hook:
+    """Override what you need. The methods with a `plain` are named after the trainer's, and wrap them."""
+
+    def created(self, trainer: Any) -> None:
+        """The trainer's constructor has returned."""
+
+    def before_callbacks(self, trainer: Any, event: str) -> None:
+        """An Ultralytics event, before the user's callbacks get it."""
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        """The same, after them."""
+
+    def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> Any:
+        return plain(overrides)
+
+    def setup_ddp(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+    def setup_train(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        return plain(path, batch, rank, mode)
+
+    def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
+        return plain(path, mode, batch)
+
+    def build_optimizer(self, trainer: Any, plain: Plain, *args: Any, **options: Any) -> Any:
+        return plain(*args, **options)
+
+    def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
+        return plain(batch)
+
+    def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+    def validate(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+    def save_model(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+    def final_eval(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+
+def load_class(code: str) -> Any:
+    module, _, name = code.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
+    """A subclass of `base`, which may be the user's own trainer. The first hook is the outermost."""
+
+    def through(trainer: Any, point: str, plain: Plain) -> Plain:
+        for hook in reversed(hooks):
+            if getattr(type(hook), point) is not getattr(Hook, point):
+                plain = functools.partial(getattr(hook, point), trainer, plain)
+        return plain
+
+    class Trainer(base):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            for hook in hooks:
+                hook.created(self)
+
+        def run_callbacks(self, event: str) -> None:
+            for hook in hooks:
+                hook.before_callbacks(self, event)
+            super().run_callbacks(event)
+            for hook in reversed(hooks):
+                hook.after_callbacks(self, event)
+
+        def check_resume(self, overrides: Any) -> Any:
+            return through(self, "check_resume", super().check_resume)(overrides)
+
+        def _setup_ddp(self) -> Any:
+            return through(self, "setup_ddp", super()._setup_ddp)()
+
+        def _setup_train(self) -> Any:
+            return through(self, "setup_train", super()._setup_train)()
+
+        def get_dataloader(self, dataset_path: Any, batch_size: int = 16, rank: int = 0, mode: str = "train") -> Any:
+            return through(self, "get_dataloader", super().get_dataloader)(dataset_path, batch_size, rank, mode)
+
+        def build_dataset(self, img_path: Any, mode: str = "train", batch: int | None = None) -> Any:
+            return through(self, "build_dataset", super().build_dataset)(img_path, mode, batch)
+
+        def build_optimizer(self, *args: Any, **options: Any) -> Any:
+            return through(self, "build_optimizer", super().build_optimizer)(*args, **options)
+
+        def preprocess_batch(self, batch: Any) -> Any:
+            return through(self, "preprocess_batch", super().preprocess_batch)(batch)
+
+        def optimizer_step(self) -> Any:
+            return through(self, "optimizer_step", super().optimizer_step)()
+
+        def validate(self) -> Any:
+            return through(self, "validate", super().validate)()
+
+        def save_model(self) -> Any:
+            return through(self, "save_model", super().save_model)()
+
+        def final_eval(self) -> Any:
+            return through(self, "final_eval", super().final_eval)()
+
+    return Trainer

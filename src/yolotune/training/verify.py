@@ -1,0 +1,108 @@
+"""Trains a few real batches plainly, as a control, and under the settings, from the same seed and weights."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolotune import knobs
+from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Check
+from yolotune.knobs.declaration import FP32
+from yolotune.training import compare
+from yolotune.training.apply import Applied
+from yolotune.training.compat import datasets, loaders
+from yolotune.training.feed import Feed
+from yolotune.training.piece import Finished, Piece, train_piece
+from yolotune.training.trainer import Plain, load_class
+
+_VAL_BATCHES = 2
+
+
+class _Recorded(Piece):
+    """`compare.STEPS` optimizer steps, of two batches each where the job accumulates, and then validation."""
+
+    def __init__(
+        self, spec: BurstSpec, beat: Callable[[], None], plain: compare.Recorder | None = None, rounding: float = 0.0
+    ) -> None:
+        super().__init__(spec)
+        self._beat, self._plain, self._rounding, self._step_now = beat, plain, rounding, False
+
+    def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
+        dataset = plain(path, mode, batch)
+        if mode == "train":
+            datasets.stretch(dataset, 2 * compare.STEPS * trainer.batch_size, trainer.batch_size)
+        return dataset
+
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        def steps(feed: Feed) -> Iterator[Any]:
+            self.trainer, self.recorder = trainer, compare.Recorder(trainer, self._plain, self._rounding)
+            count = 2 if trainer.args.nbs >= 2 * trainer.batch_size else 1
+            for _ in range(compare.STEPS):
+                self.recorder.begin_step()
+                for index in range(count):
+                    self._step_now = index == count - 1
+                    yield feed.next_batch()
+                    self.recorder.saw_loss(trainer.loss)
+                    self._beat()
+
+        loader = plain(path, batch, rank, mode)
+        return Feed(loader, steps if mode == "train" else lambda feed: itertools.islice(feed.loader, _VAL_BATCHES))
+
+    def steps_now(self) -> bool:
+        return self._step_now
+
+    def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
+        batch = super().preprocess_batch(trainer, plain, batch)
+        if hasattr(self, "recorder"):
+            self.images = batch["img"]
+            self.recorder.saw_batch(batch)
+        return batch
+
+    def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
+        with self.recorder.ending_step():
+            return plain()
+
+    def validate(self, trainer: Any, plain: Plain) -> Any:
+        self.recorder.align(trainer.ema.ema)
+        metrics = plain()[0]
+        self.recorder.saw("validation", [torch.tensor([float(metrics[key]) for key in sorted(metrics)])])
+        for loader in loaders.of(trainer):
+            loaders.close(loader)
+        raise Finished
+
+
+def _without_our_changes(settings: Settings) -> Settings:
+    """What changes the batches or the arithmetic by design stays, so that both sides have it."""
+    switches = {each.setting[0] for each in knobs.accelerations(settings) if each.setting}
+    return settings.but(**{k.name: k.default for k in knobs.KNOBS if k.same_training or k.name in switches})
+
+
+def _rounding(settings: Settings, plain: _Recorded) -> float:
+    changed = settings.differences(_without_our_changes(settings))
+    accelerators = [load_class(each.code)(plain.trainer) for each in knobs.accelerations(settings)]
+    of_accelerations = (each.rounding(plain.images) for each in accelerators if not each.unavailable())
+    return max([FP32, *of_accelerations, *(knobs.BY_NAME[name].rounding(settings) for name in changed)])
+
+
+def verify(spec: BurstSpec, folder: Path, beat: Callable[[], None]) -> list[Check]:
+    settings, cores = spec.request.settings, spec.cores[0] if spec.cores else ()
+
+    def train(settings: Settings, piece: _Recorded) -> Applied:
+        applied = Applied(settings, cores=cores, check=True)
+        train_piece(replace(spec, request=replace(spec.request, settings=settings)), folder, applied, piece, val=True)
+        return applied
+
+    train(_without_our_changes(settings), plain := _Recorded(spec, beat))
+    control = _Recorded(spec, beat, plain.recorder, _rounding(settings, plain))
+    train(_without_our_changes(settings), control)
+    applied = train(settings, ours := _Recorded(spec, beat, plain.recorder))
+    checks = compare.judge(ours.recorder, control.recorder)
+    for use in applied.guard.usage():
+        assert use.check
+        checks.append(Check(use.name, "differs", reason=use.reason) if use.reason and use.check.passed else use.check)
+    return checks

@@ -1,0 +1,15 @@
+PRAGMA user_version = 2;
+CREATE TABLE images (stem BLOB PRIMARY KEY, source BLOB, stamp TEXT, target BLOB, shrunk INTEGER);
+INSERT INTO images VALUES (CAST('images/train/a' AS BLOB), CAST('{source}/images/train/a.bmp' AS BLOB), '8ce836b7967fa493', CAST('images/train/a.bmp' AS BLOB), 0);
+INSERT INTO images VALUES (CAST('images/val/a' AS BLOB), CAST('{source}/images/val/a.bmp' AS BLOB), '8ce836b7967fa493', CAST('images/val/a.bmp' AS BLOB), 0);
+CREATE TABLE written (path BLOB PRIMARY KEY, size INTEGER, mtime INTEGER, hash TEXT);
+INSERT INTO written VALUES (CAST('images/train/a.bmp' AS BLOB), 36918, 1798223582016816172, '06fc756e067e40a135612ec5');
+INSERT INTO written VALUES (CAST('labels/train/a.txt' AS BLOB), 18, 1798223582017086027, '96fafc207d90494e117604ac');
+INSERT INTO written VALUES (CAST('images/val/a.bmp' AS BLOB), 36918, 1798223582016956835, '06fc756e067e40a135612ec5');
+INSERT INTO written VALUES (CAST('labels/val/a.txt' AS BLOB), 18, 1798223582017299166, '96fafc207d90494e117604ac');
+INSERT INTO written VALUES (CAST('data.yaml' AS BLOB), 54, 1798223582021448413, '4120c4dcb488f8e3d1b46858');
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT);
+INSERT INTO facts VALUES ('source', '["{source}/data.yaml", "{source}"]');
+INSERT INTO facts VALUES ('complete', 'true');
+INSERT INTO facts VALUES ('upgrading', 'false');
+INSERT INTO facts VALUES ('shrunk_to', 'null');

@@ -1,0 +1,77 @@
+"""`python -m tests.read_back VALUES` runs a burst with all these knobs, and one without the code that applies them.
+
+Each leaves what it read back in a JSON file. The second still asks for every value.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from tests import planted
+from tests.support import TINY
+from yolotune import knobs, storage
+from yolotune.dataset.demo import generate
+from yolotune.dataset.stage import stage_sample
+from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Request
+from yolotune.inputs.arguments import build_job
+from yolotune.training import apply, burst, piece
+from yolotune.training.accelerations import Accelerator, bf16, channels_last
+from yolotune.training.appliers import Applier, loader
+from yolotune.training.trainer import load_class
+
+
+def remove_the_code():
+    for kind in (load_class(knob.code) for knob in knobs.KNOBS):
+        for name in vars(kind).keys() & set(dir(Applier)) - {"read_back", "always", "needs"}:
+            if callable(getattr(kind, name)) and not name.startswith("_"):
+                delattr(kind, name)
+    bf16.Bf16.forward, channels_last.ChannelsLast.install = Accelerator.forward, Accelerator.install
+    del knobs.ACCELERATIONS["Harmless"]
+    knobs.ARGUMENTS.clear()
+    burst.Group.local = lambda *args: None
+    piece.gpus.claimed = lambda device, claimed=piece.gpus.claimed: claimed("cpu")
+    # The queues' knobs can show only where there are workers, so these come from elsewhere.
+    loader.Cache.created = lambda self, trainer: setattr(trainer.args, "workers", 2)
+
+
+def rank(name, number, settings, data):
+    if name == "removed":
+        remove_the_code()
+    cores = ((min(os.sched_getaffinity(0)),),) * 2
+    spec = BurstSpec(
+        Request(settings, False, window_seconds=0.01), build_job(data, {"model": TINY, "imgsz": 64}), 32, 8, cores=cores
+    )
+    (folder := Path(name).absolute()).mkdir(exist_ok=True)
+    effective = burst.run_burst(spec, folder, number, lambda: None).effective
+    if number == 0:
+        Path(f"{name}.json").write_text(json.dumps(storage.plain(effective)))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    assert apply.unsupported_knobs() == ()
+    knobs.ACCELERATIONS |= planted.DECLARED
+    torch.compile = lambda model, compiler=torch.compile, **options: compiler(model, disable=False, backend="eager")
+    torch._dynamo.config.disable = True  # the wrapper is what is read back, and tracing would take a minute
+    source, settings = (
+        generate(Path("data").absolute(), train=32, val=8, width=96),
+        storage.load(Settings, json.loads(sys.argv[1])),
+    )
+    staged = stage_sample(build_job(source, {"model": TINY, "imgsz": 64}), "copy", 1).data
+    runs = [
+        ("whole", 0, settings, staged),
+        ("whole", 1, settings, staged),
+        ("removed", 0, settings.but(device="mps"), source),
+    ]
+    processes = [multiprocessing.get_context("fork").Process(target=rank, args=each) for each in runs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    sys.exit(any(process.exitcode for process in processes))
