@@ -12,3 +12,4 @@ stall: 60s # without progress, after which a burst counts as hung
 stock_only: false
 large_batch: false
 nondeterministic: false
+accelerations: auto # or none, or a list of those that may be tried
