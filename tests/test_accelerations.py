@@ -50,8 +50,9 @@ def watched():
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     data = generate(tmp_path_factory.mktemp("data"), "detect", 32, 8, 96)
-    model, final = watched()
-    model.train(data=str(data), project=str(data.parent), **JOB)
+    for _ in range(2):  # on older releases, a process's first training draws other random numbers than its later ones
+        model, final = watched()
+        model.train(data=str(data), project=str(data.parent), **JOB)
     return data, final
 
 

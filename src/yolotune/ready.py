@@ -113,7 +113,9 @@ def ready_to_time(
             machine=_as_torch_sees_it(machine, survey),
             job=dataclasses.replace(context.job, imgsz=-(-job.imgsz // survey.stride) * survey.stride),
             parameters=survey.parameters,
-            software=dataclasses.replace(context.software, cuda_available=bool(survey.gpus)),
+            software=dataclasses.replace(
+                context.software, cuda_available=bool(survey.gpus), import_seconds=survey.import_seconds
+            ),
         )
         untrained = {name: weights[key] for key, name in _missing_weights(job).items()}
         remarks = [*sample.layout.notes, *notes.on_setup(context, survey, machine, untrained)]

@@ -16,6 +16,7 @@ from yolotune.domain.trial import Request, Trial
 from yolotune.domain.units import parse_duration
 from yolotune.inputs import presets
 from yolotune.inputs.arguments import build_job
+from yolotune.measure import winners
 from yolotune.measure.journal import Journal
 from yolotune.prepare import job_arguments, staging_home
 from yolotune.probe.cpu import busy_cores
@@ -66,9 +67,12 @@ def _run(
             progress.finished(trial := journal.measure(request))
             return trial
 
+        hint = None if fresh or ready.survey.simulated else winners.nearest(context)
         outcome = Search(
-            context, options, measure, time.monotonic() - started, ready.survey.unsupported, progress.say
+            context, options, measure, time.monotonic() - started, ready.survey.unsupported, progress.say, hint
         ).run()
+    if outcome.plan and outcome.plan.verdict == "faster" and not ready.survey.simulated:
+        winners.remember(context, outcome.plan.settings)
     result = Result(
         **vars(context),
         trials=outcome.trials,

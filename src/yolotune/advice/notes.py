@@ -89,11 +89,12 @@ def _on_idle_gpu(result: Result) -> Iterator[str]:
 
 def _on_budget(result: Result) -> Iterator[str]:
     assert result.baseline and result.config and result.plan
-    waiting = {a.settings for a in (result.config, result.plan) if a.verdict == "unconfirmed" and a.pairs < 3}
-    if waiting:
-        seconds = {trial.requested: trial.wall_seconds for trial in result.trials if trial.ok}
-        pair = sum(seconds.get(settings, 0.0) for settings in {result.baseline.settings, *waiting})
-        minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 4 * pair) / 60)
+    waiting = {a.settings for a in (result.config, result.plan) if a.verdict == "unconfirmed"}
+    starts = [trial.start_seconds for trial in result.trials if trial.timed and trial.rebuilt == "process"]
+    windows = {trial.requested: trial.wall_seconds - trial.start_seconds for trial in result.trials if trial.timed}
+    one_round = sum(max(starts, default=0.0) + windows.get(s, 0.0) for s in {result.baseline.settings, *waiting})
+    if waiting and result.elapsed_seconds + 3 * one_round > result.budget_seconds:
+        minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 5 * one_round) / 60)
         yield f"To confirm the gain, run this again with --budget {minutes}m. Its screening is reused."
 
 

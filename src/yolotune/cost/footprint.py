@@ -1,6 +1,8 @@
 """How much RAM, shared memory, GPU memory and disk the full job needs, by arithmetic and from trials."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import linear_regression
 
 from yolotune import knobs
@@ -9,7 +11,7 @@ from yolotune.cost.images import Images, held_bytes
 from yolotune.domain.job import Context, buffer_length
 from yolotune.domain.result import Footprint
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Status, Trial
+from yolotune.domain.trial import STRESS_TEST, Status, Trial
 from yolotune.domain.units import MIB, size, whole_gib, with_headroom
 
 # Fitted to the peaks in the recorded grids: coco and photos on a CPU, and YOLO11n on an H200.
@@ -19,8 +21,12 @@ _FORKED_WORKER = 60 * MIB
 _BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
 _FULL_PRECISION = 1.8  # times as many
 _SHM_SLACK = 1.1  # with it, the queues' arithmetic bounded nine of nine measurements
+_UNPINNED = 1.5  # training batches for each worker
 # Guesses.
 _SPAWNED_WORKER = 450 * MIB
+_METAL_SHARE = 2 / 3  # of RAM: the least that Macs report as the working set that a GPU should keep to
+_SHARED_ROOM = 0.7  # of each resource, for all live bursts together
+_SAMPLE_BYTES = 512 * MIB  # the most that a burst's images take, decoded
 _TASK_SHARE = {"classify": 0.3, "segment": 1.25}
 _GROWTH_WITH_WEIGHTS = 0.6  # as a power
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, two optimizer moments and the EMA
@@ -47,13 +53,27 @@ def _model(context: Context, settings: Settings) -> float:
     return _BYTES_PER_WEIGHT * context.parameters + settings.rank_batch * _activations(context, settings) + declared
 
 
-def shm_bytes(context: Context, settings: Settings) -> float:
-    job, (train, val) = context.job, rules.batches_in_flight(context, settings)
-    val_batch = min(settings.val_pool(job.task)[1], context.data.val_images)
+def _batch_bytes(context: Context, settings: Settings, train: float, val: float) -> float:
+    """Of so many training and validation batches on every rank."""
+    job = context.job
+    val_images = val * min(settings.val_pool(job.task)[1], context.data.val_images)
     # Classification's batches are float32, and segmentation's carry masks.
     per_pixel = 12 if job.task == "classify" else context.data.channels + 0.3 * (job.task == "segment")
-    pixels = train * settings.rank_batch * job.imgsz**2 + val * val_batch * (job.imgsz + 32) ** 2
+    pixels = train * settings.rank_batch * job.imgsz**2 + val_images * (job.imgsz + 32) ** 2
     return _SHM_SLACK * per_pixel * pixels * settings.ranks
+
+
+def _queue_bytes(context: Context, settings: Settings) -> float:
+    return _batch_bytes(context, settings, *rules.batches_in_flight(context, settings))
+
+
+def shm_bytes(context: Context, settings: Settings) -> float:
+    """On CUDA, torch moves each batch to pinned RAM as it arrives, so only those on their way are in shared memory."""
+    train, val = rules.batches_in_flight(context, settings)
+    if settings.kind != "cuda":
+        return _batch_bytes(context, settings, train, val)
+    on_their_way = min(train, _UNPINNED * settings.workers + 1), min(val, rules.val_workers(context, settings))
+    return _batch_bytes(context, settings, *on_their_way)
 
 
 def shm_advice(context: Context, settings: Settings, headroom: float) -> str:
@@ -63,9 +83,9 @@ def shm_advice(context: Context, settings: Settings, headroom: float) -> str:
 
 def _processes(context: Context, settings: Settings, images: Images) -> float:
     """The part that a burst shows in full."""
-    worker = _FORKED_WORKER if context.machine.system == "Linux" else _SPAWNED_WORKER
+    worker = _SPAWNED_WORKER if context.spawns_workers else _FORKED_WORKER
     decoding = 0 if images.ram_bytes else 2 * context.data.channels * images.pixels
-    model = 0 if settings.kind == "cuda" else _model(context, settings)
+    model = _model(context, settings) if settings.kind == "cpu" else 0
     workers = rules.all_workers(context, settings)
     return settings.ranks * (_PROCESS[settings.kind] + model + workers * (worker + decoding))
 
@@ -76,7 +96,8 @@ def _data(context: Context, settings: Settings, images: Images) -> float:
     per_label = _BYTES_PER_POLYGON if context.job.task in {"segment", "obb"} else _BYTES_PER_BOX
     labels = data.images * (_BYTES_PER_IMAGE + per_label * data.mean_labels) * (1 + settings.workers)
     if images.ram_bytes:
-        held = images.ram_bytes * (1 if context.machine.system == "Linux" else 1 + settings.workers)
+        copied = context.spawns_workers and "shares_ram_cache" not in context.software.features
+        held = images.ram_bytes * (1 + copied * settings.workers)
     else:
         buffered = 0 if context.job.task == "classify" else buffer_length(data.train_images, settings.rank_batch)
         held = loaders * buffered * held_bytes(context, images)
@@ -91,7 +112,7 @@ def _gpu(context: Context, settings: Settings, trials: Sequence[Trial]) -> float
     for trial in sorted(alike or measured, key=lambda t: t.peak_gpu_bytes or 0):
         peaks[trial.requested.rank_batch] = trial
     if not peaks:
-        return _model(context, settings) if settings.kind == "cuda" else 0
+        return 0 if settings.kind == "cpu" else _model(context, settings)
     nearest = min(peaks.values(), key=lambda t: abs(t.requested.rank_batch - settings.rank_batch))
     seen = float(nearest.peak_gpu_bytes or 0)
     if alike and len(peaks) > 1:
@@ -105,20 +126,23 @@ def project(context: Context, settings: Settings, trials: Sequence[Trial] = ()) 
     processes, gpu = _processes(context, settings, images), _gpu(context, settings, measured)
     if with_ram := [trial for trial in measured if trial.peak_ram_bytes]:
         nearest = min(with_ram, key=lambda t: (len(t.requested.differences(settings)), -(t.peak_ram_bytes or 0)))
-        expected = _processes(context, nearest.requested, knobs.images(context, nearest.requested))
+        # Only a stress test starts validation's workers.
+        ran = nearest.requested if nearest.purpose == STRESS_TEST else nearest.requested.but(val_workers=0)
+        expected = _processes(context, ran, knobs.images(context, ran))
         processes *= (nearest.peak_ram_bytes or 0) / expected
-    shm = shm_bytes(context, settings)
     if settings.kind == "cuda":
         gpu += CUDA_CONTEXT
-    unified = any(card.unified for card in context.gpus(settings.devices))
-    ram = processes + _data(context, settings, images) + shm + gpu * unified
-    return Footprint(int(ram), int(shm), int(gpu), int(images.disk_bytes))
+    unified = settings.kind == "mps" or any(card.unified for card in context.gpus(settings.devices))
+    ram = processes + _data(context, settings, images) + _queue_bytes(context, settings) + gpu * unified
+    return Footprint(int(ram), int(shm_bytes(context, settings)), int(gpu), int(images.disk_bytes))
 
 
 def limits(context: Context, settings: Settings) -> dict[Status, int | None]:
     """What is free of each resource, under the failure that its lack causes."""
     machine = context.machine
     cards = [gpu.total_bytes if gpu.free_bytes is None else gpu.free_bytes for gpu in context.gpus(settings.devices)]
+    if settings.kind == "mps":
+        cards.append(int(_METAL_SHARE * machine.memory.total_bytes))
     return {
         "gpu_oom": min((free for free in cards if free is not None), default=None),
         "shm": machine.shm.free_bytes,
@@ -151,3 +175,19 @@ def misfit(
         if (limit := free[status]) is not None and need > limit * (1 - headroom):
             return status, f"it needs about {size(need)} of {name}; {size(limit)} is free, less {headroom:.0%} headroom"
     return None
+
+
+def fit_together(context: Context, all_settings: Sequence[Settings], trials: Sequence[Trial] = ()) -> bool:
+    """Whether a burst of each can be alive at once, with so much to spare that none should fail for the others."""
+    total: Counter[Status] = Counter()
+    for settings in all_settings:
+        whole = project(context, settings, trials)
+        of_a_burst = replace(whole, disk_bytes=0)
+        if knobs.images(context, settings).ram_bytes:  # a burst caches only its sample
+            cached = settings.ranks * max(0.0, knobs.images(context, settings).ram_bytes - _SAMPLE_BYTES)
+            of_a_burst = replace(of_a_burst, ram_bytes=int(whole.ram_bytes - cached))
+        total.update({status: need for status, (_, need) in needs(of_a_burst).items()})
+    free = [limits(context, settings) for settings in all_settings]
+    return all(
+        limit is None or total[status] <= _SHARED_ROOM * limit for each in free for status, limit in each.items()
+    )

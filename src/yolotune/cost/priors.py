@@ -13,6 +13,7 @@ from yolotune.domain.units import GIB
 _CPU_STEP, _GPU_STEP = 9e-7, 7e-9
 _AUGMENT = 3e-8
 _LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
+_IMPORT_SECONDS = 4.0  # of torch and Ultralytics; a guess, which a sweep replaces with a measurement
 
 
 def step_seconds(context: Context, settings: Settings) -> float:
@@ -22,6 +23,21 @@ def step_seconds(context: Context, settings: Settings) -> float:
         per_pixel = _GPU_STEP * (16 * GIB / min(80 * GIB, gpus[0].total_bytes or 16 * GIB)) ** 0.6
     weight = (context.parameters / 2.6e6) ** 0.8 * (0.4 if context.job.task == "classify" else 1)
     return float(per_pixel * context.job.imgsz**2 * weight)
+
+
+def pool_start_seconds(context: Context, settings: Settings, workers: int, side_by_side: bool = True) -> float:
+    """To start so many workers on every rank. Forked ones cost nothing, and torch spawns one after the other."""
+    if not (context.spawns_workers and workers):
+        return 0.0
+    in_a_row = max(1 if side_by_side else workers, workers * settings.ranks / context.machine.cpu.usable)
+    return in_a_row * (context.software.import_seconds or _IMPORT_SECONDS)
+
+
+def worker_start_seconds(context: Context, settings: Settings, side_by_side: bool) -> float:
+    """In a whole job: training's pool, again when mosaic closes, and validation's."""
+    restarts = context.job.task != "classify" and 0 < context.job.arg("close_mosaic") < context.job.epochs
+    pools = [*[settings.workers] * (1 + restarts), rules.val_workers(context, settings)]
+    return sum(pool_start_seconds(context, settings, workers, side_by_side) for workers in pools)
 
 
 def augment_seconds(context: Context) -> float:

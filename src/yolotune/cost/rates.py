@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from yolotune import knobs
-from yolotune.cost import rules
+from yolotune.cost import priors, rules
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Trial
@@ -100,6 +100,8 @@ class Rates:
         """`margin` makes the loader that much slower, to choose workers with some to spare."""
         context = self._context
         setup = _START_SECONDS + self._images(settings).setup_seconds + knobs.setup_seconds(context, settings)
+        if context.spawns_workers:
+            setup += priors.worker_start_seconds(context, settings, not knobs.is_stock(context, settings))
         return setup + context.job.epochs * self.epoch_seconds(settings, margin)
 
     def loader_limited(self, settings: Settings) -> bool:

@@ -61,6 +61,14 @@ def batches_in_flight(context: Context, settings: Settings) -> tuple[int, int]:
     return train, val
 
 
+def validation_seconds(context: Context, settings: Settings, images: float, work: float, loading: float) -> float:
+    """One rank's loop over `images`, each taking these seconds. Its workers fill their queue while the epoch trains."""
+    if not (workers := val_workers(context, settings)):
+        return images * (work + loading)
+    queued = (batches_in_flight(context, settings)[1] - 1) * settings.val_pool(context.job.task)[1]
+    return max(images * work, (images - queued) * loading / min(workers, context.machine.cpu.usable / settings.ranks))
+
+
 def cache_declined(context: Context, settings: Settings, images: Images) -> str | None:
     """Why Ultralytics would turn this cache off by itself."""
     if settings.cache == "disk" and not (images.own_copy or images.storage.writable):

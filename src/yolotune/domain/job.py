@@ -151,6 +151,11 @@ class Context:
         """The dataset, or a typical one when none was given."""
         return self.dataset or Dataset(train_images=10_000, val_images=1_000)
 
+    @property
+    def spawns_workers(self) -> bool:
+        """Whether each loader worker starts empty, and so imports torch and gets a copy of the dataset."""
+        return self.machine.system != "Linux" or self.software.start_method != "fork"
+
     def for_epochs_of(self, seconds: float) -> "Context":
         """With `time=`, settings are ranked by how soon they would do the epochs that the baseline fits in it."""
         return replace(self, job=replace(self.job, epochs=self.job.epochs_at(seconds)))

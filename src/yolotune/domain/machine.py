@@ -37,6 +37,7 @@ class Memory:
     source: str = "host"
     swap_used_bytes: int | None = None
     commit_free_bytes: int | None = None
+    """On Windows: what can still be allocated, once the page file has grown as far as it may."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,11 @@ class Software:
     cuda_available: bool | None = None
     import_errors: dict[str, str] = field(default_factory=dict)
     features: tuple[str, ...] = ()
-    """Of some Ultralytics releases: the keys `bf16` and `channels_last`; `hides_gpus` if `device=` hides the rest."""
+    """Of some Ultralytics releases: the keys `bf16` and `channels_last`; `hides_gpus` if `device=` hides the rest;
+    `shares_ram_cache` if spawned workers need no copy of it."""
     torchvision_needs: str | None = None
     """What torchvision's metadata asks of torch, where the installed torch does not meet it."""
+    start_method: str = "fork"
+    """How multiprocessing starts the loaders' workers."""
+    import_seconds: float | None = None
+    """The CPU time that a new process takes to import torch and Ultralytics."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from yolotune.domain.job import Job
 from yolotune.domain.machine import Gpu
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Request, Usage
+from yolotune.domain.trial import Request, Scope, Usage
 
 
 @dataclass(frozen=True)
@@ -22,30 +22,63 @@ class BurstSpec:
     cores: tuple[tuple[int, ...], ...] = ()
     slow_start: bool = False
     """A knob makes the first steps slow, so that they say nothing of the later ones."""
+    rebuild: Scope = "process"
+    apart: tuple[str, ...] = ()
+    """`device` times it on batches held in memory, and `loader` without the model. With neither, the job runs whole."""
+    validate: bool = True
+    save: bool = True
+
+
+@dataclass(frozen=True)
+class Window:
+    """One rank's timed steps. Seconds are totals."""
+
+    images: int
+    steps: int
+    seconds: float
+    wait: float = 0.0
+    transfer: float = 0.0
+    cpu: float = 0.0
+    load: float = 0.0
+    augment: float = 0.0
+    span: tuple[float, float] = (0.0, 0.0)
+    """Its start and end, by the wall clock."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    """One rank's seconds."""
+
+    per_image: float
+    """Without loading it."""
+    overhead: float = 0.0
+    """Whatever surrounds the loop over batches."""
+    sharded: bool = False
+    """All ranks share the split."""
+    new_shape: float = 0.0
+    """What the first batch of each shape takes more."""
 
 
 @dataclass(frozen=True)
 class BurstReport:
-    """One rank's measurements. Seconds are totals over the timed window unless named otherwise."""
+    """What one rank measured. None is what was not asked for, or could not be read."""
 
     effective: Settings
-    images: int
-    steps: int
-    seconds: float
-    wait: float
-    transfer: float
-    cpu: float
-    load: float
-    augment: float
-    window: tuple[float, float]
-    """Its start and end, by the wall clock."""
-    startup: float
-    cache_per_image: float
-    full_val_seconds: float
-    gap: float
-    closed_augment_per_image: float | None
-    ram_bytes: int
-    gpu_bytes: int | None
+    training: Window | None = None
+    loader: Window | None = None
+    """The loader by itself."""
+    validation: Validation | None = None
+    val_loading: float = 0.0
+    """Seconds for one validation image in one process."""
+    gap: float | None = None
+    startup: float = 0.0
+    """Seconds that a real run takes more than its epochs, apart from caches, checks and starting workers."""
+    steady_seconds: float = 0.0
+    """What another window of the same settings would take."""
+    cache_per_image: float = 0.0
+    closed_augment_per_image: float | None = None
+    ram_bytes: int | None = None
+    gpu_bytes: int | None = None
     accelerations: tuple[Usage, ...] = ()
     check_seconds: float = 0.0
 
@@ -66,11 +99,12 @@ class Survey:
     other_weights: dict[str, str] = field(default_factory=dict)
     """The files that bursts load for `pretrained` and its like."""
     trainer_file: str | None = None
+    import_seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class Order:
-    """One piece of work for a child process. `folder` holds its payload, and a file of events for each rank."""
+    """One piece of work for a child process. `folder` holds its payloads, and a file of events for each rank."""
 
     action: str
     folder: str

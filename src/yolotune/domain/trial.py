@@ -8,6 +8,9 @@ from yolotune.domain.settings import Settings
 
 Purpose = Literal["screen", "soak", "confirm"]
 STRESS_TEST: Purpose = "soak"  # its name in files
+WARM = 0  # as a request's `process`: one that screening keeps alive, and changes from setting to setting
+Scope = Literal["nothing", "loader", "model", "process"]
+"""What must be built anew, from least to most."""
 CheckStatus = Literal["equal", "close", "differs", "unavailable"]
 Status = Literal[
     "ok", "gpu_oom", "host_oom", "shm", "open_files", "worker_killed", "disk_full", "timeout", "budget", "bad_loss",
@@ -39,6 +42,13 @@ class Request:
     """Tells apart the observations of one setting."""
     window_seconds: float = 2.5
     limit_seconds: float = 600.0
+    """What is left of the budget."""
+    process: int | None = None
+    """`WARM`, or the number of a process that only these settings use. None starts one for this burst alone."""
+    expected_seconds: float | None = None
+    """A burst that takes many times as long is ended."""
+    rate_to_beat: float | None = None
+    """Images/s. A window that is clearly slower ends early."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,11 @@ class Trial:
     accelerations: tuple[Usage, ...] = ()
     check_seconds: float = 0.0
     """What checking the accelerations took. A stress test does that, as every real run will."""
+    rebuilt: Scope = "process"
+    start_seconds: float = 0.0
+    """The part of `wall_seconds` that a second window in the same process would not take."""
+    timed_apart: tuple[str, ...] = ()
+    """`device`, `loader` or both, where each was timed alone. A part that is not named comes from an earlier trial."""
 
     @property
     def ok(self) -> bool:

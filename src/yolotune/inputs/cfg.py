@@ -22,7 +22,9 @@ def _is_dead(key: Any, value: Any, complete: bool) -> bool:
         return False
     if key == "end2end":  # it changes which head is trained, and later releases still honour it
         return value is None or not features.translates(key)
-    misspelt = difflib.get_close_matches(str(key), list(known), 1, 0.85)
+    misspelt = difflib.get_close_matches(
+        str(key), list(known), 1, 0.85 if complete else 0.75
+    )  # a release makes no typos
     return key in DEAD_KEYS or (not misspelt and (complete or not value))
 
 

@@ -47,5 +47,6 @@ def names() -> tuple[str, ...]:
         "bf16": bool(re.search(r"^amp:.*bf16", _source("cfg/default.yaml"), re.MULTILINE)),
         "channels_last": has_channels_last(),
         "hides_gpus": hides_gpus(),
+        "shares_ram_cache": "is_shared()" in _source("data/base.py"),
     }
     return tuple(name for name, there in present.items() if there)

@@ -4,12 +4,12 @@ import dataclasses
 import importlib
 import math
 import pkgutil
-from typing import Any
+from typing import Any, get_args
 
 from yolotune.cost.images import Images, of_the_dataset
 from yolotune.domain.job import Context, Job
 from yolotune.domain.settings import CORE, Settings
-from yolotune.domain.trial import Status
+from yolotune.domain.trial import Scope, Status
 from yolotune.knobs.bundle import bundle
 from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob, Part
 
@@ -41,7 +41,20 @@ def is_stock(context: Context, settings: Settings) -> bool:
 
 
 def speed(context: Context, settings: Settings, part: Part = "device") -> float:
-    return math.prod(knob.speed(context, settings) for knob in KNOBS if knob.part == part)
+    own = math.prod(knob.speed(context, settings) for knob in KNOBS if knob.part == part)
+    return own * math.prod(knob.loader_speed(context, settings) for knob in KNOBS if part == "loader")
+
+
+def scope(context: Context, before: Settings, after: Settings) -> Scope:
+    """What a live process must build anew to go from one to the other."""
+    changed = [BY_NAME[name] for name in after.differences(before)]
+    scopes: list[Scope] = ["nothing", *(knob.scope for knob in changed)]
+    if before.batch < 1 or after.batch < 1:  # AutoBatch is part of the trainer's set-up
+        scopes.append("model")
+    slow_start = setup_seconds(context, before) or setup_seconds(context, after)
+    if slow_start and any(knob.part == "device" for knob in changed):  # such as compiling, which would start over
+        scopes.append("process")
+    return max(scopes, key=get_args(Scope).index)
 
 
 def setup_seconds(context: Context, settings: Settings) -> float:

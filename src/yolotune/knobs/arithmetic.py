@@ -82,7 +82,7 @@ CHANNELS_LAST = Knob(
 COMPILE = Knob(
     "compile",
     "device",
-    "model",
+    "process",
     f"{_MODEL}:Compile",
     lambda c, s, o: [True] if c.job.arg("compile") else [False, True],
     argument=Argument(lambda s: s.compile, lambda value, s: bool(value), always=False),
@@ -98,7 +98,7 @@ COMPILE = Knob(
 CUDNN_BENCHMARK = Knob(
     "cudnn_benchmark",
     "device",
-    "nothing",
+    "process",  # torch keeps the kernel that it first chose for a shape
     f"{_PROCESS}:CudnnBenchmark",
     lambda c, s, o: [False, True] if s.kind == "cuda" else [False],
     speed=lambda c, s: 1.03 if s.cudnn_benchmark else 1.0,
@@ -123,7 +123,7 @@ TF32 = Knob(
 DETERMINISTIC = Knob(
     "deterministic",
     "device",
-    "nothing",
+    "model",
     f"{_PROCESS}:Deterministic",
     lambda c, s, o: [True, False] if o.nondeterministic and s.kind == "cuda" else [c.job.arg("deterministic")],
     argument=Argument(lambda s: s.deterministic, always=False),

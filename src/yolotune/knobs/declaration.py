@@ -8,12 +8,11 @@ from yolotune.cost.images import Images
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Status
+from yolotune.domain.trial import Scope, Status
 
 T = TypeVar("T")
 Of = Callable[[Context, Settings], T]
 Part = Literal["loader", "device", "validation"]
-Scope = Literal["nothing", "loader", "model", "process"]
 ANY_CAUSE: Status = "crash"  # in `relieves`: any failure that no knob names
 
 # The relative size of one rounding step.
@@ -83,6 +82,8 @@ class Knob:
     # Cost
     speed: Of[float] = lambda context, settings: 1.0
     """A first guess at the relative speed of its part. Trials correct it."""
+    loader_speed: Of[float] = lambda context, settings: 1.0
+    """The same for the loader, from a knob of another part."""
     prior_spread: float = 0.01
     """How wrong that guess may be, as a standard deviation of log time."""
     setup_seconds: Of[float] = lambda context, settings: 0.0

@@ -30,7 +30,7 @@ def _threads_after(context: Context, settings: Settings, moved: str) -> int | No
 
 
 def _allocators(context: Context, settings: Settings, options: Options) -> list[str]:
-    others = {"cpu": ["glibc"], "cuda": ["expandable"]}.get(settings.kind, [])
+    others = {"cpu": ["glibc"], "cuda": ["glibc", "expandable"]}.get(settings.kind, [])
     return ["default", *others * (context.machine.libc == "glibc")]
 
 
@@ -64,7 +64,9 @@ ALLOCATOR = Knob(
     f"{_CODE}:Allocator",
     _allocators,
     per_device=True,
-    speed=lambda c, s: 1.08 if s.allocator == "glibc" else 1.0,  # fitted to the coco grid
+    speed=lambda c, s: 1.08 if (s.allocator, s.kind) == ("glibc", "cpu") else 1.0,  # fitted to the coco grid
+    # A guess. A worker's images are large blocks too, and a page fault costs most in a sandbox or a virtual machine.
+    loader_speed=lambda c, s: 1.2 if (s.allocator, s.kind) == ("glibc", "cuda") else 1.0,
     prior_spread=0.04,
     hoards_ram=lambda s: s.allocator == "glibc",
     relieves={"host_oom": 2, ANY_CAUSE: 3},

@@ -25,9 +25,17 @@ _PATTERNS = [(status, re.compile(sign)) for status, sign in _SIGNS]
 _NEVER_RECOVERS = {"open_files", "shm", "disk_full", "gpu_oom", "crash"}
 
 
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text)
+
+
+def _shown(message: str) -> str:
+    return without_colours(message).strip()[:300]
+
+
 def _line(text: str, match: re.Match[str]) -> str:
     line = text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
-    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.rpartition("\r")[2] or line).strip()[:300]
+    return _shown(line.rstrip("\r").rpartition("\r")[2])
 
 
 def diagnose(text: str) -> tuple[Status, str] | None:
@@ -48,7 +56,7 @@ def of_failure(log: str, error: str | None, code: int | None, open_files: int | 
     if found := diagnose(f"{error or ''}\n{log}"):
         return found
     if error and error.startswith(("EOFError", "ConnectionResetError")):  # a worker's pipe, cut with no word of why
-        return ("open_files" if open_files and open_files <= 256 else "worker_killed"), error
+        return ("open_files" if open_files and open_files <= 256 else "worker_killed"), _shown(error)
     if error is None and code == -9:
         return "host_oom", "The trainer was killed, as the kernel does when memory runs out."
-    return "crash", (error or f"The trainer ended with code {code}.").strip()[:300]
+    return "crash", _shown(error or f"The trainer ended with code {code}.")

@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +35,24 @@ def sealed_environment(scratch: Path) -> dict[str, str]:
     return env
 
 
+def _family(pid: int) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error, OSError):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def _cleans_up(process: psutil.Process) -> bool:
+    """These free semaphores and, on macOS, queued batches once the others have gone. Then they leave."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return any(name in " ".join(process.cmdline()) for name in ("resource_tracker", "torch_shm_manager"))
+    return False
+
+
 def _end(pid: int) -> None:
-    family = []
-    with contextlib.suppress(psutil.Error):
-        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    family = _family(pid)
     for process in family:
-        with contextlib.suppress(psutil.Error):
-            if "resource_tracker" not in " ".join(process.cmdline()):  # that one frees semaphores, then leaves
+        with contextlib.suppress(psutil.Error, OSError):
+            if not _cleans_up(process):
                 process.kill()
     deadline = time.monotonic() + 5
     while time.monotonic() < deadline and any(map(_running, family)):  # the next trial needs their memory back
@@ -54,7 +67,7 @@ def _end(pid: int) -> None:
 
 
 def _running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
@@ -69,6 +82,17 @@ class Child:
         self.log = ""
         self._processes, self._forked = processes, forked
         self._read: dict[str, int] = {}
+        self._sent = 0
+
+    def send(self, payload: Any) -> None:
+        """The first piece of work, or the next once it has answered."""
+        self.poll()
+        self.log = ""
+        for state in self.states:
+            state.pop("result", None)
+        storage.pack(partial := self.folder / "payload", payload)
+        partial.replace(self.folder / f"payload-{self._sent}")
+        self._sent += 1
 
     def _new_lines(self, name: str) -> str:
         try:
@@ -95,10 +119,26 @@ class Child:
         self.log = (self.log + self._new_lines("log"))[-200_000:]
         return progress
 
-    def computing(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return any(psutil.Process(state["pid"]).cpu_percent(0.2) > 30 for state in self.states if "pid" in state)
-        return False
+    def _total(self, reading: Callable[[psutil.Process], float]) -> float | None:
+        """Over its processes and their workers, or over the host while that still imports torch. None is unknown."""
+        pids = [state["pid"] for state in self.states if "pid" in state] or [each.pid for each in self._processes]
+        try:
+            return sum(reading(process) for pid in pids for process in _family(pid) if _running(process))
+        except (psutil.Error, OSError):
+            return None
+
+    def ram_bytes(self) -> float | None:
+        return self._total(lambda process: process.memory_info().rss)
+
+    def may_be_computing(self) -> bool:
+        before = self._total(lambda process: sum(process.cpu_times()[:2]))
+        time.sleep(0.2)
+        after = self._total(lambda process: sum(process.cpu_times()[:2]))
+        return before is None or after is None or after - before > 0.3 * 0.2
+
+    def has_ended(self) -> bool:
+        self.poll()
+        return any(state.keys() & {"error", "exit"} for state in self.states)
 
     @property
     def succeeded(self) -> bool:
@@ -128,7 +168,7 @@ def _stop(process: "subprocess.Popen[str]") -> None:
 
 
 class Children:
-    """Where forking is safe, one host imports torch at once and forks each trial. Elsewhere each starts anew."""
+    """Where forking is safe, one host imports torch at once and forks each child. Elsewhere each starts anew."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -139,6 +179,7 @@ class Children:
         self._forks = sys.platform == "linux" and os.environ.get("YOLOTUNE_START_METHOD", "fork") == "fork"
         self._host = self._launch() if self._forks else None
         self._count = 0
+        self._alive: list[Child] = []
 
     def _launch(self, *rank: int) -> "subprocess.Popen[str]":
         command = [sys.executable, "-m", "yolotune.training.worker", *map(str, (os.getpid(), *rank))]
@@ -158,7 +199,6 @@ class Children:
         self._count += 1
         folder = self._scratch / f"{action}-{self._count}"
         folder.mkdir()
-        storage.pack(folder / "payload", payload)
         order = Order(action, str(folder), ranks)
         if self._host and self._host.poll() is not None:
             self._host = self._launch()
@@ -166,9 +206,22 @@ class Children:
         for process in processes:
             with contextlib.suppress(OSError):  # one that has died shows as such in `poll`
                 print(json.dumps(storage.plain(order)), file=process.stdin, flush=True)
-        return Child(order, processes, forked=self._forks)
+        self._alive.append(child := Child(order, processes, forked=self._forks))
+        try:
+            child.send(payload)
+        except BaseException:
+            self.end(child)
+            raise
+        return child
+
+    def end(self, child: Child) -> None:
+        child.end()
+        self._alive.remove(child)
+        shutil.rmtree(child.folder, ignore_errors=True)
 
     def close(self) -> None:
+        for child in list(self._alive):
+            self.end(child)
         if self._host:
             _stop(self._host)
         self._folders.close()

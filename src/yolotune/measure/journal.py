@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from yolotune import storage
 from yolotune.domain import SCHEMA, VERSION, objects
@@ -17,6 +18,16 @@ from yolotune.domain.trial import Measure, Request, Trial
 
 # A machine drifts, and older trials would mislead the search.
 MAX_AGE_SECONDS = 24 * 3600
+_KEYED = ("settings", "stock", "purpose", "repeat", "window_seconds")  # what a request asks for, and not how
+
+
+def machine_key(context: Context) -> tuple[Any, ...]:
+    machine, cpu, software = context.machine, context.machine.cpu, context.software
+    return (
+        (cpu.name, cpu.usable, cpu.logical, cpu.quota, machine.memory.total_bytes, machine.shm.total_bytes),
+        (machine.open_files, machine.driver, [(gpu.name, gpu.total_bytes) for gpu in machine.gpus]),
+        (VERSION, software.python, software.torch, software.ultralytics),
+    )
 
 
 def journal_key(context: Context, files: Iterable[str] = ()) -> str:
@@ -25,12 +36,9 @@ def journal_key(context: Context, files: Iterable[str] = ()) -> str:
     `files` are the weights, architectures and trainer code that bursts load.
     """
     others = sorted({file for file in files if file != context.job.model and os.path.isfile(file)})
-    machine, cpu, software, job = context.machine, context.machine.cpu, context.software, context.job
-    model = Path(job.model)
+    job, model = context.job, Path(context.job.model)
     return storage.digest(
-        (cpu.name, cpu.usable, cpu.logical, cpu.quota, machine.memory.total_bytes, machine.shm.total_bytes),
-        (machine.open_files, machine.driver, [(gpu.name, gpu.total_bytes) for gpu in machine.gpus]),
-        (VERSION, software.python, software.torch, software.ultralytics),
+        *machine_key(context),
         (job, context.parameters, model.stat().st_mtime_ns if model.is_file() else None),
         (context.data.fingerprint, context.data.images, context.data.npy_files > 0),
         *((file, os.path.getsize(file), os.stat(file).st_mtime_ns) for file in others),
@@ -60,7 +68,9 @@ class Journal:
                         self._known[record["key"]] = dataclasses.replace(trial, sitting=trial.sitting or "earlier")
 
     def measure(self, request: Request) -> Trial:
-        asked = storage.plain(dataclasses.replace(request, limit_seconds=0))
+        asked: dict[str, Any] = {name: value for name, value in storage.plain(request).items() if name in _KEYED} | {
+            "limit_seconds": 0
+        }
         if not request.settings.accelerations:  # as journals from before that setting have it
             del asked["settings"]["accelerations"]
         key = storage.digest(asked)

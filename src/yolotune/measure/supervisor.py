@@ -11,6 +11,7 @@ from typing import Any
 
 from yolotune import knobs, storage
 from yolotune.cost import footprint
+from yolotune.cost.processes import Process
 from yolotune.dataset.sample import Sample
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Context
@@ -19,15 +20,24 @@ from yolotune.domain.options import Options
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.protocol import BurstReport, BurstSpec
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import REMEDIES, Check, Costs, Request, Status, Trial
+from yolotune.domain.trial import REMEDIES, STRESS_TEST, Check, Request, Status, Trial
 from yolotune.inputs import paths
+from yolotune.measure import causes, projection
 from yolotune.measure.children import Children
+from yolotune.measure.parts import Parts
+from yolotune.measure.pool import Pool
 from yolotune.measure.views import Views
-from yolotune.measure.watchdog import watch
+from yolotune.measure.watchdog import Limits, watch
 from yolotune.probe import nvml
+from yolotune.probe.cgroup import Cgroups
+from yolotune.probe.memory import available_now
 from yolotune.probe.telemetry import Sampler
 
 _SLOW_START = 8  # a knob's set-up may take this many times its estimate before the burst counts as hung
+_OVERDUE = (
+    3  # times its expected seconds, after which a burst is ended. A stress test, whose images are dense, gets twice.
+)
+_FOR_WANT_OF_ROOM = ("gpu_oom", "host_oom", "shm", "worker_killed")
 
 
 class ChildTaskFailed(YolotuneError):
@@ -41,7 +51,10 @@ class ChildTaskFailed(YolotuneError):
 def child_task(children: Children, machine: Machine, action: str, payload: Any, limit: float = 900) -> Any:
     """The result of a piece of work that is not a burst."""
     child = children.start(action, payload)
-    watched = watch(child, machine, limit, stall=900, tick=lambda: None)
+    try:
+        watched = watch(child, machine, Limits(limit, stall=900), tick=lambda: None)
+    finally:
+        children.end(child)
     state = child.states[0]
     if "fix" in state:
         raise InputError(state["error"], state["fix"])
@@ -72,6 +85,12 @@ class Supervisor:
         args = paths.for_another_folder(context.job.args | (other_weights or {}))
         self._job = dataclasses.replace(context.job, model=model, args=args)
         self._views = Views(context, sample, scratch, self._stage)
+        self._pool, self._parts = Pool(context, children), Parts(context)
+        self._trials: list[Trial] = []
+        self._ram_before: int | None = None
+        self._caching: dict[str | None, float] = {}
+        self._new_shape_seconds = 0.0
+        self._keeps_processes, self._doubts_warm_failures = True, True
 
     def _stage(self, data: str, out: Path) -> tuple[str, float]:
         job, machine = (
@@ -99,41 +118,10 @@ class Supervisor:
             slow_start=bool(knobs.setup_seconds(context, settings)),
         )
 
-    def _measured(self, trial: Trial, reports: list[BurstReport]) -> Trial:
-        """The slowest rank sets the pace, and memory adds up over the ranks."""
-        data, first = self._context.data, reports[0]
-        images, seconds = sum(r.images for r in reports), max(r.seconds for r in reports)
-        wait = min(max(r.wait for r in reports), 0.99 * seconds)
-        val, gap = max(r.full_val_seconds for r in reports), first.gap
-        # Rank 0 builds its cache while the others wait, and then they build theirs.
-        caching = first.cache_per_image + max((r.cache_per_image for r in reports[1:]), default=0.0)
-        one_off = caching + self._views.staging_per_image * knobs.images(self._context, trial.requested).own_copy
-        return dataclasses.replace(
-            trial,
-            effective=first.effective,
-            images_per_second=images / seconds,
-            wait_share=wait / seconds,
-            costs=Costs(
-                device=(seconds - wait) / images,
-                transfer=first.transfer / images,
-                trainer_cpu=sum(r.cpu for r in reports) / images,
-                load=sum(r.load for r in reports) / images,
-                augment=sum(r.augment for r in reports) / images,
-            ),
-            steps=first.steps,
-            val_seconds=val,
-            gap_seconds=gap,
-            epoch_seconds=data.train_images * seconds / images + val + gap,
-            setup_seconds=first.startup + data.images * one_off + val,  # training ends with one more validation
-            closed_augment_seconds=first.closed_augment_per_image,
-            peak_ram_bytes=sum(r.ram_bytes for r in reports),
-            peak_gpu_bytes=max((r.gpu_bytes for r in reports if r.gpu_bytes is not None), default=None),
-        )
-
     def _failed(self, trial: Trial, status: Status, message: str, log: str) -> Trial:
         path: str | None = str(self._logs / f"{status}-{storage.digest(trial.requested, trial.purpose)}.log")
         try:
-            storage.write_atomically(Path(str(path)), f"{trial.requested}\n{message}\n\n{log}")
+            storage.write_atomically(Path(str(path)), f"{trial.requested}\n{message}\n\n{causes.without_colours(log)}")
         except YolotuneError:
             path = None
         remedy = REMEDIES[status]
@@ -149,28 +137,50 @@ class Supervisor:
         )
         return tuple(storage.load(list[Check], checks))
 
-    def measure(self, request: Request) -> Trial:
-        start, settings = time.monotonic(), request.settings
-        try:
-            child = self._children.start("burst", self._spec(request), settings.ranks)
-        except (OSError, ChildTaskFailed) as error:
-            full = isinstance(error, OSError) and error.errno in {errno.ENOSPC, errno.EDQUOT}
-            trial = Trial(settings, "crash", time.monotonic() - start, request.purpose)
-            return self._failed(trial, getattr(error, "status", "disk_full" if full else "crash"), str(error), "")
+    def _limits(self, spec: BurstSpec, spent: float) -> Limits:
+        request, stall = spec.request, self._options.stall
+        slow_start = _SLOW_START * knobs.setup_seconds(self._context, request.settings)
+        overdue = math.inf
+        if expected := request.expected_seconds:
+            if spec.rebuild == "process":  # which the search may not have expected
+                expected = max([expected, *(trial.wall_seconds for trial in self._trials if trial.ok)])
+            overdue = _OVERDUE * (1 + (request.purpose == STRESS_TEST)) * expected + stall / 2 + slow_start
+        return Limits(request.limit_seconds - spent, stall + slow_start, overdue)
+
+    def _measured(
+        self, request: Request, process: Process, spec: BurstSpec, trial: Trial, report: BurstReport
+    ) -> Trial:
+        if spec.request.settings.cache == "disk":  # only the first burst on a view has to write its files
+            self._caching[spec.job.data] = max(report.cache_per_image, self._caching.get(spec.job.data, 0.0))
+            report = dataclasses.replace(report, cache_per_image=self._caching[spec.job.data])
+        if report.validation and request.purpose != STRESS_TEST and spec.rebuild == "process":
+            self._new_shape_seconds = self._new_shape_seconds or report.validation.new_shape
+        starting = max(0.0, trial.wall_seconds - report.steady_seconds)
+        report = self._parts.completed(request, process, report, spec.apart)
+        staging = self._views.staging_per_image * knobs.images(self._context, request.settings).own_copy
+        trial = dataclasses.replace(trial, start_seconds=starting, timed_apart=spec.apart)
+        return projection.projected(self._context, request, trial, report, staging, self._new_shape_seconds)
+
+    def _run(self, request: Request, process: Process, spec: BurstSpec, start: float) -> Trial:
+        if not self._pool.size:
+            self._ram_before = available_now(Cgroups())
+        child, asked = self._pool.send(process, spec), spec.request.settings
         with nvml.session():
-            sampler = Sampler(self._context.gpus(settings.devices))
+            sampler = Sampler(self._context.gpus(asked.devices))
 
             def tick() -> None:
                 sampler.sample()
                 self._tick()
 
-            stall = self._options.stall + _SLOW_START * knobs.setup_seconds(self._context, settings)
-            watched = watch(child, self._context.machine, request.limit_seconds - time.monotonic() + start, stall, tick)
+            limits = self._limits(spec, time.monotonic() - start)
+            watched = watch(child, self._context.machine, limits, tick, self._ram_before)
         status, message = watched.status, watched.message
         if status == "crash" and shutil.disk_usage(child.folder).free < 1 << 20:
             status = "disk_full"  # with no room, the child could not even say so
-        shutil.rmtree(child.folder, ignore_errors=True)
-        trial = Trial(settings, "ok", time.monotonic() - start, request.purpose, peak_shm_bytes=watched.shm_bytes)
+        shm = watched.shm_bytes if spec.rebuild == "process" else None  # or earlier settings' queues would count
+        trial = Trial(
+            request.settings, "ok", time.monotonic() - start, request.purpose, peak_shm_bytes=shm, rebuilt=spec.rebuild
+        )
         if status != "ok":
             return self._failed(
                 dataclasses.replace(trial, peak_ram_bytes=watched.ram_bytes), status, message, child.log
@@ -178,8 +188,62 @@ class Supervisor:
         reports = [storage.load(BurstReport, state["result"]) for state in child.states]
         for report in reports:
             trial = dataclasses.replace(trial, accelerations=report.accelerations, check_seconds=report.check_seconds)
-            if changes := _alterations(settings, report.effective):
+            if changes := _alterations(asked, report.effective):
                 message = " ".join([changes, *(f"({use.reason})" for use in report.accelerations if use.reason)])
-                trial = dataclasses.replace(trial, effective=report.effective)
-                return self._failed(trial, "altered", message, child.log)
-        return self._measured(dataclasses.replace(trial, telemetry=sampler.during(*reports[0].window)), reports)
+                effective = report.effective.but(**request.settings.differences(asked))
+                return self._failed(dataclasses.replace(trial, effective=effective), "altered", message, child.log)
+        report = projection.of_all_ranks(reports)
+        if report.training and not spec.apart:
+            trial = dataclasses.replace(trial, telemetry=sampler.during(*report.training.span))
+        return self._measured(request, process, spec, trial, report)
+
+    def _attempt(self, request: Request) -> tuple[Trial, bool]:
+        """The trial, and whether other processes were alive beside it."""
+        start, (apart, settings) = time.monotonic(), self._parts.to_time(request, self._pool.find(request))
+        stock = request.stock and (settings == request.settings or knobs.is_stock(self._context, settings))
+        sent = dataclasses.replace(request, settings=settings, stock=stock)
+        process, scope = self._pool.take(sent, self._trials)
+        try:
+            spec = dataclasses.replace(
+                self._spec(sent),
+                rebuild=scope,
+                apart=apart,
+                validate=self._parts.validates(request, process),
+                save=self._parts.saves(process),
+            )
+            trial = self._run(request, process, spec, start)
+        except (OSError, ChildTaskFailed) as error:
+            full = isinstance(error, OSError) and error.errno in {errno.ENOSPC, errno.EDQUOT}
+            trial = Trial(request.settings, "crash", time.monotonic() - start, request.purpose)
+            trial = self._failed(trial, getattr(error, "status", "disk_full" if full else "crash"), str(error), "")
+        except BaseException:
+            self._pool.clear()
+            raise
+        in_company = self._pool.size > 1
+        self._pool.ended(process, trial)
+        return trial, in_company
+
+    def _may_be_our_doing(self, trial: Trial, in_company: bool) -> bool:
+        """A GPU in exclusive mode refuses a second process, and a user's trainer may not bear being changed."""
+        if in_company and (trial.status in _FOR_WANT_OF_ROOM or "busy or unavailable" in trial.message):
+            return True
+        if trial.rebuilt == "process" or trial.status not in {"crash", "bad_loss"} or not self._doubts_warm_failures:
+            return False
+        self._doubts_warm_failures = False
+        return True
+
+    def measure(self, request: Request) -> Trial:
+        """A failure that keeping processes may have caused is tried again alone. If that passes, none is kept."""
+        alone = dataclasses.replace(request, process=None)
+        trial, in_company = self._attempt(request if self._keeps_processes else alone)
+        if self._may_be_our_doing(trial, in_company):
+            self._pool.clear()
+            again = self._attempt(dataclasses.replace(alone, limit_seconds=alone.limit_seconds - trial.wall_seconds))[0]
+            self._keeps_processes = not again.ok
+            lost = trial.wall_seconds
+            trial = dataclasses.replace(
+                again, wall_seconds=again.wall_seconds + lost, start_seconds=again.start_seconds + lost
+            )
+        self._trials.append(trial)
+        self._parts.saw(trial)
+        return trial

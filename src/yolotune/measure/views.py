@@ -49,7 +49,4 @@ class Views:
             if images.own_copy:
                 data, self.staging_per_image = self._stage(data, folder / "copy")
             self._built[name] = data
-        if settings.cache == "disk" and not cached_already:  # each trial pays for building its own
-            for file in (self._scratch / name).rglob("*.npy"):
-                file.unlink()
         return self._built[name]

@@ -1,5 +1,6 @@
-"""Watches a child until it ends, hangs, or is about to harm the machine."""
+"""Watches a child until it has answered, hangs, or is about to harm the machine."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,17 @@ from yolotune.probe.memory import available_now, probe_shm
 # Memory has been seen to grow by 2.5 GiB/s, which is 256 MiB between two looks.
 _PERIOD = 0.1
 _RESERVE = 640 * MIB
+_GROWTH = 4 * MIB  # of RAM: importing, unpickling and starting workers add more, and a hung process none
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In seconds."""
+
+    budget: float
+    stall: float
+    overdue: float = math.inf
+    """By when it should long have ended, however it progresses."""
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,41 @@ class Watched:
     shm_bytes: int | None
 
 
-def watch(child: Child, machine: Machine, limit: float, stall: float, tick: Callable[[], None]) -> Watched:
-    """Always ends the child, even when interrupted."""
+class _Progress:
+    """A child shows progress by its events. One that is starting up has none to send, but it grows."""
+
+    def __init__(self, child: Child, stall: float) -> None:
+        self._child, self._stall = child, stall
+        self._moved = self._looked = time.monotonic()
+        self._longest, self._ram = 0.0, math.inf
+
+    def stalled_for(self, sent_events: bool) -> float | None:
+        now, patience = time.monotonic(), max(self._stall, 5 * self._longest)
+        if sent_events:
+            self._longest, self._moved, self._ram = max(self._longest, now - self._moved), now, math.inf
+        elif now - max(self._moved, self._looked) > patience / 4:
+            self._looked, ram = now, self._child.ram_bytes()
+            if ram is not None:
+                self._moved = now if ram > self._ram + _GROWTH else self._moved
+                self._ram = ram
+        quiet = now - self._moved
+        # One step of a large model can take minutes on a CPU. A hung GPU rank spins too, so computing only buys time.
+        return quiet if quiet > patience and (quiet > 10 * patience or not self._child.may_be_computing()) else None
+
+
+def watch(
+    child: Child, machine: Machine, limits: Limits, tick: Callable[[], None], ram_before: int | None = None
+) -> Watched:
+    """`ram_before` is what was available before any child that is still alive had started."""
     cgroups = Cgroups()
-    ram_before = ram_least = available_now(cgroups)
+    ram_least = available_now(cgroups)
+    ram_before = max(ram_least, ram_before or 0)
     shm_before = shm_least = probe_shm().free_bytes
     room = min(ram_before, machine.memory.available_bytes)  # the probe also knows of limits that nothing enforces
     allowed = room - min(max(_RESERVE, room // 20), room // 4)
-    start = moved = time.monotonic()
-    longest, seen = 0.0, ""
+    start, progress, seen = time.monotonic(), _Progress(child, limits.stall), ""
 
-    def outcome() -> tuple[Status, str] | None:
-        now = time.monotonic()
+    def outcome(sent_events: bool) -> tuple[Status, str] | None:
         if child.log != seen and (found := causes.fatal(child.log)):
             return found
         if child.succeeded:
@@ -49,24 +84,20 @@ def watch(child: Child, machine: Machine, limit: float, stall: float, tick: Call
             return causes.of_failure(child.log, first.get("error"), first.get("exit"), machine.open_files)
         if ram_before - ram_least > allowed:
             return "host_oom", f"Ended at {size(ram_before - ram_least)} of RAM, with {size(room)} available."
-        patience = max(stall, 5 * longest)
-        # One step of a large model can take minutes on a CPU. A hung GPU rank spins too, so computing only buys time.
-        if now - moved > patience and (now - moved > 10 * patience or not child.computing()):
-            return causes.diagnose(child.log) or ("timeout", f"No progress for {now - moved:.0f} s.")
-        return ("budget", f"Still running after {now - start:.0f} s.") if now - start > limit else None
+        if quiet := progress.stalled_for(sent_events):
+            return causes.diagnose(child.log) or ("timeout", f"No progress for {quiet:.0f} s.")
+        if (took := time.monotonic() - start) > limits.overdue:
+            return causes.diagnose(child.log) or ("timeout", f"Ended after {took:.0f} s, far longer than expected.")
+        return ("budget", f"Still running after {took:.0f} s.") if took > limits.budget else None
 
-    try:
-        while True:
-            if child.poll():
-                longest, moved = max(longest, time.monotonic() - moved), time.monotonic()
-            ram_least = min(ram_least, available_now(cgroups))
-            if shm_least is not None:
-                shm_least = min(shm_least, probe_shm().free_bytes or 0)
-            if ended := outcome():
-                shm = None if shm_before is None or shm_least is None else shm_before - shm_least
-                return Watched(*ended, ram_before - ram_least, shm)
-            seen = child.log
-            tick()
-            time.sleep(_PERIOD)
-    finally:
-        child.end()
+    while True:
+        sent_events = child.poll()
+        ram_least = min(ram_least, available_now(cgroups))
+        if shm_least is not None and (shm_now := probe_shm().free_bytes) is not None:
+            shm_least = min(shm_least, shm_now)
+        if ended := outcome(sent_events):
+            shm = None if shm_before is None or shm_least is None else shm_before - shm_least
+            return Watched(*ended, ram_before - ram_least, shm)
+        seen = child.log
+        tick()
+        time.sleep(_PERIOD)

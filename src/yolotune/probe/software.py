@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import multiprocessing
 import os
 import platform
 import re
@@ -49,6 +50,7 @@ def probe_software() -> Software:
         ultralytics=_assigned("ultralytics", "__init__.py", "__version__"),
         torch_cuda=_assigned("torch", "version.py", "cuda"),
         features=features.names(),
+        start_method=os.environ.get("YOLOTUNE_START_METHOD") or multiprocessing.get_all_start_methods()[0],
     )
 
 

@@ -10,25 +10,25 @@ from yolotune.cost import footprint
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import STRESS_TEST, Measure, Purpose, Request, Status, Trial
+from yolotune.domain.trial import STRESS_TEST, WARM, Measure, Purpose, Request, Status, Trial
 from yolotune.search import failures
+from yolotune.search.prices import Prices
 
 REPAID = 4  # an optional trial should save the job this many times its own seconds; a judgement, not a fit
 _GRACE = 1.05  # a burst that was started in time may run this far past the budget
-_STRESS_TEST_COST = 1.1  # times a timing's, from the recorded sweeps
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
 def needed_minutes(burst_seconds: float) -> int:
-    """For a few screening trials, two stress tests and three pairs, which tend to outlast the baseline's burst."""
-    return math.ceil(15 * burst_seconds / 60)
+    """For a few screening trials, two stress tests and a confirmation. `burst_seconds` are a fresh process's."""
+    return math.ceil(12 * burst_seconds / 60)
 
 
 class Ledger:
     def __init__(self, context: Context, options: Options, measure: Measure, spent: float = 0.0) -> None:
         self.context, self.options, self._measure = context, options, measure
         self.trials: list[Trial] = []
-        self.spent = spent
+        self.spent, self.prices = spent, Prices(context, options)
         self._obstacles: dict[Settings, tuple[Status, str] | None] = {}
 
     @property
@@ -45,11 +45,17 @@ class Ledger:
     def stress_test_of(self, settings: Settings) -> Trial | None:
         return next((t for t in self.trials if t.ok and t.purpose == STRESS_TEST and t.requested == settings), None)
 
-    def _measure_once(self, settings: Settings, purpose: Purpose) -> Trial:
+    def _measure_once(self, settings: Settings, purpose: Purpose, process: int, rival: Settings | None = None) -> Trial:
         repeat = sum(trial.requested == settings and trial.purpose == purpose for trial in self.trials)
         limit = self.options.budget * _GRACE - self.spent
         stock = knobs.is_stock(self.context, settings)
-        trial = self._measure(Request(settings, stock, purpose, repeat, self.options.window, limit))
+        expected = self.prices.stress_test(settings) if purpose == STRESS_TEST else self.prices.burst(settings, process)
+        to_beat = min((t.images_per_second or 0.0 for t in self.timed(rival)), default=None) if rival else None
+        request = Request(
+            settings, stock, purpose, repeat, self.options.window, limit, process, expected or None, to_beat
+        )
+        trial = self._measure(request)
+        self.prices.saw(request, trial, self.trials)
         if trial.epoch_seconds and not self.timings:
             self.context = self.context.for_epochs_of(trial.epoch_seconds)
         self.trials.append(trial)
@@ -57,16 +63,18 @@ class Ledger:
         self._obstacles.clear()
         return trial
 
-    def run(self, settings: Settings, purpose: Purpose = "screen") -> Trial:
+    def run(
+        self, settings: Settings, purpose: Purpose = "screen", process: int = WARM, rival: Settings | None = None
+    ) -> Trial:
         """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted."""
-        trial = self._measure_once(settings, purpose)
+        trial = self._measure_once(settings, purpose, process, rival)
         passed = tuple(use.name for use in trial.accelerations if use.name in settings.accelerations and not use.reason)
         if trial.status == "altered" and () != passed != settings.accelerations and self.cost(settings) < self.left:
             self.run(settings.but(accelerations=passed))  # one that fell back must not take the bundle with it
         if trial.ok and purpose == "screen":
             first = self.timings[0].requested
             while not any(t.sitting == trial.sitting for t in self.timed(first)) and self.cost(first) < self.left:
-                if not self._measure_once(first, "screen").reused:
+                if not self._measure_once(first, "screen", WARM).reused:
                     break
         return trial
 
@@ -95,29 +103,26 @@ class Ledger:
         return ratios[0], ratios[1]
 
     def cost(self, settings: Settings) -> float:
-        """The seconds that a burst of these settings should take."""
-        if not self.timings:
-            return 0.0
-        nearest = min(reversed(self.timings), key=lambda trial: len(trial.requested.differences(settings)))
-        known = nearest.requested
-        step = known.batch / (nearest.images_per_second or 1)
-        growth = settings.batch / known.batch * knobs.speed(self.context, known) / knobs.speed(self.context, settings)
-        # A burst takes about five steps' time, or its window if that is longer.
-        steps = max(5 * step * growth, self.options.window) - max(5 * step, self.options.window)
-        setup = max(0.0, knobs.setup_seconds(self.context, settings) - knobs.setup_seconds(self.context, known))
-        return max(nearest.wall_seconds + steps, nearest.wall_seconds / 2) + setup
+        """The seconds that screening these settings next should take."""
+        return self.prices.burst(settings, WARM)
+
+    def fresh_cost(self, settings: Settings) -> float:
+        return self.prices.burst(settings, None)
 
     def stress_test_cost(self, candidates: Sequence[Settings]) -> float:
-        return sum(
-            _STRESS_TEST_COST * self.cost(settings) for settings in set(candidates) if not self.stress_test_of(settings)
-        )
+        return sum(self.prices.stress_test(s) for s in set(candidates) if not self.stress_test_of(s))
+
+    def stress_test(self, settings: Settings) -> None:
+        """Once, and if there is time. Its process stays alive for confirmation's first round."""
+        if not self.stress_test_of(settings) and self.prices.stress_test(settings) <= _GRACE * self.left:
+            self.run(settings, STRESS_TEST, process=1)
 
     def _rules_out(self, failed: Trial, settings: Settings) -> bool:
         if failed.purpose != STRESS_TEST:
             return failures.rules_out(self.context, failed, settings, [trial.requested for trial in self.timings])
         # A timing never met the densest images, so only another stress test speaks against a stress test's failure.
         proven = [trial.requested for trial in self.trials if trial.ok and trial.purpose == STRESS_TEST]
-        unproven = settings not in proven and self.cost(settings) > self.left
+        unproven = settings not in proven and self.prices.stress_test(settings) > self.left
         return failures.rules_out(self.context, failed, settings, proven) or (
             unproven and failures.casts_doubt(failed, settings, self.trials[0].requested)
         )

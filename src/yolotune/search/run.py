@@ -12,7 +12,7 @@ from yolotune.domain.result import Answer, Verdict
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, STRESS_TEST, Measure, Trial
 from yolotune.search.answer import summarise
-from yolotune.search.confirm import LEAST_GAIN, Comparison, confirm
+from yolotune.search.confirm import LEAST_GAIN, Comparison, Confirmation
 from yolotune.search.ledger import Ledger, needed_minutes
 from yolotune.search.screening import Screening
 from yolotune.search.space import Space, baseline_settings
@@ -37,7 +37,9 @@ class Search:
         spent: float = 0.0,
         unsupported: tuple[str, ...] = (),
         say: Callable[[str], None] = lambda message: None,
+        hint: Settings | None = None,
     ) -> None:
+        self._hint = hint
         self.ledger, self.say = Ledger(context, options, measure, spent), say
         self.screening = Screening(self.ledger, baseline_settings(context))
         self.config = Space(context, options, stock=True)
@@ -59,11 +61,11 @@ class Search:
             self.ledger.run(self.baseline)
         elif self.baseline.batch < 1:
             self.screening.baseline = replace(self.baseline, batch=rules.job_batch(self.ledger.context))
-        options, needed = self.ledger.options, needed_minutes(self.ledger.cost(self.baseline))
-        if options.max_pairs >= 3 and 10 * self.ledger.cost(self.baseline) > self.ledger.left:
+        seconds = self.ledger.fresh_cost(self.baseline)
+        if self.ledger.options.max_pairs >= 3 and 6 * seconds > self.ledger.left:
             self.say(
-                f"One burst of this job takes {self.ledger.cost(self.baseline):.0f} s, so the budget may not cover "
-                f"confirmation. About --budget {needed}m would."
+                f"One burst of this job takes {seconds:.0f} s, so the budget may not cover "
+                f"confirmation. About --budget {needed_minutes(seconds)}m would."
             )
 
     def _try_large_batch(self, best: Settings) -> None:
@@ -91,14 +93,10 @@ class Search:
         """A gain too small to confirm is not worth a stress test either."""
         best, ledger = self.screening.advisable(space), self.ledger
         if best and self._may_keep(space) and self._gain(best, self.baseline) < LEAST_GAIN:
-            self._stress_test_baseline()
+            ledger.stress_test(self.baseline)
             if self._may_keep(space):
                 return self.baseline
         return self.screening.stress_tested_best(space) if best or ledger.left > 0 else None
-
-    def _stress_test_baseline(self) -> None:
-        if not self.ledger.stress_test_of(self.baseline) and self.ledger.cost(self.baseline) < self.ledger.left:
-            self.ledger.run(self.baseline, STRESS_TEST)
 
     def _answer(self, space: Space, settings: Settings, may_stress_test: bool) -> Answer:
         ledger, comparison = self.ledger, self.judged.get(settings)
@@ -107,7 +105,7 @@ class Search:
         if settings == self.baseline or (verdict == "unconfirmed" and min(speedups or (0,)) <= 1):
             verdict = "keep"
         if verdict in {"keep", "noisy"} and self._may_keep(space) and may_stress_test:
-            self._stress_test_baseline()
+            ledger.stress_test(self.baseline)
         if not self._may_keep(space):
             verdict = verdict if verdict == "faster" else "rescued" if space.allows(self.baseline) else "pinned"
         if verdict in {"keep", "noisy"}:
@@ -131,7 +129,7 @@ class Search:
         failed_tests = [
             trial for trial in ledger.trials if trial.purpose == STRESS_TEST and trial.status not in {"ok", "budget"}
         ]
-        if failed_tests and ledger.left < ledger.cost(self.baseline):
+        if failed_tests and ledger.left < ledger.fresh_cost(self.baseline):
             last, more = failed_tests[-1], math.ceil(2 * ledger.options.budget / 60)
             return YolotuneError(
                 f"{last.requested} failed its stress test with {last.status}: {last.message} "
@@ -139,7 +137,7 @@ class Search:
                 f"{last.remedy or REMEDIES[last.status]} Or try --budget {more}m.",
             )
         if (failed and failed[-1].status == "budget") or not (failed or against):
-            more = max(needed_minutes(ledger.cost(self.baseline)), math.ceil(3 * ledger.options.budget / 60))
+            more = max(needed_minutes(ledger.fresh_cost(self.baseline)), math.ceil(3 * ledger.options.budget / 60))
             return YolotuneError("The budget ran out before any usable burst had ended.", f"Try --budget {more}m.")
         if failed:
             last = failed[-1]
@@ -172,6 +170,8 @@ class Search:
         screening.try_first_guess(self.plan)
         if not all(screening.find_settings_that_run(space, space.enter(self.baseline)) for space in self.spaces):
             return self._conclude(screening.best(self.config), None)
+        if self._hint:
+            screening.try_hint(self.plan, self._hint)
         screening.screen(self.spaces)
         while True:
             plan, config = self._finalist(self.plan), self._finalist(self.config)
@@ -183,7 +183,8 @@ class Search:
             if ledger.timed(self.baseline) and not any(
                 t.requested == self.baseline and not t.ok for t in ledger.trials
             ):
-                self.judged |= confirm(ledger, self.baseline, finalists, ledger.stress_test_cost([self.baseline]))
+                confirmation = Confirmation(ledger, self.baseline, {s: self._gain(s, self.baseline) for s in finalists})
+                self.judged |= confirmation.run(screening.belief().noise, ledger.stress_test_cost([self.baseline]))
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
                 outcome = self._conclude(config, plan)  # first, so that the next trial cannot unsettle it
                 if not any(ledger.obstacle(answer.settings) for answer in (outcome.config, outcome.plan) if answer):

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from yolotune import knobs
 from yolotune.cost import footprint
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import STRESS_TEST
 from yolotune.search.belief import Belief
+from yolotune.search.confirm import Confirmation
 from yolotune.search.ledger import REPAID, Ledger
 from yolotune.search.moves import TIE, fitted, predicted_best, step_down
 from yolotune.search.space import Space
@@ -14,9 +15,9 @@ from yolotune.search.space import Space
 # Chosen on the recorded grids and on simulated machines with seeds under 100.
 _LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
 _LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
-_TWO_PAIR_GAIN = 1.8  # the least that two pairs are likely to confirm
+_GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
 _CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
-_PAIR_MARGIN = 1.07  # on the time kept for confirmation
+_MARGIN = 1.07  # on the time kept for confirmation
 
 
 class Screening:
@@ -54,6 +55,20 @@ class Screening:
             if gain > ledger.options.patience and 2 * ledger.cost(settings) < ledger.left:
                 ledger.run(settings)
 
+    def try_hint(self, space: Space, hint: Settings) -> None:
+        """What sped up the device for another job on this machine, with the loader that this job then calls for."""
+        ledger, settings = self.ledger, self.best(space)
+        if not settings or hint.device != settings.device:
+            return
+        for knob in sorted(knobs.KNOBS, key=lambda knob: knob.name != "ranks"):  # the ranks bring others along
+            if knob.part == "device" and (value := hint.get(knob.name)) in space.values(knob.name, settings):
+                moved = space.move(settings, knob.name, value)
+                quick = knob.setup_seconds(space.context, moved) <= knob.setup_seconds(space.context, settings)
+                settings = moved if quick and space.allows(moved) else settings
+        settings = fitted(space, settings, self.belief().rates, ledger.obstacle)
+        if not (ledger.timed(settings) or ledger.obstacle(settings)) and 4 * ledger.cost(settings) < ledger.left:
+            ledger.run(settings)
+
     def find_settings_that_run(self, space: Space, start: Settings) -> bool:
         """Step down from `start` until something in the space runs."""
         while not self._eligible(space):
@@ -90,17 +105,26 @@ class Screening:
         if not finalists or ledger.options.max_pairs < 3:
             return 0.0
 
-        def pairs(count: int, some: Sequence[Settings]) -> float:
-            return _PAIR_MARGIN * count * sum(map(ledger.cost, {self.baseline, *some}))
+        gains = {s: math.exp(belief.log_time(self.baseline) - belief.log_time(s)) for s in reversed(finalists)}
+        plan, confirmation = finalists[-1], Confirmation(ledger, self.baseline, gains)
+        rounds = next(count for count, least in _GAINS_BY_ROUNDS.items() if gains[plan] >= least)
+        fallback = 0.0 if self.baseline in finalists or rounds < 3 else ledger.stress_test_cost([self.baseline])
+        costs = [confirmation.cost(rounds, finalists) + fallback, confirmation.cost(rounds, [plan])]
+        return next((_MARGIN * cost for cost in costs if _MARGIN * cost <= room), 0.0)
 
-        fallback = 0.0 if self.baseline in finalists else ledger.stress_test_cost([self.baseline])
-        costs = [pairs(3, finalists) + fallback, pairs(3, finalists[-1:])]
-        if belief.log_time(self.baseline) - belief.log_time(finalists[-1]) > math.log(_TWO_PAIR_GAIN):
-            costs.append(pairs(2, finalists[-1:]))
-        return next((cost for cost in costs if cost <= room), 0.0)
+    def _least_gain(self, settings: Settings, leader: Settings, belief: Belief) -> float:
+        """What a trial must promise, as a share of the job. One that needs no new process may promise less."""
+        ledger, options = self.ledger, self.ledger.options
+        least = max(1e-4, options.patience)
+        if ledger.spent > options.screen_share * options.budget:
+            repaying = REPAID * ledger.fresh_cost(leader) / math.exp(belief.log_time(leader))
+            least = min(_LATE_PATIENCE * least, max(least, repaying))
+        cost = ledger.cost(settings) / ledger.fresh_cost(leader)
+        return least * max(cost, options.patience)  # a patience of 1 stays out of reach
 
-    def _next(self, spaces: Sequence[Space]) -> Settings | None:
-        ledger, options, belief = self.ledger, self.ledger.options, self.belief()
+    def _next(self, spaces: Sequence[Space]) -> tuple[Settings, Settings] | None:
+        """The settings to try, and the leader that they have to beat."""
+        ledger, belief = self.ledger, self.belief()
         leaders = [(space, best) for space in spaces if (best := self.best(space))]
         finalists = [best for _, best in leaders]
         room = ledger.left - ledger.stress_test_cost(finalists)
@@ -113,24 +137,21 @@ class Screening:
         for space, best in leaders:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
                 gain = belief.expected_gain(settings, best) * (_CONFIG_WEIGHT if space.stock and len(spaces) > 1 else 1)
-                gain *= min(1.0, ledger.cost(best) / ledger.cost(settings))
                 if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
-                    offers.append((gain, settings))
-        gain, settings = max(offers, key=lambda offer: offer[0], default=(0.0, self.baseline))
-        owed = next(
-            (s for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0)), None
+                    worth = (1 - math.exp(-gain)) / self._least_gain(settings, finalists[-1], belief)
+                    offers.append((worth, gain, (settings, best)))
+        # A large gain comes first whatever it costs: the small ones are best looked for around it.
+        _, gain, offer = max(
+            (each for each in offers if each[0] > 1),
+            key=lambda each: (each[1] * (each[1] > _LARGE_GAIN), each[0]),
+            default=(0.0, 0.0, None),
         )
-        if owed and gain < _LARGE_GAIN:
-            return owed
-        least = max(1e-4, options.patience)
-        if offers and ledger.spent > options.screen_share * options.budget:
-            repaying = REPAID * ledger.cost(settings) / math.exp(belief.log_time(finalists[-1]))
-            least = min(_LATE_PATIENCE * least, max(least, repaying))
-        return settings if 1 - math.exp(-gain) > least else None  # the gain is in log time
+        owed = ((s, best) for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0))
+        return offer if gain > _LARGE_GAIN else next(owed, offer)
 
     def screen(self, spaces: Sequence[Space]) -> None:
-        while self.ledger.timings and (settings := self._next(spaces)):
-            if self.ledger.run(settings).status == "budget":
+        while self.ledger.timings and (offer := self._next(spaces)):
+            if self.ledger.run(offer[0], rival=offer[1]).status == "budget":
                 return
 
     def advisable(self, space: Space) -> Settings | None:
@@ -147,8 +168,7 @@ class Screening:
         while self.find_settings_that_run(space, last):
             best = self.advisable(space)
             assert best
-            if not ledger.stress_test_of(best) and ledger.cost(best) <= ledger.left:
-                ledger.run(best, STRESS_TEST)
+            ledger.stress_test(best)
             if not ledger.obstacle(best):
                 return best
             last = best

@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from yolotune import knobs
 from yolotune.domain.settings import Settings
 from yolotune.training.accelerations.guard import Guard
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import environment
 from yolotune.training.ranks import Group, RankHook, membership
+from yolotune.training.spawn import SideBySide
 from yolotune.training.trainer import Hook, hooked, load_class
 
 
@@ -30,35 +33,58 @@ class Applied:
         check: bool = False,
         say: Callable[[str], None] = print,
     ) -> None:
-        self._settings, self._group = settings or Settings(), group
-        own = None if stock else settings
-        self.guard = Guard(knobs.accelerations(own) if own else [], check, say)
+        self._group, self._cores = group, cores
+        self.guard = Guard(knobs.accelerations(settings) if settings and not stock else [], check, say)
+        self._undo = contextlib.ExitStack()
+        self._outer: tuple[Hook, ...] = ()
+        self._hooks: list[Hook] = []
+        self._choose(settings, stock)
+
+    def _choose(self, settings: Settings | None, stock: bool) -> None:
+        self._settings = settings or Settings()
         self._appliers: dict[str, Applier] = {
-            knob.name: load_class(knob.code)(self._settings, cores, self.guard) for knob in knobs.KNOBS
+            knob.name: load_class(knob.code)(self._settings, self._cores, self.guard) for knob in knobs.KNOBS
         }
-        self._active = [self._appliers[name] for name in self._in_play() if own]
+        self._active = [self._appliers[name] for name in self._in_play() if settings and not stock]
 
     def _in_play(self) -> list[str]:
         changed = self._settings.differences(Settings())
         return [name for name, applier in self._appliers.items() if name in changed or applier.always]
+
+    def _line_up(self) -> None:
+        """Outermost first: the caller's hooks, the ranks, the knobs in their order, the accelerations, the trainer.
+
+        So a timer sees all that a step costs, and gradients are exchanged before a step that may be taken again.
+        """
+        ranks = [RankHook(self._group)] if self._group else []
+        self._hooks[:] = [*self._outer, *ranks, SideBySide(), *self._active, self.guard]
 
     @contextlib.contextmanager
     def process(self) -> Iterator[None]:
         """Hands the process back as it was: it may be a user's notebook."""
         with contextlib.ExitStack() as undo:
             environment.make_room_for_sockets()
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
             undo.enter_context(membership(self._group))
+            undo.enter_context(self._undo)
             for applier in self._active:
-                applier.change_process(undo)
+                applier.change_process(self._undo)
             yield
 
     def trainer(self, base: Any, *outer: Hook) -> Any:
-        """Outermost first: the caller's hooks, the ranks, the knobs in their order, the accelerations, then `base`.
+        self._outer = outer
+        self._line_up()
+        return hooked(base, self._hooks)
 
-        So a timer sees all that a step costs, and gradients are exchanged before a step that may be taken again.
-        """
-        ranks = [RankHook(self._group)] if self._group else []
-        return hooked(base, [*outer, *ranks, *self._active, self.guard])
+    def change(self, trainer: Any, settings: Settings, stock: bool) -> None:
+        """Between two epochs, to settings that need no new model. Loaders that are built from now on follow them."""
+        if settings != self._settings:
+            self._undo.close()
+            self._choose(settings, stock)
+            self._line_up()
+            for applier in self._active:
+                applier.change_process(self._undo)
+                applier.created(trainer)
 
     def in_effect(self, trainer: Any) -> Settings:
         """The settings as the running process shows them. The trainer's arguments show only the request."""

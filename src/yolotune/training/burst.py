@@ -1,151 +1,210 @@
-"""A burst: steady training, validation and the checkpoint, timed inside the real trainer."""
+"""Bursts: steady training, validation and the checkpoint, timed inside the real trainer.
 
-import sys
+Each is one epoch. Between epochs the trainer reports, waits for the next request and changes what that needs.
+"""
+
+import gc
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import psutil
-
-from yolotune.domain.job import buffer_length
-from yolotune.domain.protocol import BurstReport, BurstSpec
+from yolotune.domain.protocol import BurstReport, BurstSpec, Validation
 from yolotune.domain.trial import STRESS_TEST
-from yolotune.training import device
+from yolotune.knobs import BY_NAME, knob_args
+from yolotune.training import device, ranks
 from yolotune.training.apply import Applied
-from yolotune.training.compat import datasets, loaders
-from yolotune.training.feed import Feed, TimedDataset
-from yolotune.training.observe import StepClock
-from yolotune.training.piece import Finished, Piece, train_piece
-from yolotune.training.ranks import Group
-from yolotune.training.stopwatch import Stopwatch
+from yolotune.training.compat import loaders, pipeline, validation
+from yolotune.training.feed import Feed
+from yolotune.training.observe import Step, StepClock
+from yolotune.training.peaks import Peaks
+from yolotune.training.piece import Finished, Piece, never_has_mosaic, train_piece
+from yolotune.training.stopwatch import Stopwatch, Timing, time_loader
+from yolotune.training.supplies import Supplies
 from yolotune.training.trainer import Plain
 
-# Long enough that a burst never wraps around, and short enough to cost nothing.
-_LONGEST_EPOCH = 20_000
+Exchange = Callable[[BurstReport], BurstSpec]
+"""Hands over a report, and waits for the next request."""
 
 
 class BatchHalved(Exception):
     pass
 
 
-def _peak_ram(workers: list[int]) -> int:
-    """Our peak, plus what each worker holds alone. Summing RSS would count the shared pages again and again."""
-    if sys.platform == "win32":
-        own = psutil.Process().memory_info().peak_wset
-    else:
-        import resource
+@dataclass
+class _Process:
+    """What outlives a trainer."""
 
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    try:
-        return int(own + sum(psutil.Process(pid).memory_full_info().uss for pid in workers))
-    except psutil.Error:
-        return int(own)
+    supplies: Supplies
+    exchange: Exchange
+    beat: Callable[[], None]
+    peaks: Peaks = field(default_factory=Peaks)
+    startup: float | None = None
+    """What its first trainer took to reach steady steps, as a real run's will."""
 
 
 class Burst(Piece):
-    report: BurstReport
-
-    def __init__(self, spec: BurstSpec, applied: Applied, beat: Callable[[], None]) -> None:
+    def __init__(self, spec: BurstSpec, applied: Applied, process: _Process) -> None:
         super().__init__(spec)
-        self._applied, self._beat, self._started = applied, beat, time.perf_counter()
-        self.stress_test, self.clock = spec.request.purpose == STRESS_TEST, StepClock()
+        self._applied, self._process, self._supplies = applied, process, process.supplies
+        self.clock, self._pipeline = StepClock(), pipeline.Pipeline()
         self._watch: Stopwatch | None = None
-        self._cache_per_image = self._cache_seconds = self._startup = 0.0
-        self._val_overhead = self._validated_at = self._gap = 0.0
+        self._loader: Timing | None = None
+        self._earlier: list[Step] | None = None
+        self._may_build = self._saves = True
+        self._created = self._began = self._validated_at = time.perf_counter()
+        self._setting_up = self._val_overhead = self._gap = self._trained = 0.0
 
     @property
     def watch(self) -> Stopwatch:
         assert self._watch
         return self._watch
 
+    @property
+    def _stress_test(self) -> bool:
+        return self.spec.request.purpose == STRESS_TEST
+
     def steps_now(self) -> bool:
         return bool(self._watch and self._watch.step_now)
 
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
-        self._beat()
-        dataset, caching = datasets.build_cached(partial(plain, path, mode, batch))
-        self._cache_seconds += caching
-        batch = batch or self.spec.request.settings.rank_batch
-        images = self.spec.train_images if mode == "train" else self.spec.val_images
-        if mode == "train":
-            self._cache_per_image = caching / len(dataset)
-            if hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram":
-                datasets.forget_images(dataset)
-                if images <= buffer_length(images, batch):  # as from the real job's second epoch on
-                    for index in range(len(dataset)):
-                        dataset.load_image(index)
-        datasets.stretch(dataset, min(images, _LONGEST_EPOCH), batch)
-        return TimedDataset(dataset, self.spec.cold)
+        self._process.beat()
+        build = partial(plain, path, mode, batch)
+        return self._supplies.dataset(self.spec, trainer, build, mode, batch or self.spec.request.settings.rank_batch)
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
-        if self._watch:
+        if not self._may_build:
             raise BatchHalved(f"Out of memory at batch {self.spec.request.settings.batch}; Ultralytics halved it.")
-        loader = plain(path, batch, rank, mode)
-        if mode != "train":
-            return Feed(loader, lambda feed: self.watch.validate(feed))
-        return Feed(loader, lambda feed: self.watch.stress_test(feed) if self.stress_test else self.watch.train(feed))
+        self._pipeline.saw(trainer, batch, rank, mode)
+        script = self._train if mode == "train" else lambda feed: self.watch.validate(feed, self._stress_test)
+        return self._supplies.feed(self.spec, partial(plain, path, batch, rank, mode), mode, batch, script)
+
+    def _train(self, feed: Feed) -> Iterator[Any]:
+        if self._stress_test:
+            yield from self.watch.stress_test(feed)
+            return
+        if self.spec.apart:
+            yield from self.watch.train_on(self._supplies.held_batches(feed))
+        else:
+            yield from self.watch.train(feed)
+        self._trained = time.perf_counter()
+        self._supplies.pause()
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
         start = time.perf_counter()
-        result = plain()
+        with validation.finding_boxes(trainer):
+            result = plain()
         self._validated_at = time.perf_counter()
         self._val_overhead = self._validated_at - start - self.watch.validating
         return result
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_start":
-            self._watch = Stopwatch(trainer, self.spec.request, self.clock, self._beat, self.spec.slow_start)
-            self._startup = time.perf_counter() - self._started - self._cache_seconds
-            self._beat()
+            self._may_build, self._saves = False, trainer.args.save
+            unlike_a_run = self._supplies.cache_seconds + self._applied.guard.check_seconds
+            self._setting_up = time.perf_counter() - self._created - unlike_a_run
+            self._process.beat()
         elif event == "on_train_epoch_end":
             self._validated_at = time.perf_counter()
-            if self.watch.closed:
-                self._finish(trainer)
-        elif event == "on_train_epoch_start" and self.watch.timed.steps:
-            self._gap = time.perf_counter() - self._validated_at
-            if not self.stress_test:
-                self._finish(trainer)
+        elif event == "on_train_epoch_start":
+            if self._watch and not self._watch.closed:
+                self._gap = time.perf_counter() - self._validated_at
+            if self._watch and self._stress_test and not self._watch.closed:  # it has a second epoch, without mosaic
+                trainer.args.val = trainer.args.save = False
+            else:
+                self._begin(trainer)
 
-    def _finish(self, trainer: Any) -> None:
-        watch, timed, effective = self.watch, self.watch.timed, self._applied.in_effect(trainer)
-        val_seconds, guard = 0.0, self._applied.guard
-        if watch.validated and self.spec.job.arg("val"):
-            val = trainer.test_loader
-            sharing = effective.ranks if loaders.is_sharded(val) else 1
-            val_seconds = self._val_overhead + watch.full_validation(val, self.spec.val_images / sharing)
-        self.report = BurstReport(
-            effective=effective,
-            images=sum(s.images for s in timed.steps),
-            steps=len(timed.steps),
-            seconds=timed.seconds,
-            wait=timed.wait,
-            transfer=sum(s.transfer for s in timed.steps),
-            cpu=timed.cpu,
-            load=sum(s.load for s in timed.steps),
-            augment=sum(s.augment for s in timed.steps),
-            window=timed.span,
-            startup=self._startup - guard.check_seconds + max(0.0, watch.warm[0].work - timed.steps[-1].work),
-            cache_per_image=self._cache_per_image,
-            full_val_seconds=val_seconds,
-            gap=self._gap,
-            closed_augment_per_image=watch.closed[0].augment / watch.closed[0].images if watch.closed else None,
-            ram_bytes=_peak_ram([pid for loader in loaders.of(trainer) for pid in loaders.worker_pids(loader)]),
+    def _begin(self, trainer: Any) -> None:
+        """Answer the request that is done, and any that need no epoch. Then make ready for the next epoch."""
+        if self._watch:
+            self._answer(trainer)
+        elif self._process.startup is not None:
+            self._process.peaks.reset(trainer)
+        while True:
+            self._began, self._loader, self._watch = time.perf_counter(), None, None
+            if "loader" in self.spec.apart:
+                self._loader = time_loader(trainer.train_loader, self.spec.request, self._process.beat)
+                self._trained = time.perf_counter()
+                self._supplies.pause()
+            if self.spec.apart != ("loader",):
+                break
+            self._answer(trainer)
+        spec = self.spec
+        self._watch = Stopwatch(trainer, spec.request, self.clock, self._process.beat, spec.slow_start, self._earlier)
+        trainer.args.val = self._stress_test or (spec.validate and spec.job.arg("val"))
+        trainer.args.save = self._saves and spec.save
+
+    def _answer(self, trainer: Any) -> None:
+        self._supplies.pause()
+        before, self.spec = self.spec, self._process.exchange(self._report(trainer))
+        request = self.spec.request
+        if self.spec.rebuild == "model":
+            raise Finished
+        same = (request.settings, self.spec.job.data) == (before.request.settings, before.job.data)
+        self._earlier = self._watch.timed.steps if self._watch and same and not before.apart else None
+        self._applied.change(trainer, request.settings, request.stock)
+        pipeline.keep_going(trainer)
+        if self.spec.rebuild == "loader":
+            args = knob_args(request.settings, self.spec.job)
+            args = {name: value for name, value in args.items() if BY_NAME[name].scope == "loader"}
+            self._may_build = True
+            self._pipeline.rebuild(trainer, args | {"data": self.spec.job.data}, never_has_mosaic(self.spec.job))
+            self._may_build = False
+        if not same:
+            self._process.peaks.reset(trainer)
+
+    def _validation(self, trainer: Any) -> Validation | None:
+        if not (self._watch and (passes := self._watch.validated) and self.spec.job.arg("val")):
+            return None
+        steady = passes[1:] or passes
+        per_image = sum(step.work for step in steady) / sum(step.images for step in steady)
+        new_shape = max(0.0, passes[0].work - per_image * passes[0].images)
+        return Validation(per_image, self._val_overhead, loaders.is_sharded(trainer.test_loader), new_shape)
+
+    def _report(self, trainer: Any) -> BurstReport:
+        watch, process, guard = self._watch, self._process, self._applied.guard
+        first_step = 0.0
+        if watch and watch.warm:
+            first_step = max(0.0, watch.warm[0].work - fmean(step.work for step in watch.timed.steps))
+        if process.startup is None:
+            process.startup = self._setting_up + first_step
+        feeds = loaders.of(trainer)
+        return BurstReport(
+            effective=self._applied.in_effect(trainer),
+            training=watch.timed.totals() if watch else None,
+            loader=self._loader.totals() if self._loader else None,
+            validation=self._validation(trainer),
+            val_loading=feeds[1].held.loading if feeds[1:] and self.spec.job.arg("val") else 0.0,
+            gap=self._gap if watch and self.spec.save else None,
+            startup=process.startup,
+            steady_seconds=max(0.0, self._trained - self._began - first_step - feeds[0].take_start_seconds()),
+            cache_per_image=self._supplies.cache_per_image,
+            closed_augment_per_image=watch.closed[0].augment / watch.closed[0].images
+            if watch and watch.closed
+            else None,
+            ram_bytes=process.peaks.ram_bytes([worker.pid for feed in feeds for worker in loaders.workers(feed)]),
             gpu_bytes=device.peak_memory(trainer.device),
-            accelerations=guard.usage(),
+            accelerations=guard.take_usage(),
             check_seconds=guard.check_seconds,
         )
-        for loader in loaders.of(trainer):
-            loaders.close(loader)
-        raise Finished
 
 
-def run_burst(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None]) -> BurstReport:
-    request, settings = spec.request, spec.request.settings
-    group = Group.local(rank, settings.ranks, folder) if settings.ranks > 1 else None
-    stress_test = request.purpose == STRESS_TEST
-    applied = Applied(settings, group, spec.cores[rank] if spec.cores else (), request.stock, check=stress_test)
-    burst = Burst(spec, applied, beat)
-    train_piece(spec, folder, applied, burst, burst.clock, val=stress_test, close_mosaic_next=stress_test)
-    return burst.report
+def run_bursts(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None], exchange: Exchange) -> None:
+    """Goes on for as long as `exchange` returns."""
+    process = _Process(Supplies(folder / f"gates-{rank}"), exchange, beat)
+    for number in itertools.count():
+        request, settings = spec.request, spec.request.settings
+        (own := folder / f"trainer-{number}").mkdir(exist_ok=True)
+        group = ranks.Group.local(rank, settings.ranks, own) if settings.ranks > 1 else None
+        stress_test = request.purpose == STRESS_TEST
+        applied = Applied(settings, group, spec.cores[rank] if spec.cores else (), request.stock, check=stress_test)
+        burst = Burst(spec, applied, process)
+        train_piece(spec, own, applied, burst, burst.clock, val=stress_test, close_mosaic_next=stress_test)
+        spec = burst.spec
+        ranks.leave()
+        del applied, burst
+        gc.collect()

@@ -21,8 +21,10 @@ class Span:
     def __init__(self, device: Any) -> None:
         self._cuda = device.type == "cuda"
         self._marks: list[Any] = []
+        self.host_seconds = 0.0
 
     def _mark(self) -> None:
+        self.host_seconds = time.perf_counter() - self.host_seconds
         self._marks.append(torch.cuda.Event(enable_timing=True) if self._cuda else time.perf_counter())
         if self._cuda:
             self._marks[-1].record()
@@ -40,15 +42,24 @@ class Span:
         return float(start.elapsed_time(end) / 1000 if self._cuda else end - start)
 
 
-def plans_each_shape(device: Any) -> bool:
+def plans_each_shape(trainer: Any) -> bool:
     """Whether the first batch of each shape is slow. Validation's batches are rectangles of many shapes."""
-    return bool(device.type != "cpu")
+    return bool(trainer.device.type != "cpu" or getattr(trainer, "simulated", False))
 
 
 def peak_memory(device: Any) -> int | None:
     if device.type == "cuda":
         return int(torch.cuda.max_memory_reserved(device))
     return int(torch.mps.driver_allocated_memory()) if device.type == "mps" else None
+
+
+def forget_memory(device: Any) -> None:
+    """Give back what earlier settings left in torch's cache, and start the peak anew."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    elif device.type == "mps":
+        torch.mps.empty_cache()
 
 
 def limit_memory(device: Any, count: int | None) -> None:

@@ -1,21 +1,25 @@
 """Stand-ins for the dataset and the loaders that note the time, and decide when a burst's epoch ends."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
+from torch.utils.data import get_worker_info
 
 from yolotune.training.compat import datasets, loaders
+from yolotune.training.gate import Gate
+from yolotune.training.held import ValidationBatch
 
 
 class TimedDataset:
     """Sends the cost of each image along with it, from whichever process loaded it."""
 
-    def __init__(self, dataset: Any, cold: bool) -> None:
-        self.inner = dataset
+    def __init__(self, dataset: Any, cold: bool, gate: Gate) -> None:
+        self.inner, self.gate = dataset, gate
         self.cold = cold and hasattr(os, "posix_fadvise")
 
     def __getattr__(self, name: str) -> Any:
@@ -27,6 +31,8 @@ class TimedDataset:
         return len(self.inner)
 
     def __getitem__(self, index: int) -> Any:
+        if get_worker_info():
+            self.gate.pass_through()
         if self.cold:
             self._evict(index)
         start = time.perf_counter()
@@ -46,10 +52,12 @@ class TimedDataset:
 class Feed:
     """A loader whose epoch is whatever `script` yields."""
 
-    def __init__(self, loader: Any, script: Callable[["Feed"], Iterator[Any]]) -> None:
+    def __init__(self, loader: Any, script: Callable[["Feed"], Iterator[Any]], gate: Gate | None = None) -> None:
         self.loader = loader
         self.script = script
+        self._gate = gate
         self._batches: Iterator[Any] = iter(())
+        self._start_seconds = 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
@@ -58,14 +66,38 @@ class Feed:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self._batches = iter(self.loader)
         return self.script(self)
 
+    def reset(self) -> None:
+        """Ultralytics restarts the workers when mosaic closes."""
+        self.close()
+        self.loader.reset()
+
+    def close(self) -> None:
+        with self._gate.closing() if self._gate else contextlib.nullcontext():
+            loaders.close(self.loader)
+        self._batches = iter(())
+
     def next_batch(self) -> Any:
+        if self._gate:
+            self._gate.open()
         if (batch := next(self._batches, None)) is None:
+            start, running = time.perf_counter(), loaders.workers(self.loader)
             self._batches = iter(self.loader)
             batch = next(self._batches)
+            if self._gate and self.loader.num_workers and not running:
+                self._gate.await_all(loaders.workers(self.loader))
+                self._start_seconds = time.perf_counter() - start
         return batch
+
+    def take_start_seconds(self) -> float:
+        """What starting its workers took, if that has happened since the last call."""
+        seconds, self._start_seconds = self._start_seconds, 0.0
+        return seconds
+
+    @functools.cached_property
+    def held(self) -> ValidationBatch:
+        return ValidationBatch(self.loader)
 
     def fetch(self) -> tuple[Any, dict[str, Any]]:
         """A batch of a `TimedDataset`, and what it tells of its `Step`."""
@@ -89,11 +121,13 @@ class Feed:
 
     def settle(self, seconds: float) -> None:
         """Wait, for so long at most, until the workers have filled their queue and gone idle."""
-        workers = [psutil.Process(pid) for pid in loaders.worker_pids(self.loader)]
+        if self._gate:
+            self._gate.open()
         deadline, before = time.perf_counter() + seconds, None
-        while workers and time.perf_counter() < deadline:
-            used = sum(sum(worker.cpu_times()[:2]) for worker in workers)
-            if used == before:
-                return
-            before = used
+        while (workers := loaders.workers(self.loader)) and time.perf_counter() < deadline:
+            with contextlib.suppress(psutil.Error, OSError):  # unread, they get all the time
+                used = sum(sum(psutil.Process(worker.pid).cpu_times()[:2]) for worker in workers)
+                if used == before:
+                    return
+                before = used
             time.sleep(0.06)

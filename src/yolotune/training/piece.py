@@ -10,6 +10,7 @@ from typing import Any
 
 from ultralytics import YOLO
 
+from yolotune.domain.job import Job
 from yolotune.domain.protocol import BurstSpec
 from yolotune.knobs import ultralytics_args
 from yolotune.training import device
@@ -40,8 +41,12 @@ class Piece(Hook, abc.ABC):
         return plain(*args, **options | {"iterations": steps * self.spec.job.epochs})
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
-        trainer.accumulate = 0 if self.steps_now() else sys.maxsize  # the loop has just set its own
+        trainer.accumulate = -sys.maxsize if self.steps_now() else sys.maxsize  # the loop has just set its own
         return plain(batch)
+
+
+def never_has_mosaic(job: Job) -> bool:
+    return bool(job.arg("close_mosaic") >= job.epochs)
 
 
 def train_piece(
@@ -50,10 +55,10 @@ def train_piece(
     """Runs until a hook raises `Finished`."""
     settings = spec.request.settings
     # A piece needs a second epoch to end in, and mosaic in its first unless the job never has any.
-    epochs, never_mosaic = max(spec.job.epochs, 3), spec.job.arg("close_mosaic") >= spec.job.epochs
+    epochs, never_mosaic = max(spec.job.epochs, 3), never_has_mosaic(spec.job)
     args = environment.accepted(ultralytics_args(replace(spec.job, epochs=epochs), settings))
     args |= {"project": str(folder), "name": "run", "exist_ok": True, "plots": False, "verbose": False, "show": False}
-    args |= {"fraction": 1.0, "split": "val", "time": None, "save_period": -1, "save_json": False}
+    args |= {"fraction": 1.0, "split": "val", "time": None, "save_period": -1, "save_json": False, "patience": 0}
     args["close_mosaic"] = epochs if never_mosaic else epochs - 1 if close_mosaic_next else 1
     args["val"] = val or spec.job.arg("val")
     with contextlib.suppress(Finished), applied.process(), gpus.claimed(settings.devices) as args["device"]:

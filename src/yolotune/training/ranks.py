@@ -1,6 +1,7 @@
 """Data-parallel training on torch.distributed: NCCL between GPUs, gloo between CPU ranks."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -56,6 +57,31 @@ def membership(group: Group | None) -> Iterator[None]:
         environment.set_rank(-1, -1)
         for name in added:
             del os.environ[name]
+
+
+def size() -> int:
+    """Some builds of torch, such as Jetson's, have no `distributed`."""
+    return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
+
+
+@functools.cache
+def _voters() -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def slowest(*values: float) -> list[float]:
+    """Each value's maximum over the ranks, so that all of them decide alike. It never waits for a GPU."""
+    if size() == 1:
+        return list(values)
+    tensor = torch.tensor(values, dtype=torch.float64)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, _voters())
+    return list(tensor.tolist())
+
+
+def leave() -> None:
+    _voters.cache_clear()
+    if size() > 1:
+        dist.destroy_process_group()
 
 
 def _average_gradients(model: Any) -> None:

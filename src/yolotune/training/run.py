@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from ultralytics import YOLO
 
 from yolotune import storage
@@ -26,7 +25,7 @@ from yolotune.training.identity import Identity
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.observe import StepClock
 from yolotune.training.pace import Pace
-from yolotune.training.ranks import Group
+from yolotune.training.ranks import Group, leave
 
 _PATIENCE = 60  # seconds for rank 0 to notice a dead rank by itself; NCCL never does
 
@@ -61,8 +60,8 @@ def _train(run: Run, model: Any, group: Group | None, say: Callable[[str], None]
         try:
             return type(model).train(model, trainer=trainer, **args)
         finally:
-            if group and dist.is_initialized():
-                dist.destroy_process_group()
+            if group:
+                leave()
 
 
 @contextlib.contextmanager

@@ -1,29 +1,34 @@
 """The far side of the process boundary: `python -m yolotune.training.worker OWNER_PID [RANK]`.
 
 Without a rank it imports torch once and forks a fresh process for each rank of each order on its standard input. It
-never touches a device or runs a model itself. With a rank it carries out one order.
+never touches a device or runs a model itself. With a rank it carries out one order. An order for bursts takes one
+payload after the other, until the process is ended.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
+import select
 import socket
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from yolotune import storage
 from yolotune.domain.errors import InputError
-from yolotune.domain.protocol import Order
+from yolotune.domain.protocol import BurstReport, Order
 from yolotune.training.lifeline import die_with
 
+_PERIOD = 0.02
 _PRELOAD = ("ultralytics", "torchvision", "torch._dynamo", "yolotune.training.burst", "yolotune.training.survey")
 
 
@@ -38,6 +43,13 @@ def _emit(order: Order, rank: int, **event: Any) -> None:
         file.write(json.dumps(storage.plain(event)) + "\n")
 
 
+def _payloads(folder: Path) -> Iterator[Any]:
+    for number in itertools.count():
+        while not (file := folder / f"payload-{number}").exists():
+            time.sleep(_PERIOD)
+        yield storage.unpack(file)
+
+
 def _perform(order: Order, rank: int) -> Any:
     last_beat = 0.0
 
@@ -47,10 +59,11 @@ def _perform(order: Order, rank: int) -> Any:
             last_beat = time.monotonic()
             _emit(order, rank, beat=True)
 
+    payloads = _payloads(Path(order.folder))
     if order.action == "stage":
         from yolotune.dataset.stage import stage_sample
 
-        return stage_sample(**storage.unpack(Path(order.folder) / "payload"))
+        return stage_sample(**next(payloads))
 
     importing = _preload()
     from yolotune.training import burst, survey, verify
@@ -60,16 +73,21 @@ def _perform(order: Order, rank: int) -> Any:
     environment.refuse_downloads()
     environment.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
     beat()
-    payload = storage.unpack(Path(order.folder) / "payload")
+    payload = next(payloads)
     if order.action == "survey":
-        return survey.survey(**payload)
+        return dataclasses.replace(survey.survey(**payload), import_seconds=importing.cpu)
     if order.action == "verify":
         return verify.verify(payload, Path(order.folder), beat)
     with contextlib.suppress(ImportError):
         importlib.import_module("polars")  # or the first checkpoint would pay for it; its threads rule out preloading
-    report = burst.run_burst(payload, Path(order.folder), rank, beat)
-    # In a real run, rank 0 has imported everything before it starts the others, which then do the same.
-    return dataclasses.replace(report, startup=report.startup + importing * min(order.ranks, 2))
+
+    def exchange(report: BurstReport) -> Any:
+        # In a real run, rank 0 has imported everything before it starts the others, which then do the same.
+        startup = report.startup + importing.wall * min(order.ranks, 2)
+        _emit(order, rank, result=dataclasses.replace(report, startup=startup))
+        return next(payloads)
+
+    return burst.run_bursts(payload, Path(order.folder), rank, beat, exchange)
 
 
 def _carry_out(order: Order, rank: int, owner: int) -> None:
@@ -94,34 +112,44 @@ def _carry_out(order: Order, rank: int, owner: int) -> None:
     threading.Event().wait()  # the supervisor ends us: leaving now would cut off the ranks that are still working
 
 
+class _Seconds(NamedTuple):
+    wall: float
+    cpu: float
+
+
 @functools.cache
-def _preload() -> float:
-    """Returns the seconds that it took, which a real run spends too."""
-    start = time.perf_counter()
+def _preload() -> _Seconds:
+    """Returns what it took, which a real run spends too, and each spawned worker."""
+    start, cpu = time.perf_counter(), time.process_time()
     for module in _PRELOAD:
         with contextlib.suppress(Exception):  # a child meets the same error, and reports it
             importlib.import_module(module)
-    return time.perf_counter() - start
+    return _Seconds(time.perf_counter() - start, time.process_time() - cpu)
+
+
+def _fork(order: Order, rank: int, owner: int) -> int:
+    if (pid := os.fork()) == 0:
+        try:
+            os.setsid()
+            _carry_out(order, rank, owner)
+        finally:
+            os._exit(1)
+    return pid
 
 
 def _serve(owner: int) -> None:
     _preload()
-    for line in sys.stdin:
-        order = storage.load(Order, json.loads(line))
-        ranks = {}
-        for rank in range(order.ranks):
-            if (pid := os.fork()) == 0:
-                try:
-                    os.setsid()
-                    _carry_out(order, rank, owner)
-                finally:
-                    os._exit(1)
-            ranks[pid] = rank
-        while ranks:
-            pid, status = os.wait()
-            with contextlib.suppress(OSError):
-                _emit(order, ranks.pop(pid), exit=os.waitstatus_to_exitcode(status))
-    os._exit(0)
+    running: dict[int, tuple[Order, int]] = {}
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as orders:  # a buffer would hide lines from select
+        while True:
+            if select.select([orders], [], [], 5 * _PERIOD)[0]:
+                if not (line := orders.readline()):
+                    os._exit(0)
+                order = storage.load(Order, json.loads(line))
+                running |= {_fork(order, rank, owner): (order, rank) for rank in range(order.ranks)}
+            while running and (ended := os.waitpid(-1, os.WNOHANG))[0] in running:
+                with contextlib.suppress(OSError):
+                    _emit(*running.pop(ended[0]), exit=os.waitstatus_to_exitcode(ended[1]))
 
 
 def main() -> None:

@@ -88,6 +88,8 @@ class Update:
             if source.stamp(image.source, text, self._changes.recipe) != image.stamp:
                 raise source.Changed(image.source)
             encoded = self._encode(image.source, measure)
+        except FileNotFoundError:
+            raise source.Changed(image.source) from None
         except (resize.Unreadable, PermissionError) as error:
             return _Copied(image, problem=str(error))
         target = image.stem + (encoded.suffix or os.path.splitext(image.source)[1])

@@ -46,6 +46,13 @@ class Guard(Hook):
     def usage(self) -> tuple[Usage, ...]:
         return tuple(Usage(e.name, e.ran, e.fell_back, e.reason, e.check) for e in self._entries)
 
+    def take_usage(self) -> tuple[Usage, ...]:
+        """The same, and the counts start anew."""
+        usage = self.usage()
+        for entry in self._entries:
+            entry.ran = entry.fell_back = 0
+        return usage
+
     def _retire(self, entry: _Entry, reason: str) -> None:
         entry.reason = reason
         self._say(f"{entry.name} is off, and plain Ultralytics does its work: {reason}")

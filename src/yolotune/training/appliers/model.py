@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
+from yolotune.training import ranks
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import distributed, models
 
@@ -19,7 +18,7 @@ class Ranks(Applier):
     always, needs = True, distributed.NEEDS
 
     def read_back(self, trainer: Any) -> Any:
-        return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        return ranks.size()
 
 
 class Device(Applier):

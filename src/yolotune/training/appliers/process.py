@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from yolotune.training.appliers import Applier
 from yolotune.training.compat import replaced
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
+_FOR_NEW_PROCESSES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # the same, for spawned workers
 _LARGE_BLOCK = 40 << 20  # above the highest size that glibc would serve from its heap by default
 
 
@@ -37,20 +40,21 @@ class _MallInfo(ctypes.Structure):
     )
 
 
-def _glibc() -> Any:
-    return ctypes.CDLL(None) if os.name == "posix" and platform.libc_ver()[0] == "glibc" else None
+@functools.cache
+def glibc() -> Any:
+    return ctypes.CDLL(None) if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None
 
 
 def _keep_freed_memory(keep: bool) -> None:
     """By default glibc hands each large tensor back to the kernel, and pays a page fault per 4 KiB to get it again."""
-    if libc := _glibc():
+    if libc := glibc():
         libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 64 << 20)
 
 
 def _large_blocks_stay_on_the_heap() -> bool:
     """Asks for more than the heap has free, so that glibc must choose between growing it and mapping a block."""
-    if not (libc := _glibc()):
+    if not (libc := glibc()):
         return False
     libc.mallinfo.restype, libc.malloc.restype = _MallInfo, ctypes.c_void_p
     before = libc.mallinfo()
@@ -75,10 +79,11 @@ class Threads(Applier):
     always = True
 
     def change_process(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        self._undo = undo
 
     def created(self, trainer: Any) -> None:
         if self.settings.threads:  # the constructor has just set Ultralytics' own count
+            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.settings.threads)
 
     def read_back(self, trainer: Any) -> Any:
@@ -90,6 +95,9 @@ class Allocator(Applier):
         if self.settings.allocator == "glibc":
             _keep_freed_memory(True)
             undo.callback(_keep_freed_memory, False)
+            for name in _FOR_NEW_PROCESSES.keys() - os.environ.keys():
+                os.environ[name] = _FOR_NEW_PROCESSES[name]
+                undo.callback(os.environ.pop, name)
         elif "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
             os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
             undo.callback(os.environ.pop, "PYTORCH_CUDA_ALLOC_CONF")

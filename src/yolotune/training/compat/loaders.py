@@ -1,14 +1,41 @@
 """Ultralytics' data loaders and their workers."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import BatchSampler
 from ultralytics.data import build
 
 from yolotune.training.compat import replaced
 
 NEEDS = ("ultralytics.data.build:InfiniteDataLoader",)
+
+
+class _OnFirstUse:
+    """A loader's iterator, whose workers start when it is first asked for a batch."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._start, self._started = start, None
+
+    def __next__(self) -> Any:
+        self._started = self._started if self._started is not None else self._start()
+        assert self._started is not None
+        return next(self._started)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._started, name)
+
+
+@functools.cache
+def _starting_late(loader: Any) -> Any:
+    class StartingLate(loader):  # type: ignore[misc]
+        def _get_iterator(self) -> _OnFirstUse:
+            return _OnFirstUse(super()._get_iterator)
+
+    return StartingLate
 
 
 @dataclass(frozen=True)
@@ -18,15 +45,28 @@ class _Factory:
 
     def __call__(self, **given: Any) -> Any:
         given |= self.changes
-        depth = (given.get("prefetch_factor") or 4) if given["num_workers"] else None
-        return self.loader(**given | {"prefetch_factor": depth})
+        if not given["num_workers"]:
+            return self.loader(**given | {"prefetch_factor": None, "multiprocessing_context": None})
+        return self.loader(**given | {"prefetch_factor": given.get("prefetch_factor") or 4})
+
+
+def _factory() -> _Factory:
+    now = build.InfiniteDataLoader
+    return now if isinstance(now, _Factory) else _Factory(now, {})
 
 
 def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """Loaders built inside get these DataLoader options, past Ultralytics' caps. Nested calls add up."""
-    now = build.InfiniteDataLoader
-    factory = _Factory(now.loader, now.changes | changes) if isinstance(now, _Factory) else _Factory(now, changes)
-    return replaced(build, "InfiniteDataLoader", factory)
+    now = _factory()
+    return replaced(build, "InfiniteDataLoader", _Factory(now.loader, now.changes | changes))
+
+
+def starting_late() -> contextlib.AbstractContextManager[None]:
+    """Loaders built inside start their workers on first use. On older releases, they would do so at once."""
+    if not hasattr(build, "InfiniteDataLoader"):
+        return contextlib.nullcontext()
+    now = _factory()
+    return replaced(build, "InfiniteDataLoader", _Factory(_starting_late(now.loader), now.changes))
 
 
 def of(trainer: Any) -> list[Any]:
@@ -34,8 +74,15 @@ def of(trainer: Any) -> list[Any]:
     return [loader for loader in (trainer.train_loader, getattr(trainer, "test_loader", None)) if loader is not None]
 
 
-def worker_pids(loader: Any) -> list[int]:
-    return [worker.pid for worker in getattr(loader.iterator, "_workers", ())]
+def workers(loader: Any) -> list[Any]:
+    """Its worker processes, once they have been started."""
+    iterator = getattr(loader, "iterator", None)
+    return [] if getattr(iterator, "_shutdown", True) else list(loader.iterator._workers)
+
+
+def index_batches(loader: Any) -> list[list[int]]:
+    """One epoch's batches, as indices into the dataset."""
+    return list(BatchSampler(loader.sampler, loader.batch_size, drop_last=False))
 
 
 def is_sharded(loader: Any) -> bool:
@@ -44,5 +91,5 @@ def is_sharded(loader: Any) -> bool:
 
 
 def close(loader: Any) -> None:
-    if worker_pids(loader):
+    if workers(loader):
         loader.iterator._shutdown_workers()

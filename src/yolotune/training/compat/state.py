@@ -13,9 +13,9 @@ from yolotune.training.compat import models, replaced
 
 
 def weights(trainer: Any) -> list[Any]:
-    """The network's parameters, and all of its EMA."""
-    ema = trainer.ema.ema
-    return [*trainer.model.parameters(), *ema.parameters(), *ema.buffers()]
+    """The network's parameters, and all of its EMA, which on older releases only rank 0 has."""
+    averaged = [*trainer.ema.ema.parameters(), *trainer.ema.ema.buffers()] if trainer.ema else []
+    return [*trainer.model.parameters(), *averaged]
 
 
 def gradients(trainer: Any) -> list[Any]:
@@ -46,7 +46,7 @@ class Snapshot:
             optimizer = trainer.optimizer
             self._moments = {weight: dict(kept) for weight, kept in optimizer.state.items()}
             self._groups = [dict(group) for group in optimizer.param_groups]
-            self._updates, self._scaler = trainer.ema.updates, copy.deepcopy(vars(trainer.scaler))
+            self._updates, self._scaler = trainer.ema and trainer.ema.updates, copy.deepcopy(vars(trainer.scaler))
             self.keep_gradients()
 
     def keep_gradients(self) -> None:
@@ -76,7 +76,8 @@ class Snapshot:
             trainer.optimizer.state.update({weight: dict(kept) for weight, kept in self._moments.items()})
             for group, kept in zip(trainer.optimizer.param_groups, self._groups, strict=True):
                 group.update(kept)
-            trainer.ema.updates = self._updates
+            if trainer.ema:
+                trainer.ema.updates = self._updates
             vars(trainer.scaler).update(copy.deepcopy(self._scaler))
 
 

@@ -1,0 +1,70 @@
+"""The seconds that a burst should take: its window, and whatever must be built before it."""
+
+from collections import defaultdict
+from statistics import fmean
+
+from yolotune import knobs
+from yolotune.cost import priors, rules
+from yolotune.cost.processes import Process, Processes
+from yolotune.domain.job import Context
+from yolotune.domain.options import Options
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Request, Scope, Trial
+
+# Of starting a process; guesses, until a trial has rebuilt that scope.
+_SHARES: dict[Scope, float] = {"nothing": 0.05, "loader": 0.2, "model": 0.3}
+_STEPS = 4  # a window and its warm-up take about so many steps, where those are slow
+_STRESS_TEST = 1.1  # times a fresh timing, from the recorded sweeps
+
+
+class Prices:
+    def __init__(self, context: Context, options: Options) -> None:
+        self._context, self._window, self._processes = context, options.window, Processes(context)
+        self._whole: list[Trial] = []
+        self._starts: dict[Scope, list[float]] = defaultdict(list)
+
+    def _known_ahead(self, settings: Settings, process: Process | None) -> float:
+        """The part of a start that is worked out and not learned: slow knobs, and spawning workers."""
+        pool = priors.pool_start_seconds(self._context, settings, settings.workers)
+        if process is None:
+            return pool + knobs.setup_seconds(self._context, settings)
+        changed = (knobs.BY_NAME[name] for name in settings.differences(process.settings))
+        return pool * (process.stress_tested or any(knob.scope == "loader" for knob in changed))
+
+    def saw(self, request: Request, trial: Trial, trials: list[Trial]) -> None:
+        """A start is booked under the scope that was expected, so that surprises are learned too."""
+        found, scope = (None, "process") if trial.reused else self._processes.find(request.settings, request.process)
+        if trial.timed and not (trial.reused and trial.rebuilt != "process"):
+            self._starts[scope].append(max(0.0, trial.start_seconds - self._known_ahead(request.settings, found)))
+        if trial.timed and not trial.timed_apart:
+            self._whole.append(trial)
+        if not trial.reused:
+            self._processes.ended(self._processes.take(request, trials)[0], trial)
+
+    def window(self, settings: Settings) -> float:
+        if not self._whole:
+            return 0.0
+        nearest = min(reversed(self._whole), key=lambda trial: len(trial.requested.differences(settings)))
+        known, seconds = nearest.requested, nearest.wall_seconds - nearest.start_seconds
+        steps = _STEPS * known.batch / (nearest.images_per_second or 1)
+        growth = settings.batch / known.batch * knobs.speed(self._context, known) / knobs.speed(self._context, settings)
+        return max(seconds + max(steps * growth, self._window) - max(steps, self._window), seconds / 2)
+
+    def _start(self, settings: Settings, process: Process | None, scope: Scope) -> float:
+        fresh = fmean(self._starts["process"] or [0.0])
+        return fmean(self._starts[scope] or [_SHARES.get(scope, 1) * fresh]) + self._known_ahead(settings, process)
+
+    def burst(self, settings: Settings, process: int | None) -> float:
+        """In that process as it is now, or in a fresh one."""
+        if not self._whole:
+            return 0.0
+        return self.window(settings) + self._start(settings, *self._processes.find(settings, process))
+
+    def after_stress_test(self, settings: Settings) -> float:
+        return self.window(settings) + self._start(settings, Process(1, settings, stress_tested=True), "loader")
+
+    def stress_test(self, settings: Settings) -> float:
+        """It also starts validation's workers, and training's a second time."""
+        pools = (settings.workers, rules.val_workers(self._context, settings))
+        spawning = sum(priors.pool_start_seconds(self._context, settings, workers) for workers in pools)
+        return _STRESS_TEST * self.burst(settings, None) + spawning * bool(self._whole)

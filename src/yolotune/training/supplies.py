@@ -1,0 +1,76 @@
+"""A burst's datasets and loaders. They outlive its trainer, for as long as the settings that made them stay."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from yolotune import knobs
+from yolotune.domain.job import buffer_length
+from yolotune.domain.protocol import BurstSpec
+from yolotune.training import held
+from yolotune.training.compat import datasets, loaders
+from yolotune.training.feed import Feed, TimedDataset
+from yolotune.training.gate import Gate
+
+# Long enough that a burst never wraps around, and short enough to cost nothing.
+_LONGEST_EPOCH = 20_000
+_HELD_IMAGES = 32  # enough that their count of labels is typical
+
+
+class Supplies:
+    def __init__(self, folder: Path) -> None:
+        self._gates = {mode: Gate(folder / mode) for mode in ("train", "val")}
+        self._datasets: dict[str, tuple[Any, TimedDataset]] = {}
+        self._feeds: dict[str, tuple[Any, Feed]] = {}
+        self._held: list[Any] = []
+        self.cache_per_image = self.cache_seconds = 0.0
+
+    def _build(self, spec: BurstSpec, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
+        dataset, caching = datasets.build_cached(build)
+        self.cache_seconds += caching
+        images = spec.train_images if mode == "train" else spec.val_images
+        if mode == "train":
+            self.cache_per_image = caching / len(dataset)
+            if hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram":
+                datasets.forget_images(dataset)
+                if images <= buffer_length(images, batch):  # as from the real job's second epoch on
+                    for index in range(len(dataset)):
+                        dataset.load_image(index)
+        datasets.stretch(dataset, min(images, _LONGEST_EPOCH), batch)
+        return TimedDataset(dataset, spec.cold, self._gates[mode])
+
+    def dataset(self, spec: BurstSpec, trainer: Any, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
+        key = spec.job.data, batch, trainer.args.cache  # AutoBatch builds one without the cache
+        if self._datasets.get(mode, (None,))[0] != key:
+            self._datasets.pop(mode, None)
+            self._datasets[mode] = key, self._build(spec, build, mode, batch)
+        return self._datasets[mode][1]
+
+    def feed(
+        self, spec: BurstSpec, build: Callable[[], Any], mode: str, batch: int, script: Callable[[Feed], Iterator[Any]]
+    ) -> Feed:
+        """Its workers start when it is first asked for a batch."""
+        settings = spec.request.settings
+        named = (k.name for k in knobs.KNOBS if k.scope == "loader" and (mode != "train" or k.part != "validation"))
+        key = spec.job.data, batch, spec.request.stock and settings.workers, *map(settings.get, named)
+        if self._feeds.get(mode, (None,))[0] != key:
+            if mode in self._feeds:
+                self._feeds.pop(mode)[1].close()
+            with loaders.starting_late():
+                self._feeds[mode] = key, Feed(build(), script, self._gates[mode])
+        feed = self._feeds[mode][1]
+        feed.script = script
+        return feed
+
+    def pause(self) -> None:
+        for gate in self._gates.values():
+            gate.shut()
+
+    def held_batches(self, feed: Feed) -> list[Any]:
+        """Two training batches. Whichever dataset their images came from, they cost the device the same."""
+        if not self._held:
+            indices = list(range(min(_HELD_IMAGES, len(feed.dataset))))
+            self._held = held.load(feed.dataset, indices, fewest=8, seconds=0.5)[0]
+        batch = partial(held.batch_of, feed.loader, self._held, feed.batch_size)
+        return [batch(), batch(feed.batch_size + 1)]
