@@ -32,7 +32,7 @@ def against_itself(count):
                     (ready.supervisor.measure(request), ready.supervisor.measure(request))[:: -1 if n % 2 else 1]
                     for n in range(3)
                 ]
-                print("real, one setting against itself:", judge(pairs, job.epochs), flush=True)
+                print("real, one setting against itself:", judge([[pair] for pair in pairs], job.epochs), flush=True)
 
 
 if __name__ == "__main__":

@@ -68,13 +68,17 @@ def rule_of_thumb(context, largest_batch):
 
 
 class Replay:
-    """A recorded grid as a machine: each request draws one of the setting's recorded trials."""
+    """A recorded grid as a machine: each request draws one of the setting's recorded trials, a fresh process's."""
 
     def __init__(self, grid, seed):
         self.context, self.lists, self.seconds = grid.context, grid.lists, grid.seconds()
-        self._recorded, self._rng = grid.by_settings(), random.Random(seed)
+        self._recorded, self._seed = grid.by_settings(), seed
+        self.again()
         self.settings = every_setting(grid.context, grid.lists)
         self.budget = GRID_SHARE * sum(t.wall_seconds for trials in self._recorded.values() for t in trials[:REPEATS])
+
+    def again(self):
+        self._rng = random.Random(self._seed)
 
     def truth(self, settings):
         return self.seconds.get(settings)

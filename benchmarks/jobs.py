@@ -90,6 +90,9 @@ def reference(name, source, work):
     if name == "coco":
         grid = {"workers": (0,), "batch": (8, 16, 32), "staged": (False,), "amp": precisions}
         return Reference(build_job(coco(source, work), args), _FIXED | grid)
+    if name == "paced-h200":
+        args |= {"model": str(HERE / "tiny.yaml"), "imgsz": 640}
+        return Reference(build_job(repeated_coco(source, work, 4096), args, "benchmarks.paced:H200"))
     if name == "photos":
         grid = {
             "workers": (0, 1),

@@ -90,7 +90,10 @@ def measure_arms(job, rounds):
     for name, (against, *_) in arms.items():
         if against:
             ratios = [a / b for a, b in zip(epochs[against], epochs[name], strict=True)]
-            print("{}: {:.2f}× ({:.2f} to {:.2f})".format(name, *interval(ratios)), f"against {against}")
+            print(
+                "{}: {:.2f}× ({:.2f} to {:.2f})".format(name, *interval([[ratio] for ratio in ratios])),
+                f"against {against}",
+            )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import time
+from typing import ClassVar
 
 import torch
 from ultralytics.models.yolo.detect import DetectionTrainer
@@ -59,3 +60,42 @@ class OutOfMemory(Paced):
     """Would gain from a large batch, and cannot hold even the default one."""
 
     step_seconds, image_seconds, largest_batch = 0.1, 0.01, 8
+
+
+class H200(Paced):
+    """YOLO11n at 640 px, by the trials in `grids/gpu`: 100 ms a step at batch 16, and 130 ms at 64.
+
+    A process pays once for starting, for its first step, and for each shape, precision and layout. The cost of a shape
+    was recorded for validation. Training has two more kernels for each convolution, and is charged three times that.
+    """
+
+    step_seconds, image_seconds, first_step_seconds = 0.09, 0.000625, 0
+    start_seconds, loading_kernels_seconds, shape_seconds = 10, 8, 1.6
+    paid: ClassVar[set] = set()
+
+    def _pay_once(self, what, seconds):
+        if what not in self.paid:
+            self.paid.add(what)
+            time.sleep(seconds)
+
+    def _kernels(self, images):
+        kernel = next(weight for weight in self.model.parameters() if weight.ndim == 4)
+        return tuple(images.shape), kernel.is_contiguous(), torch.is_autocast_enabled("cpu")
+
+    def _setup_train(self):
+        self._pay_once("start", self.start_seconds)
+        super()._setup_train()
+        network = getattr(self.model, "module", self.model)
+        step, preprocess = network.loss, self.validator.preprocess
+
+        def planned_step(batch, preds=None):
+            first = "kernels" not in self.paid
+            self._pay_once("kernels", self.loading_kernels_seconds)
+            self._pay_once(("train", self._kernels(batch["img"])), 0 if first else 3 * self.shape_seconds)
+            return step(batch, preds)
+
+        def planned_validation(batch):
+            self._pay_once(("val", self._kernels(batch["img"])), self.shape_seconds)
+            return preprocess(batch | {"img": batch["img"][..., :64, :64]})  # a corner, which costs a CPU little
+
+        network.loss, self.validator.preprocess = planned_step, planned_validation

@@ -58,12 +58,13 @@ def plain(job):
     return [YOLO, "train", f"model={job.model}", f"data={job.data}", f"imgsz={job.imgsz}", f"device={job.device}"]
 
 
-def sweep(job, work, name, *options):
+def sweep(job, work, name, *options, env=None):
     """Returns the config's path. The plan and the result lie beside it."""
     out = work.absolute() / f"{name}.yaml"
     words = [job.data, "--model", job.model, "--imgsz", job.imgsz, "--epochs", job.epochs, "--device", job.device]
     command = [*YOLOTUNE, "sweep", *map(str, words), "--out", str(out), "--fresh", *options]
-    subprocess.run(command, env=environment(work), check=True)
+    command += ["--trainer", job.trainer] if job.trainer else []
+    subprocess.run(command, env=environment(work) | (env or {}), check=True)
     return out
 
 

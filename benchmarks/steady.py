@@ -47,7 +47,9 @@ def main():
         reference, trials, runs = jobs.reference(name, given.coco, given.work), [], []
         with ready_to_time(reference.job, Options(), Progress()) as ready:
             steps = [
-                lambda r=ready, s=settings, into=trials: into.append(r.measure(Request(s, False)).images_per_second),
+                lambda r=ready, s=settings, into=trials: into.append(
+                    r.supervisor.measure(Request(s, False)).images_per_second
+                ),
                 lambda j=reference.job, s=settings, into=runs: into.append(long_run(j, s, given.work, given.seconds)),
             ]
             for index in range(given.rounds):

@@ -2,9 +2,9 @@
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from yolotune.cost import footprint
+from yolotune.cost.processes import Processes
 from yolotune.domain.job import Context, Dataset, Job
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, Storage
 from yolotune.domain.settings import Settings
@@ -55,18 +55,67 @@ def random_context(rng):
 
 @dataclass
 class Noise:
-    """Each process differs, the machine drifts, and now and then a neighbour takes a large bite."""
+    """Each process differs and so does each window, the machine drifts, and now and then a neighbour takes a bite."""
 
     rng: random.Random
     spread: float = 0.04
+    """Between processes, in log time. Windows within one differ by three quarters of that."""
     drift: float = 0.01
+    """In six seconds."""
     bites: float = 0.03
     level: float = 0.0
+    processes: dict = field(default_factory=dict)
 
-    def draw(self):
-        self.level += self.rng.gauss(0, self.drift)
+    def draw(self, process, seconds):
+        self.level += self.rng.gauss(0, self.drift * math.sqrt(seconds / 6))
+        own = self.processes.setdefault(process, self.rng.gauss(0, self.spread))
         bite = self.rng.expovariate(1 / 0.25) if self.rng.random() < self.bites else 0
-        return math.exp(self.level + self.rng.gauss(0, self.spread) + bite)
+        return math.exp(self.level + own + self.rng.gauss(0, 0.75 * self.spread) + bite)
+
+
+class TrueMemory:
+    """What a simulated machine really uses. It shares no code and no constant with `footprint`."""
+
+    def __init__(self, context, rng):
+        self.context, u = context, rng.uniform
+        self.image = context.job.imgsz**2 * u(280, 560) * (context.parameters / 2.6e6) ** u(0.5, 0.75)
+        self.full_precision, self.fragmentation = u(1.6, 2.0), u(1.0, 1.04)
+        self.weights, self.driver = context.parameters * u(16, 28), u(300, 600) * MIB
+        self.process = (u(1.5, 3) if context.machine.gpus else u(0.6, 1)) * GIB
+        self.worker, self.unpinned, self.hoarding = u(40, 150) * MIB, u(0.8, 1.6), u(1.05, 1.3)
+
+    def model(self, s):
+        activations = self.image * s.rank_batch**self.fragmentation
+        return self.weights + activations * (self.full_precision if s.amp == "off" else 1)
+
+    def _queues(self, s, most):
+        """With at most so many batches from each worker."""
+        batch = 3 * self.context.job.imgsz**2 * s.rank_batch
+        val_workers, val_batch = s.val_pool("detect")
+        if s.val_workers is None:
+            val_workers = min(val_workers, self.context.machine.cpu.logical // max(1, len(self.context.machine.gpus)))
+        train = s.workers and s.workers * min(most, s.prefetch or 4) + 1
+        val = val_workers * min(most / 2, s.prefetch or 2) * val_batch / s.rank_batch * 0.85
+        return s.ranks * batch * (train + val)
+
+    def burst(self, s):
+        """The RAM that a burst shows."""
+        on_the_host = self.model(s) * (self.hoarding if s.allocator == "glibc" else 1) * (s.kind == "cpu")
+        return s.ranks * (self.process + on_the_host + s.workers * self.worker)
+
+    def shares(self, s):
+        """Of what is free of each resource, under the failure that its lack causes."""
+        data, machine = self.context.data, self.context.machine
+        held = data.images if s.cache == "ram" else max(1, s.workers) * min(1000, 8 * s.rank_batch)
+        images = s.ranks * held * 2.25 * self.context.job.imgsz**2
+        ram = self.burst(s) + 2 * s.ranks * s.workers * self.worker + images + self._queues(s, 4)
+        disk = data.images * (3 * data.mean_pixels * (s.cache == "disk") + 0.6 * self.context.job.imgsz**2 * s.staged)
+        return {
+            "gpu_oom": (self.model(s) + self.driver) / machine.gpus[0].free_bytes if s.kind == "cuda" else 0,
+            "shm": self._queues(s, self.unpinned if s.kind == "cuda" else 4) / machine.shm.free_bytes,
+            "host_oom": ram / machine.memory.available_bytes,
+            "disk_full": disk / self.context.storage.free_bytes,
+        }
 
 
 def _slowest(seconds, overlap):
@@ -84,7 +133,7 @@ class Synthetic:
         self.step = u(0.015, 0.06)
         self.serial, self.exchange = u(0.05, 0.35), u(0.01, 0.12)
         self.augment, self.decode = pixels * u(1.5e-8, 5e-8), self.context.data.decode_seconds * u(0.7, 1.3)
-        self.appetite = u(0.7, 1.4)
+        self.memory = TrueMemory(self.context, random.Random(u(0.7, 1.4)))
         self.effects = {
             ("amp", "fp16"): u(1.0, 1.9),
             ("amp", "bf16"): u(0.95, 1.9),
@@ -96,26 +145,23 @@ class Synthetic:
         }
         # A GPU computes while Python queues its next kernels, and its first step takes seconds.
         self.overlap, self.start = (u(1, 4), u(5, 15)) if gpu else (1, 4)
-
-    def gpu_bytes(self, s):
-        return int(self.appetite * footprint.project(self.context, s).gpu_bytes)
+        self.rebuilding = {"nothing": 0.02, "loader": u(0.1, 0.3), "model": u(0.2, 0.4), "process": 1}  # of a start
+        self._processes, self._trials = Processes(self.context), []
 
     def failure(self, s):
-        machine, need = self.context.machine, footprint.project(self.context, s)
-        if s.kind == "cuda" and self.gpu_bytes(s) > machine.gpus[0].free_bytes:
-            return "gpu_oom"
-        return "shm" if 0.8 * need.shm_bytes > machine.shm.free_bytes else None
+        """What a burst meets. It trains on a sample, so it cannot meet what only the whole dataset brings."""
+        burst = {"host_oom": self.memory.burst(s) / self.context.machine.memory.available_bytes, "disk_full": 0}
+        return next((status for status, share in (self.memory.shares(s) | burst).items() if share > 1), None)
 
-    def stable(self, s):
-        """It runs, and leaves the default headroom of this machine's true GPU memory and of everything else."""
-        peak = Trial(
-            s, "ok", 0, peak_gpu_bytes=self.gpu_bytes(s) - footprint.CUDA_CONTEXT if s.kind == "cuda" else None
-        )
-        return not self.failure(s) and not footprint.misfit(self.context, s, 0.15, [peak])
+    def fits(self, s, headroom=0.0):
+        """The whole job."""
+        return max(self.memory.shares(s).values()) <= 1 - headroom
 
     def costs(self, s):
         cpu = self.context.machine.cpu
         speed = math.prod(factor for (knob, value), factor in self.effects.items() if getattr(s, knob) == value)
+        in_the_loader = self.effects["allocator", "glibc"] if (s.allocator, s.kind) == ("glibc", "cuda") else 1
+        speed, augment = speed / in_the_loader, self.augment / in_the_loader
         threads = (s.threads or cpu.stock_threads) if s.kind == "cpu" else 1
         if s.kind == "cpu":
             speed /= self.serial + (1 - self.serial) / min(threads, 1.15 * cpu.usable_physical / s.ranks)
@@ -127,9 +173,7 @@ class Synthetic:
             * (self.context.staged_share * 1.6 if s.staged else 1)
             * {"none": 1, "disk": 0.2, "ram": 0}[s.cache]
         )
-        return Costs(
-            device, 0.0, device * threads * s.ranks + (0 if s.workers else load + self.augment), load, self.augment
-        )
+        return Costs(device, 0.0, device * threads * s.ranks + (0 if s.workers else load + augment), load, augment)
 
     def per_image(self, s):
         costs, cores = self.costs(s), self.context.machine.cpu.usable
@@ -155,7 +199,7 @@ class Synthetic:
         return Trial(
             s,
             "ok",
-            self.start + max(3, 5 * s.batch * per_image),
+            max(3, 4 * s.batch * per_image),
             effective=s,
             images_per_second=1 / per_image,
             wait_share=max(0.0, 1 - costs.device * noise / per_image),
@@ -164,15 +208,23 @@ class Synthetic:
             gap_seconds=0.5,
             epoch_seconds=data.train_images * per_image + val + 0.5,
             setup_seconds=5 + one_off + 150 * s.compile,
-            peak_gpu_bytes=self.gpu_bytes(s) - footprint.CUDA_CONTEXT if s.kind == "cuda" else None,
+            peak_ram_bytes=int(self.memory.burst(s)),
+            peak_gpu_bytes=int(self.memory.model(s)) if s.kind == "cuda" else None,
         )
 
     def measure(self, request):
-        s = request.settings
-        trial = Trial(s, status, 5.0) if (status := self.failure(s)) else self.trial(s, self.noise.draw())
+        """Processes stay alive by yolotune's rules, whichever method asks. Device and loader are never timed apart."""
+        s, (process, scope) = request.settings, self._processes.take(request, self._trials)
+        start = self.start * self.rebuilding[scope] + 150 * s.compile * (scope == "process")
+        trial = (
+            Trial(s, status, 1.0) if (status := self.failure(s)) else self.trial(s, self.noise.draw(process, start + 3))
+        )
+        trial = replace(trial, wall_seconds=trial.wall_seconds + start, start_seconds=start, rebuilt=scope)
         if trial.wall_seconds > request.limit_seconds:
             trial = Trial(s, "budget", max(0.0, request.limit_seconds))
-        return replace(trial, purpose=request.purpose)
+        self._trials.append(trial := replace(trial, purpose=request.purpose))
+        self._processes.ended(process, trial)
+        return trial
 
 
 class Flat(Synthetic):
@@ -184,4 +236,4 @@ class Flat(Synthetic):
     def trial(self, s, noise=1.0):
         same = Settings(workers=1, batch=self.context.job.arg("batch"), device=s.device)
         trial = super().trial(same, noise)
-        return replace(trial, requested=s, effective=s, wall_seconds=6.0, peak_gpu_bytes=None)
+        return replace(trial, requested=s, effective=s, wall_seconds=3.0, peak_ram_bytes=None, peak_gpu_bytes=None)

@@ -65,7 +65,6 @@ def stage(
     json: Json = False,
 ) -> None:
     """Write a copy of a dataset, resized to what training needs."""
-    import shlex
 
     from yolotune.dataset import stage as staging
     from yolotune.dataset.layout import resolve
@@ -76,14 +75,15 @@ def stage(
     from yolotune.report.terminal import Screen
 
     job = build_job(data, job_arguments({}, model=model, imgsz=imgsz))
+    machine = probe_machine()
     with staging_progress() as progress:
-        staged = staging.stage(resolve(data, job.task), job, out, probe_machine().cpu.usable, lossless, progress)
+        staged = staging.stage(resolve(data, job.task), job, out, machine.cpu.usable, lossless, progress)
     screen = Screen(stderr=json)
     for problem in staged.examples:
         screen.line(f"Unreadable: {problem}", "yellow")
     screen.line(staging_summary(staged, out))
     if staged.psnr:
         screen.line(f"JPEG at quality 95 measured {staged.psnr:.1f} dB (PSNR) against a --lossless copy.")
-    screen.line(f"Train with {shlex.quote(f'data={staged.data}')} imgsz={job.imgsz}")
+    screen.line(f"Train with {machine.shell.command([f'data={staged.data}'])} imgsz={job.imgsz}")
     if json:
         print_json(staged)

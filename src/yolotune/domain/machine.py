@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from yolotune.domain.shell import Shell
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -95,6 +97,10 @@ class Machine:
     @property
     def mps(self) -> bool:
         return self.system == "Darwin" and self.arch == "arm64"
+
+    @property
+    def shell(self) -> Shell:
+        return Shell(self.system)
 
     @property
     def label(self) -> str:

@@ -53,9 +53,9 @@ class Parts:
 
     @staticmethod
     def _validation_keys(settings: Settings, process: Process) -> list[Any]:
-        """From the nearest to the furthest. A process that confirms a gain should bring figures of its own."""
+        """From the nearest to the furthest. Confirmation's later rounds, which settle small gains, take their own."""
         exact = tuple(_values(settings, "device", "validation").values())
-        return [(exact, process.number != WARM and process), exact, (settings.kind, settings.ranks)]
+        return [(exact, (process.number or 0) > 1 and process), exact, (settings.kind, settings.ranks)]
 
     def _separable(self, request: Request) -> bool:
         context, settings = self._context, request.settings
@@ -102,7 +102,7 @@ class Parts:
             if apart or not settings.workers or (light and not starved):
                 self._devices[self._device_key(settings)] = replace(report, training=device)
             if not apart and (not settings.workers or (light and starved)):
-                loader = replace(whole, seconds=whole.seconds if settings.workers else whole.wait)
+                loader = replace(whole, seconds=whole.seconds if settings.workers else whole.wait, cpu=0)
         if loader:
             self._loaders[self._loader_key(settings)] = replace(report, loader=loader)
 
@@ -110,7 +110,10 @@ class Parts:
         seconds, cpu, cores = device.seconds + loader.seconds, device.cpu, self._context.machine.cpu.usable
         if settings.workers:
             computing = loader.augment + loader.load * (not self._context.storage.slow)
-            seconds = max(device.seconds, loader.seconds, (cpu + min(computing, loader.seconds * cores)) / cores)
+            taking = 0 if settings.kind == "cuda" else loader.cpu  # from the queue, which on CUDA a thread does
+            seconds = max(
+                device.seconds + taking, loader.seconds, (cpu + min(computing, loader.seconds * cores)) / cores
+            )
         else:
             cpu += loader.seconds
         wait = seconds - device.seconds
@@ -121,7 +124,7 @@ class Parts:
         settings = request.settings
         if report.gap is not None:
             self._gaps[process] = report.gap
-        if request.purpose == STRESS_TEST:
+        if request.purpose == STRESS_TEST or process.number is None:
             return report
         self._keep(settings, report, apart)
         keys = self._validation_keys(settings, process)

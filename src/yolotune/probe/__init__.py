@@ -34,7 +34,7 @@ def probe_machine(root: Path = Path("/"), env: Mapping[str, str] = os.environ) -
         gpu_source=found.source,
         system=platform.system(),
         arch=platform.machine(),
-        libc=platform.libc_ver()[0] or None,
+        libc=(sys.platform == "linux" and platform.libc_ver()[0]) or None,  # elsewhere it opens Python's own file
         open_files=_open_files(),
         driver=found.driver,
         driver_cuda=found.cuda,

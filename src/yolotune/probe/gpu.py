@@ -24,12 +24,18 @@ def _numa_node(handle: Any, root: Path) -> int | None:
     return sysfs.number(sysfs.text(root / "sys/bus/pci/devices" / bus[-12:].lower() / "numa_node"))
 
 
+def _compute_jobs(handle: Any) -> int | None:
+    """Windows lists every desktop program among them, and again among those that draw."""
+    computing = nvml.query("nvmlDeviceGetComputeRunningProcesses", handle)
+    drawing = {process.pid for process in nvml.query("nvmlDeviceGetGraphicsRunningProcesses", handle) or ()}
+    return None if computing is None else sum(not drawing or process.pid not in drawing for process in computing)
+
+
 def _describe(card: Any, part: Any, memory: Memory, root: Path) -> Gpu:
     """`part` is the card itself, or one of its MIG instances."""
     pool = nvml.query("nvmlDeviceGetMemoryInfo", part)
     name = nvml.query("nvmlDeviceGetName", part)
     unified = pool is None and any(word in (name or "") for word in ("GB10", "Orin", "Thor", "Tegra", "Xavier"))
-    processes = nvml.query("nvmlDeviceGetComputeRunningProcesses", part)
     capability, link = (
         nvml.query("nvmlDeviceGetCudaComputeCapability", card),
         nvml.query("nvmlDeviceGetNvLinkState", card, 0),
@@ -43,7 +49,7 @@ def _describe(card: Any, part: Any, memory: Memory, root: Path) -> Gpu:
         capability=(capability[0], capability[1]) if capability else None,
         unified=unified,
         mig=part is not card,
-        other_processes=None if processes is None else len(processes),
+        other_processes=_compute_jobs(part),
         utilisation=nvml.utilisation(part),
         numa_node=_numa_node(card, root),
         pcie_width=nvml.query("nvmlDeviceGetCurrPcieLinkWidth", card),

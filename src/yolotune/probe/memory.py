@@ -1,9 +1,7 @@
 """Usable RAM and shared memory."""
 
 import contextlib
-import ctypes
 import shutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,15 +11,7 @@ from yolotune.domain.machine import Memory, Shm
 from yolotune.domain.units import MIB
 from yolotune.probe import sysfs
 from yolotune.probe.cgroup import Cgroups
-
-
-def _commit_free() -> int | None:
-    """Windows refuses allocations past its commit limit, however much RAM is free."""
-    if sys.platform != "win32":
-        return None
-    # MEMORYSTATUSEX: two DWORDs, the first its own length, then total and available physical memory and commit.
-    status = (ctypes.c_uint64 * 8)(64)
-    return int(status[4]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None
+from yolotune.probe.commit import commit_free
 
 
 def _slurm(env: Mapping[str, str]) -> int | None:
@@ -38,7 +28,7 @@ def probe_memory(cgroups: Cgroups, env: Mapping[str, str]) -> Memory:
         limits.append(cgroup)
     if granted := _slurm(env):
         limits.append((granted, granted, "Slurm"))
-    if commit := _commit_free():
+    if commit := commit_free():
         limits.append((host.total, commit, "Windows commit limit"))
     _, available, source = min(limits, key=lambda limit: limit[1])
     swap = None
@@ -50,7 +40,7 @@ def probe_memory(cgroups: Cgroups, env: Mapping[str, str]) -> Memory:
 def available_now(cgroups: Cgroups) -> int:
     """Cheap enough to call many times a second."""
     cgroup, host = cgroups.memory(), int(psutil.virtual_memory().available)
-    return min(host, cgroup[1] if cgroup else host, _commit_free() or host)
+    return min(host, cgroup[1] if cgroup else host, commit_free() or host)
 
 
 def probe_shm(root: Path = Path("/")) -> Shm:

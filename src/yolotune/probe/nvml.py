@@ -13,7 +13,7 @@ _SLOWDOWNS = {0x8: "hardware slowdown", 0x20: "thermal (software)", 0x40: "therm
 def query(name: str, *args: Any) -> Any:
     try:
         value = getattr(pynvml, name)(*args)
-    except (pynvml.NVMLError, AttributeError):
+    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):  # some WSL drivers return names that are no text
         return None
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 

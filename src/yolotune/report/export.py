@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,11 +13,13 @@ from yolotune import knobs
 from yolotune.domain.errors import InputError
 from yolotune.domain.placement import gpu_indices
 from yolotune.domain.result import Measured, Plan
+from yolotune.domain.shell import Shell
 from yolotune.domain.units import whole_gib, with_headroom
 from yolotune.inputs import features, paths
 from yolotune.inputs.arguments import job_of, parse_pairs
 from yolotune.report.words import printable
 
+_POSIX = Shell("Linux")  # what Docker's and Slurm's forms are written for, wherever they are exported
 _SCRIPTS = {
     "yolov5": {"detect": "train.py", "segment": "segment/train.py", "classify": "classify/train.py"},
     "yolov9": {"detect": "train_dual.py", "segment": "segment/train_dual.py", "classify": "classify/train.py"},
@@ -28,14 +31,14 @@ def _needs_launcher(plan: Plan) -> bool:
     return bool(plan.trainer or (plan.settings and not knobs.is_stock(context, plan.settings)))
 
 
-def _losses(plan: Plan, launched: bool) -> str:
+def _losses(plan: Plan, launched: bool, shell: Shell = _POSIX) -> str:
     """Comments on what the exported form leaves out."""
     trainer = (None if launched else plan.trainer) or (None if plan.trainer else plan.measured.trainer)
     lines = [f"This leaves out your trainer {trainer}, which `yolotune train` runs from the plan."] * bool(trainer)
     lines += [f"Add {key}=: it held Python objects, which no file can store." for key in plan.measured.unsaved]
     if not launched and _needs_launcher(replace(plan, trainer=None)):
         lines.append(f"Only `yolotune train` applies all of this plan ({plan.settings}), so this will be slower.")
-    return "".join(f"# {printable(line)}\n" for line in lines)
+    return "".join(shell.comment(printable(line)) + "\n" for line in lines)
 
 
 def _survives(key: str, value: Any) -> bool:
@@ -101,7 +104,8 @@ def _job_seconds(plan: Plan) -> float | None:
 
 
 def as_yolo(plan: Plan, file: Path) -> str:
-    return _losses(plan, launched=False) + shlex.join(_yolo_words(plan, file))
+    shell = Shell(platform.system())
+    return _losses(plan, launched=False, shell=shell) + shell.command(_yolo_words(plan, file))
 
 
 def as_python(plan: Plan, file: Path) -> str:
@@ -186,17 +190,14 @@ def _as_standalone(repository: str, plan: Plan, file: Path) -> str:
     flags = [word for key, flag in names.items() if key in args for word in (f"--{flag}", str(args[key]))]
     if cache := args.get("cache"):  # these scripts read `--cache False` as a RAM cache
         flags += ["--cache", "disk" if cache == "disk" else "ram"]
-    note = (
-        f"# Translated from {printable(file.name)}, not measured: this script has another model and loader, "
-        "and no AMP switch.\n"
+    notes = (
+        f"Translated from {printable(file.name)}, not measured: this script has another model and loader, "
+        "and no AMP switch.",
+        ("Add your own --model." if task == "classify" else "Add your own --weights and --cfg.")
+        + f" For a GELAN model, use {script.replace('_dual', '')}." * ("dual" in script),
     )
-    return (
-        note
-        + ("# Add your own --model." if task == "classify" else "# Add your own --weights and --cfg.")
-        + f" For a GELAN model, use {script.replace('_dual', '')}." * ("dual" in script)
-        + "\n"
-        + shlex.join(start + flags)
-    )
+    shell = Shell(platform.system())
+    return "\n".join([*map(shell.comment, notes), shell.command(start + flags)])
 
 
 FORMS: dict[str, Callable[[Plan, Path], str]] = {

@@ -1,6 +1,5 @@
 """The sentences of a verdict, shared by the terminal, the config's comments and the HTML page."""
 
-import shlex
 from pathlib import Path
 
 from yolotune import knobs
@@ -213,22 +212,23 @@ def stability(result: Result) -> str:
 def next_commands(result: Result, config: Path, plan: Path) -> list[tuple[str, list[str]]]:
     """What to run, best first, each under a few words on when."""
     assert result.config and result.plan
-    stock = shlex.join(["yolo", "train", f"cfg={config}"])
+    command = result.machine.shell.command
+    stock = command(["yolo", "train", f"cfg={config}"])
     if result.plan.settings == result.config.settings and not result.job.trainer:
         return [("Next", [stock])]
     plain = "Or, with plain Ultralytics" + f", which leaves out your trainer {result.job.trainer}" * bool(
         result.job.trainer
     )
-    choices = [("Next", [shlex.join(["yolotune", "train", str(plan)])]), (plain, [stock])]
+    choices = [("Next", [command(["yolotune", "train", str(plan)])]), (plain, [stock])]
     if (images := knobs.images(result, result.plan.settings.but(cache="none"))).own_copy:
         job, out = result.job, Path(result.staging.path) / result.job.copy_name(result.data.root)
         stage = ["yolotune", "stage", str(job.data), "--model", job.model, "--imgsz", str(job.imgsz), "--out", str(out)]
-        data = shlex.quote(f"data={out if job.task == 'classify' else out / 'data.yaml'}")
+        data = command([f"data={out if job.task == 'classify' else out / 'data.yaml'}"])
         cost = duration(images.setup_seconds)
         choices.append(
             (
                 f"Plain Ultralytics on a staged copy (an estimated {cost} to make)",
-                [shlex.join(stage), f"{stock} {data}"],
+                [command(stage), f"{stock} {data}"],
             )
         )
     return choices

@@ -7,7 +7,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -42,7 +42,7 @@ class _Process:
     supplies: Supplies
     exchange: Exchange
     beat: Callable[[], None]
-    peaks: Peaks = field(default_factory=Peaks)
+    peaks: Peaks
     startup: float | None = None
     """What its first trainer took to reach steady steps, as a real run's will."""
 
@@ -122,9 +122,8 @@ class Burst(Piece):
         """Answer the request that is done, and any that need no epoch. Then make ready for the next epoch."""
         if self._watch:
             self._answer(trainer)
-        elif self._process.startup is not None:
-            self._process.peaks.reset(trainer)
         while True:
+            self._process.peaks.follow(trainer, self.spec.request.settings)
             self._began, self._loader, self._watch = time.perf_counter(), None, None
             if "loader" in self.spec.apart:
                 self._loader = time_loader(trainer.train_loader, self.spec.request, self._process.beat)
@@ -144,7 +143,7 @@ class Burst(Piece):
         request = self.spec.request
         if self.spec.rebuild == "model":
             raise Finished
-        same = (request.settings, self.spec.job.data) == (before.request.settings, before.job.data)
+        same = request.settings == before.request.settings
         self._earlier = self._watch.timed.steps if self._watch and same and not before.apart else None
         self._applied.change(trainer, request.settings, request.stock)
         pipeline.keep_going(trainer)
@@ -154,8 +153,6 @@ class Burst(Piece):
             self._may_build = True
             self._pipeline.rebuild(trainer, args | {"data": self.spec.job.data}, never_has_mosaic(self.spec.job))
             self._may_build = False
-        if not same:
-            self._process.peaks.reset(trainer)
 
     def _validation(self, trainer: Any) -> Validation | None:
         if not (self._watch and (passes := self._watch.validated) and self.spec.job.arg("val")):
@@ -195,7 +192,7 @@ class Burst(Piece):
 
 def run_bursts(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None], exchange: Exchange) -> None:
     """Goes on for as long as `exchange` returns."""
-    process = _Process(Supplies(folder / f"gates-{rank}"), exchange, beat)
+    process = _Process(Supplies(folder / f"gates-{rank}"), exchange, beat, Peaks(spec.request.settings))
     for number in itertools.count():
         request, settings = spec.request, spec.request.settings
         (own := folder / f"trainer-{number}").mkdir(exist_ok=True)

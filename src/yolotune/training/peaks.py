@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 
+from yolotune.domain.settings import Settings
 from yolotune.training import device
 from yolotune.training.appliers.process import glibc
 
@@ -23,6 +24,12 @@ def _own_peak() -> int:
     return int(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
+def held_now() -> int:
+    with contextlib.suppress(psutil.Error, OSError):
+        return int(psutil.Process().memory_info().rss)
+    return 1
+
+
 def _held_alone(pid: int) -> int:
     """Summing RSS would count a forked worker's shared pages again and again. Spawned ones share few."""
     worker = psutil.Process(pid)
@@ -33,13 +40,17 @@ def _held_alone(pid: int) -> int:
 
 
 class Peaks:
-    def __init__(self) -> None:
-        self._ram_is_known = True
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._ram_is_known = settings, True
 
-    def reset(self, trainer: Any) -> None:
+    def follow(self, trainer: Any, now: Settings) -> None:
         """Only Linux can forget a process's peak. Elsewhere the peak of later settings is unknown."""
+        before, self._settings = self._settings, now
+        if before == now:
+            return
         device.forget_memory(trainer.device)
-        if libc := glibc():
+        # A step of the same size needs the same heap, and would only have to map it again.
+        if (before.rank_batch, before.amp) != (now.rank_batch, now.amp) and (libc := glibc()):
             libc.malloc_trim(0)
         try:
             Path("/proc/self/clear_refs").write_text("5")  # proc(5)

@@ -10,7 +10,7 @@ from typing import Any
 
 from yolotune.domain.protocol import Window
 from yolotune.domain.trial import Request
-from yolotune.training import device, ranks
+from yolotune.training import device, peaks, ranks
 from yolotune.training.compat import loaders
 from yolotune.training.feed import Feed
 from yolotune.training.observe import Step, StepClock
@@ -21,6 +21,7 @@ from yolotune.training.window import WindowRule
 _CLEARLY_FASTER, _CLEARLY_SLOWER = 1.15, 2.0
 _WAITING = 0.02  # of the time: more than taking batches from a queue costs
 _WARM_UP = 1 / 6  # of a window
+_GROWN = 1.05  # times the RAM that was held before
 Fetch = Callable[[], tuple[Any, dict[str, Any]]]
 
 
@@ -60,10 +61,10 @@ def time_loader(feed: Feed, request: Request, beat: Callable[[], None]) -> Timin
         return Timing([first], first.wait)
     if feed.num_workers > 1 or first.wait < loading / 2:
         feed.drain(loading)
-    rule, start = WindowRule(request, loading / workers, workers), time.perf_counter()
+    rule, start, cpu = WindowRule(request, loading / workers, workers), time.perf_counter(), time.process_time()
     while True:
         timing.steps += (part := [fetch() for _ in range(rule.next_steps)])
-        timing.seconds = time.perf_counter() - start
+        timing.seconds, timing.cpu = time.perf_counter() - start, time.process_time() - cpu
         if rule.is_over(fmean(step.wait for step in part), timing.seconds):
             return timing
 
@@ -110,15 +111,16 @@ class Stopwatch:
         return ranks.slowest(fmean(s.work for s in steps), fmean(s.load + s.augment for s in steps))
 
     def _warm_up(self, fetch: Fetch, workers: int = 0) -> Generator[Any, None, list[float]]:
-        """Step until kernels are chosen and memory is mapped. Only with workers must the paces be right."""
-        window = self.request.window_seconds
+        """Step until kernels are chosen and memory is mapped, which takes two steps where the first one grew it."""
+        window, held = self.request.window_seconds, peaks.held_now()
         if self.earlier and (paces := self._paces(self.earlier))[0] > _WARM_UP * window:
             return paces
         while True:
             yield from self._step(fetch, self.warm, optimize=not self.warm)
             paces = self._paces(self.warm[1:][-4:] or self.warm)
-            spent = ranks.slowest(sum(s.work + s.wait for s in self.warm[1:]))[0]
-            one_is_enough = not self.slow_start and paces[0] > window * (3 if workers else _WARM_UP)
+            spent, growth = ranks.slowest(sum(s.work + s.wait for s in self.warm[1:]), peaks.held_now() / held)
+            settled = growth < _GROWN and not workers  # with workers, the paces must be right too
+            one_is_enough = not self.slow_start and paces[0] > window * (_WARM_UP if settled else 3)
             if spent >= _WARM_UP * window or one_is_enough:
                 return paces
 

@@ -18,7 +18,6 @@ class WindowRule:
     def __init__(self, request: Request, pace: float, multiple: int = 1) -> None:
         self._request, self._multiple, self._pace = request, multiple, pace
         self._paces: list[float] = []
-        self._steps = 0
 
     @property
     def next_steps(self) -> int:
@@ -27,11 +26,10 @@ class WindowRule:
 
     def is_over(self, pace: float, elapsed: float) -> bool:
         """After each part, with the seconds of one of its steps and of the window so far."""
-        self._steps += self.next_steps
         self._paces.append(pace)
         self._pace, request, window = pace, self._request, self._request.window_seconds
         mean, parts = fmean(self._paces), len(self._paces)
         lost = _CLEARLY_LOST * request.settings.batch / mean < (request.rate_to_beat or 0)
         tight = parts > 1 and stdev(self._paces) / math.sqrt(parts - 1) <= _TIGHT * mean
-        full = elapsed + self.next_steps * pace / 2 >= window and (self._steps > 1 or pace > 2 * window)
+        full = elapsed + self.next_steps * pace / 2 >= window
         return full or elapsed >= window * (_LEAST_WHEN_LOST if lost else _LEAST_WHEN_TIGHT if tight else math.inf)

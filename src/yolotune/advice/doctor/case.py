@@ -1,6 +1,5 @@
 """What a rule may look at."""
 
-import shlex
 from dataclasses import dataclass, field
 
 from yolotune.domain.job import Context
@@ -38,15 +37,19 @@ class Case(Context):
 
     @property
     def pip(self) -> str:
-        return shlex.join([self.software.executable, "-m", "pip"])
+        return self.machine.shell.command([self.software.executable, "-m", "pip"])
 
     def command(self, name: str, *extra: str) -> str:
         """A yolotune command for this job."""
         job = self.job
-        return shlex.join(
+        return self.machine.shell.command(
             ["yolotune", name, job.data or "DATA", "--model", job.model, "--imgsz", str(job.imgsz), *extra]
         )
 
     @property
     def stage_command(self) -> str:
-        return self.command("stage", "--out", f"{self.staging.path or 'staged'}/{self.job.copy_name(self.data.root)}")
+        out = self.machine.shell.path(self.staging.path or "staged", self.job.copy_name(self.data.root))
+        return self.command("stage", "--out", out)
+
+    def fix(self, command: str, remark: str) -> str:
+        return self.machine.shell.remarked(command, remark)

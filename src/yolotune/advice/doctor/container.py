@@ -16,8 +16,10 @@ def shm_too_small(case: Case) -> Diagnosis:
         return (
             "error",
             message,
-            f"docker run --shm-size={gib}g ...  # Kubernetes: "
-            f"mount emptyDir {{medium: Memory, sizeLimit: {gib}Gi}} on /dev/shm",
+            case.fix(
+                f"docker run --shm-size={gib}g ...",
+                f"Kubernetes: mount emptyDir {{medium: Memory, sizeLimit: {gib}Gi}} on /dev/shm",
+            ),
         )
     return None
 
@@ -33,7 +35,7 @@ def cpu_oversubscribed(case: Case) -> Diagnosis:
         return (
             "warning",
             message,
-            f"{case.command('sweep')}  # or raise the limit: docker --cpus, Slurm --cpus-per-task",
+            case.fix(case.command("sweep"), "or raise the limit: docker --cpus, Slurm --cpus-per-task"),
         )
     return None
 
@@ -67,7 +69,7 @@ def memory_short(case: Case) -> Diagnosis:
         return (
             "warning",
             message,
-            f"{case.command('sweep')}  # or allow more: docker --memory={case.limit_gib(need)}g",
+            case.fix(case.command("sweep"), f"or allow more: docker --memory={case.limit_gib(need)}g"),
         )
     return None
 
@@ -79,7 +81,8 @@ def swapping(case: Case) -> Diagnosis:
             f"{size(memory.swap_used_bytes)} is swapped out and only {size(memory.host_available_bytes)} of RAM is "
             "free."
         )
-        return "warning", message, "ps -eo rss,pid,comm | sort -rn | head  # close what you can"
+        listing = "tasklist" if case.machine.shell.is_cmd else "ps -eo rss,pid,comm | sort -rn | head"
+        return "warning", message, case.fix(listing, "close what you can")
     return None
 
 
@@ -103,6 +106,6 @@ def commit_limit(case: Case) -> Diagnosis:
         return (
             "warning",
             message,
-            "yolo train workers=2 ...  # or enlarge the paging file: SystemPropertiesPerformance.exe",
+            case.fix("yolo train workers=2 ...", "or enlarge the paging file: SystemPropertiesPerformance.exe"),
         )
     return None

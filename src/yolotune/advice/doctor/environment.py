@@ -1,7 +1,6 @@
 """Rules about Python, torch, the driver and OpenCV."""
 
 import re
-import shlex
 
 from yolotune.advice.doctor.case import Case, Diagnosis
 
@@ -48,12 +47,13 @@ def cuda_unusable(case: Case) -> Diagnosis:
         return (
             "error",
             f"The job asks for the GPU {case.absent_device}, and there is no NVIDIA driver.",
-            "nvidia-smi  # in Docker, add --gpus all",
+            case.fix("nvidia-smi", "in Docker, add --gpus all"),
         )
     wanted = case.machine.gpus or case.absent_device or "torch cannot" in case.machine.gpu_source
     if wanted and software.torch_cuda and software.cuda_available is False and not driver_too_old(case):
         message = f"torch {software.torch} has CUDA and the driver is {case.machine.driver}, but torch finds no GPU."
-        return "error", message, 'nvidia-smi; echo "$CUDA_VISIBLE_DEVICES"'
+        on_windows, elsewhere = "nvidia-smi & set CUDA_VISIBLE_DEVICES", 'nvidia-smi; echo "$CUDA_VISIBLE_DEVICES"'
+        return "error", message, on_windows if case.machine.shell.is_cmd else elsewhere
     return None
 
 
@@ -62,7 +62,7 @@ def torchvision_mismatch(case: Case) -> Diagnosis:
     error = software.import_errors.get("torchvision")
     if "torch" in software.import_errors or not (error or software.torchvision_needs):
         return None
-    fix = f"{case.pip} install --upgrade torchvision {shlex.quote(f'torch=={software.torch}')}"
+    fix = f"{case.pip} install --upgrade torchvision {case.machine.shell.command([f'torch=={software.torch}'])}"
     needs = f" It asks for {software.torchvision_needs}." * bool(software.torchvision_needs)
     if error:
         return "error", f"torchvision {software.torchvision} fails beside torch {software.torch}: {error}{needs}", fix
@@ -77,10 +77,12 @@ def other_interpreter(case: Case) -> Diagnosis:
     active, software = case.software.active_environment, case.software
     if active and active != software.prefix:
         message = f"The active environment is {active}, but yolotune runs in {software.prefix}, with that one's torch."
+        shell = case.machine.shell  # on Windows, where Python lies depends on what made the environment
+        python = "python" if shell.is_cmd else shell.path(active, "bin", "python")
         return (
             "warning",
             message,
-            shlex.join([f"{active}/bin/python", "-m", "yolotune", "doctor"]) + "  # install it there first",
+            case.fix(shell.command([python, "-m", "yolotune", "doctor"]), "install it there first"),
         )
     return None
 

@@ -1,6 +1,5 @@
 """Rules about the dataset and the job's arguments."""
 
-import shlex
 from dataclasses import replace
 
 from yolotune.advice import drift
@@ -32,11 +31,12 @@ def leftover_npy(case: Case) -> Diagnosis:
             f"{data.npy_files} of {data.sampled} sampled images have a .npy file, "
             "which Ultralytics reads in every cache mode."
         )
-        return (
-            "warning",
-            message,
-            shlex.join(["find", case.storage.path, "-name", "*.npy"]) + "  # add -delete if they are its cache",
-        )
+        shell, folder = case.machine.shell, case.storage.path
+        if shell.is_cmd:
+            listing = shell.command(["dir", "/s", "/b", shell.path(folder, "*.npy")])
+            return "warning", message, case.fix(listing, "del /s deletes them, if they are its cache")
+        listing = shell.command(["find", folder, "-name", "*.npy"])
+        return "warning", message, case.fix(listing, "add -delete if they are its cache")
     return None
 
 
@@ -47,7 +47,11 @@ def dense_labels(case: Case) -> Diagnosis:
             f"One image has {data.max_labels} labels (the mean is {data.mean_labels:.0f}). "
             "Memory peaks with the densest batch."
         )
-        return "warning", message, f"{case.command('sweep')}  # it stress-tests the densest images; batch=-1 does not"
+        return (
+            "warning",
+            message,
+            case.fix(case.command("sweep"), "it stress-tests the densest images; batch=-1 does not"),
+        )
     return None
 
 
@@ -85,7 +89,7 @@ def unknown_argument(case: Case) -> Diagnosis:
         return (
             "error",
             " ".join(f"{key} is not an Ultralytics argument. {fix}" for key, fix in case.unknown_arguments.items()),
-            "yolo cfg  # lists the real ones",
+            case.fix("yolo cfg", "lists the real ones"),
         )
     return None
 
@@ -94,7 +98,7 @@ def blank_device(case: Case) -> Diagnosis:
     if case.blank_device and len(case.machine.gpus) > 1:
         everything = ",".join(str(gpu.index) for gpu in case.machine.gpus)
         message = "An empty device, or None, means GPU 0: it neither picks the freest GPU nor uses them all."
-        return "warning", message, f"yolo train device=-1 ...  # the freest; device={everything} for all"
+        return "warning", message, case.fix("yolo train device=-1 ...", f"the freest; device={everything} for all")
     return None
 
 
@@ -105,7 +109,11 @@ def mosaic_closed(case: Case) -> Diagnosis:
             f"close_mosaic={last} turns mosaic off for the last {min(last, epochs)} of {epochs} epochs, "
             f"not after the first {last}."
         )
-        return "info", message, f"yolo train close_mosaic={max(0, epochs - last)} ...  # if you meant the latter"
+        return (
+            "info",
+            message,
+            case.fix(f"yolo train close_mosaic={max(0, epochs - last)} ...", "if you meant the latter"),
+        )
     return None
 
 

@@ -19,7 +19,11 @@ def numa_remote(case: Case) -> Diagnosis:
         f"which holds {near} of the {len(cpu.affinity)} allowed cores."
     )
     fix = f"numactl --cpunodebind={card.numa_node} --preferred={card.numa_node} yolo train ..."
-    return "info" if near else "warning", message, f"{fix}  # or: taskset -c {','.join(map(str, home))} yolo train ..."
+    return (
+        "info" if near else "warning",
+        message,
+        case.fix(fix, f"or: taskset -c {','.join(map(str, home))} yolo train ..."),
+    )
 
 
 def pcie_narrow(case: Case) -> Diagnosis:
@@ -31,7 +35,10 @@ def pcie_narrow(case: Case) -> Diagnosis:
             return (
                 "warning" if loaded else "info",
                 message,
-                "nvidia-smi -q | grep -A3 'Link Width'  # check the slot and riser",
+                case.fix(
+                    "nvidia-smi --query-gpu=pcie.link.width.current,pcie.link.width.max --format=csv",
+                    "check the slot and riser",
+                ),
             )
     return None
 
@@ -54,7 +61,7 @@ def gpu_throttled(case: Case) -> Diagnosis:
         return (
             "warning",
             f"The GPU is slowing itself down: {', '.join(sorted(reasons))}.",
-            "nvidia-smi -q -d PERFORMANCE,TEMPERATURE  # check cooling and power",
+            case.fix("nvidia-smi -q -d PERFORMANCE,TEMPERATURE", "check cooling and power"),
         )
     return None
 
@@ -67,5 +74,5 @@ def gpu_shared(case: Case) -> Diagnosis:
                 f"GPU {card.index} is in use: {card.other_processes or 0} other jobs{busy}, "
                 f"and {size(card.free_bytes)} is free."
             )
-            return "warning", message, "nvidia-smi  # then pick a free one with device=N"
+            return "warning", message, case.fix("nvidia-smi", "then pick a free one with device=N")
     return None

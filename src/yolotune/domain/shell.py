@@ -1,0 +1,39 @@
+"""Commands as the user's shell takes them: cmd.exe on Windows, and a POSIX shell elsewhere."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+def _for_cmd(word: str) -> str:
+    """cmd.exe reads the line first, and expands %NAME% even in quotes. Then the program splits it by the C runtime's
+    rules, in which backslashes are special only before a quote."""
+    if re.fullmatch(r"[\w@+=:./\\-]+", word):
+        return word
+    parts = (re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", part) for part in word.split("%"))
+    return "^%".join(f'"{part}"' for part in parts)
+
+
+@dataclass(frozen=True)
+class Shell:
+    system: str
+    """As `platform.system()` names it."""
+
+    @property
+    def is_cmd(self) -> bool:
+        return self.system == "Windows"
+
+    def command(self, words: Iterable[str]) -> str:
+        return " ".join(map(_for_cmd if self.is_cmd else shlex.quote, words))
+
+    def path(self, *parts: str) -> str:
+        joined = "/".join(parts)
+        return joined.replace("/", "\\") if self.is_cmd else joined
+
+    def comment(self, text: str) -> str:
+        """A line of its own."""
+        return f"rem {text}" if self.is_cmd else f"# {text}"
+
+    def remarked(self, command: str, remark: str) -> str:
+        return f"{command}  {'& ' * self.is_cmd}{self.comment(remark)}"
