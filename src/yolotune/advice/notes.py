@@ -93,9 +93,10 @@ def _on_budget(result: Result) -> Iterator[str]:
     starts = [trial.start_seconds for trial in result.trials if trial.timed and trial.rebuilt == "process"]
     windows = {trial.requested: trial.wall_seconds - trial.start_seconds for trial in result.trials if trial.timed}
     one_round = sum(max(starts, default=0.0) + windows.get(s, 0.0) for s in {result.baseline.settings, *waiting})
-    if waiting and result.elapsed_seconds + 3 * one_round > result.budget_seconds:
-        minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 5 * one_round) / 60)
-        yield f"To confirm the gain, run this again with --budget {minutes}m. Its screening is reused."
+    name, share = ("plan", 1.0) if result.plan.verdict == "unconfirmed" else ("config", 0.5)  # of the budget
+    if waiting and result.elapsed_seconds + 3 * one_round > share * result.budget_seconds:
+        minutes = math.ceil((max(share * result.budget_seconds, result.elapsed_seconds) + 5 * one_round) / share / 60)
+        yield f"To confirm the {name}'s gain, run this again with --budget {minutes}m. Its screening is reused."
 
 
 def _on_disk_cache(result: Result) -> Iterator[str]:

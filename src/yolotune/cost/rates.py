@@ -43,8 +43,9 @@ class Rates:
         self._images = functools.cache(functools.partial(knobs.images, context))
         in_trainer = 0 if settings.workers else costs.loader
         lanes = rules.threads_of(context, settings) * settings.ranks
-        # Compute threads idle in gaps too short to be of use to a worker.
-        busy = 1.0 if settings.kind == "cpu" else (costs.trainer_cpu - in_trainer) / (costs.device * lanes)
+        busy = (costs.trainer_cpu - in_trainer) / (costs.device * lanes)
+        if settings.kind == "cpu" and busy > 0.25:  # compute threads idle in gaps too short to be of use to a worker
+            busy = 1.0
         self._busy = min(1.0, max(0.0, busy))
         seen = defaultdict(list)
         for trial in trials:

@@ -11,7 +11,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.trial import STRESS_TEST, Request
 from yolotune.domain.units import GIB
 
-_MOST, _FEWEST = 256, 8
+_MOST, _MOST_PREPARED, _FEWEST = 256, 128, 8
 _DECODE_SECONDS = 1.5  # the most that preparing a view's images may add to a burst
 Stage = Callable[[str, Path], tuple[str, float]]
 
@@ -35,7 +35,7 @@ class Views:
                 _DECODE_SECONDS / (dataset.decode_seconds + dataset.read_seconds),
                 GIB / 2 / dataset.channels / dataset.mean_pixels,
             )
-            count = max(_FEWEST, min(_MOST, int(affordable)))
+            count = max(_FEWEST, min(_MOST_PREPARED, int(affordable)))
         dense = request.purpose == STRESS_TEST
         name = f"view-{count}" + "-dense" * dense + "-copy" * images.own_copy + "-disk" * (settings.cache == "disk")
         if name not in self._built:
@@ -45,7 +45,7 @@ class Views:
             if not any(item.labels for item in train):
                 train = (*train, self._sample.densest[0])
             val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
-            data = build_view(self._sample, train, val[: count // 2], folder / "plain", npy=cached_already)
+            data = build_view(self._sample, train, val[: count // 2 if count == _MOST else max(4, count // 4)], folder / "plain", npy=cached_already)
             if images.own_copy:
                 data, self.staging_per_image = self._stage(data, folder / "copy")
             self._built[name] = data

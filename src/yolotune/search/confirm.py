@@ -119,9 +119,9 @@ class Confirmation:
         return list(pairs)
 
     def _at_stake(self, settings: Settings, so_far: Comparison) -> bool:
-        job_seconds = self._ledger.timed(self._baseline)[-1].job_seconds(self._ledger.context.job.epochs)
-        look = _ENOUGH if self._done < _ENOUGH else _LOOKS[-1]
-        return job_seconds * (1 - 1 / so_far.speedup) > REPAID * self.cost(look, [settings])
+        ledger, cost = self._ledger, self.cost(next((n for n in _LOOKS if n > self._done), self._done), [settings])
+        job_seconds = ledger.timed(self._baseline)[-1].job_seconds(ledger.context.job.epochs)
+        return cost < ledger.spare and job_seconds * (1 - 1 / so_far.speedup) > REPAID * cost
 
     def run(self, spread: float, reserve: float) -> dict[Settings, Comparison]:
         """`spread` is screening's. `reserve` seconds are left unspent, unless the first finalist needs them."""
@@ -142,6 +142,6 @@ class Confirmation:
                 may_win = look >= _ENOUGH or pressed or self._expected[settings] >= LARGE_GAIN
                 judged[settings] = judge(self._rounds[settings], ledger.context.job.epochs, spread, may_win)
             running = [settings for settings in running if judged[settings].verdict in {"unconfirmed", "noisy"}]
-            if first not in running:  # the rest go on alone only where the job repays the time
+            if first not in running:  # the rest go on alone only in spare time, and where the job repays it
                 running = [settings for settings in running if self._at_stake(settings, judged[settings])]
         return judged

@@ -36,6 +36,11 @@ class Ledger:
         return self.options.budget - self.spent
 
     @property
+    def spare(self) -> float:
+        """A sweep aims to end in twice screening's share of the budget. The rest is kept for what matters much."""
+        return min(1.0, 2 * self.options.screen_share) * self.options.budget - self.spent
+
+    @property
     def timings(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.timed]
 

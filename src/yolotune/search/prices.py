@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from statistics import fmean
+from typing import Any
 
 from yolotune import knobs
 from yolotune.cost import priors, rules
@@ -9,19 +10,25 @@ from yolotune.cost.processes import Process, Processes
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Request, Scope, Trial
+from yolotune.domain.trial import WARM, Request, Scope, Trial
 
 # Of starting a process; guesses, until a trial has rebuilt that scope.
-_SHARES: dict[Scope, float] = {"nothing": 0.05, "loader": 0.2, "model": 0.3}
+_SHARES: dict[Scope, float] = {"nothing": 0.01, "loader": 0.06, "model": 0.08, "process": 1.0}
+_NEW_KERNELS = 0.3
 _STEPS = 4  # a window and its warm-up take about so many steps, where those are slow
 _STRESS_TEST = 1.1  # times a fresh timing, from the recorded sweeps
+
+
+def _kernels(settings: Settings) -> tuple[Any, ...]:
+    """A GPU plans anew when one of these changes, which can take longer than all else that is rebuilt."""
+    return tuple(settings.get(k.name) for k in knobs.KNOBS if k.part == "device" and k.scope != "nothing")
 
 
 class Prices:
     def __init__(self, context: Context, options: Options) -> None:
         self._context, self._window, self._processes = context, options.window, Processes(context)
-        self._whole: list[Trial] = []
-        self._starts: dict[Scope, list[float]] = defaultdict(list)
+        self._timings: list[Trial] = []
+        self._starts: dict[tuple[Scope, bool], list[float]] = defaultdict(list)
 
     def _known_ahead(self, settings: Settings, process: Process | None) -> float:
         """The part of a start that is worked out and not learned: slow knobs, and spawning workers."""
@@ -31,34 +38,43 @@ class Prices:
         changed = (knobs.BY_NAME[name] for name in settings.differences(process.settings))
         return pool * (process.stress_tested or any(knob.scope == "loader" for knob in changed))
 
+    def _has_new_kernels(self, settings: Settings, scope: Scope) -> bool:
+        return scope == "process" or all(_kernels(t.requested) != _kernels(settings) for t in self._timings)
+
     def saw(self, request: Request, trial: Trial, trials: list[Trial]) -> None:
         """A start is booked under the scope that was expected, so that surprises are learned too."""
-        found, scope = (None, "process") if trial.reused else self._processes.find(request.settings, request.process)
-        if trial.timed and not (trial.reused and trial.rebuilt != "process"):
-            self._starts[scope].append(max(0.0, trial.start_seconds - self._known_ahead(request.settings, found)))
-        if trial.timed and not trial.timed_apart:
-            self._whole.append(trial)
+        settings = request.settings
+        found, scope = (None, "process") if trial.reused else self._processes.find(settings, request.process)
+        if trial.timed:
+            if not (trial.reused and trial.rebuilt != "process"):
+                learned = max(0.0, trial.start_seconds - self._known_ahead(settings, found))
+                self._starts[scope, self._has_new_kernels(settings, scope)].append(learned)
+            self._timings.append(trial)
         if not trial.reused:
             self._processes.ended(self._processes.take(request, trials)[0], trial)
 
-    def window(self, settings: Settings) -> float:
-        if not self._whole:
+    def window(self, settings: Settings, whole: bool = True) -> float:
+        """Unless `whole`, its parts may be timed apart."""
+        alike = [trial for trial in self._timings if not (whole and trial.timed_apart)] or self._timings
+        if not alike:
             return 0.0
-        nearest = min(reversed(self._whole), key=lambda trial: len(trial.requested.differences(settings)))
+        nearest = min(reversed(alike), key=lambda trial: len(trial.requested.differences(settings)))
         known, seconds = nearest.requested, nearest.wall_seconds - nearest.start_seconds
         steps = _STEPS * known.batch / (nearest.images_per_second or 1)
         growth = settings.batch / known.batch * knobs.speed(self._context, known) / knobs.speed(self._context, settings)
         return max(seconds + max(steps * growth, self._window) - max(steps, self._window), seconds / 2)
 
     def _start(self, settings: Settings, process: Process | None, scope: Scope) -> float:
-        fresh = fmean(self._starts["process"] or [0.0])
-        return fmean(self._starts[scope] or [_SHARES.get(scope, 1) * fresh]) + self._known_ahead(settings, process)
+        new = self._has_new_kernels(settings, scope)
+        guess = (_SHARES[scope] + _NEW_KERNELS * new) * fmean(self._starts["process", True] or [0.0])
+        return fmean(self._starts[scope, new] or [guess]) + self._known_ahead(settings, process)
 
     def burst(self, settings: Settings, process: int | None) -> float:
         """In that process as it is now, or in a fresh one."""
-        if not self._whole:
+        if not self._timings:
             return 0.0
-        return self.window(settings) + self._start(settings, *self._processes.find(settings, process))
+        found, scope = self._processes.find(settings, process)
+        return self.window(settings, whole=process != WARM or not found) + self._start(settings, found, scope)
 
     def after_stress_test(self, settings: Settings) -> float:
         return self.window(settings) + self._start(settings, Process(1, settings, stress_tested=True), "loader")
@@ -67,4 +83,4 @@ class Prices:
         """It also starts validation's workers, and training's a second time."""
         pools = (settings.workers, rules.val_workers(self._context, settings))
         spawning = sum(priors.pool_start_seconds(self._context, settings, workers) for workers in pools)
-        return _STRESS_TEST * self.burst(settings, None) + spawning * bool(self._whole)
+        return _STRESS_TEST * self.burst(settings, None) + spawning * bool(self._timings)

@@ -14,15 +14,23 @@ from yolotune.search.space import Space
 
 # Chosen on the recorded grids and on simulated machines with seeds under 100.
 _LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
+_OVERTIME = 5  # and be repaid this many times more if the sweep would then end late
 _LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
 _GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
 _CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
 _MARGIN = 1.07  # on the time kept for confirmation
+_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 1.5  # of a fresh burst's seconds: for one such trial, and for all of them
+_TINY_GAIN = 0.01  # only those whose patience is below this want them
+
+Offer = tuple[Settings, Settings]
+"""The settings to try, and the leader that they have to beat."""
+Leaders = Sequence[tuple[Space, Settings]]
 
 
 class Screening:
     def __init__(self, ledger: Ledger, baseline: Settings) -> None:
         self.ledger, self.baseline = ledger, baseline
+        self._explored = 0.0
 
     def _eligible(self, space: Space) -> list[Settings]:
         timed = dict.fromkeys(trial.requested for trial in self.ledger.timings)
@@ -112,22 +120,42 @@ class Screening:
         costs = [confirmation.cost(rounds, finalists) + fallback, confirmation.cost(rounds, [plan])]
         return next((_MARGIN * cost for cost in costs if _MARGIN * cost <= room), 0.0)
 
-    def _least_gain(self, settings: Settings, leader: Settings, belief: Belief) -> float:
+    def _least_gain(self, settings: Settings, leader: Settings, belief: Belief, to_finish: float) -> float:
         """What a trial must promise, as a share of the job. One that needs no new process may promise less."""
         ledger, options = self.ledger, self.ledger.options
-        least = max(1e-4, options.patience)
-        if ledger.spent > options.screen_share * options.budget:
-            repaying = REPAID * ledger.fresh_cost(leader) / math.exp(belief.log_time(leader))
+        least, fresh, cost = max(1e-4, options.patience), ledger.fresh_cost(leader), ledger.cost(settings)
+        repaying = REPAID * fresh / math.exp(belief.log_time(leader))
+        if cost + to_finish > ledger.spare:
+            least = max(least, min(_LARGE_GAIN, _OVERTIME * repaying))
+        elif ledger.spent > options.screen_share * options.budget:
             least = min(_LATE_PATIENCE * least, max(least, repaying))
-        cost = ledger.cost(settings) / ledger.fresh_cost(leader)
-        return least * max(cost, options.patience)  # a patience of 1 stays out of reach
+        # A repeat in the same process says nothing of how processes differ, and so gets no discount.
+        return least * max(cost / fresh, 1.0 if ledger.timed(settings) else min(1.0, options.patience))
 
-    def _next(self, spaces: Sequence[Space]) -> tuple[Settings, Settings] | None:
-        """The settings to try, and the leader that they have to beat."""
+    def _nearly_free(self, leaders: Leaders, belief: Belief, to_finish: float) -> Offer | None:
+        """Where starting is most of a burst, the leaders' neighbours are timed even against the rate model's word."""
+        ledger, tried = self.ledger, {trial.requested for trial in self.ledger.trials}
+        fresh = ledger.fresh_cost(leaders[-1][1])
+        if ledger.prices.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
+            return None
+        most = min(_NEARLY_FREE * fresh, ledger.spare - to_finish, _ALL_NEARLY_FREE * fresh - self._explored)
+        untried = [
+            (moved, best)
+            for space, best in leaders
+            for knob, moved in space.neighbours(best)
+            if knob.part != "validation" and moved not in tried and ledger.cost(moved) < most
+        ]
+        offers = (offer for offer in untried if not ledger.obstacle(offer[0]))
+        if offer := max(offers, key=lambda offer: belief.expected_gain(*offer), default=None):
+            self._explored += ledger.cost(offer[0])
+        return offer
+
+    def _next(self, spaces: Sequence[Space]) -> Offer | None:
         ledger, belief = self.ledger, self.belief()
         leaders = [(space, best) for space in spaces if (best := self.best(space))]
         finalists = [best for _, best in leaders]
-        room = ledger.left - ledger.stress_test_cost(finalists)
+        stress_tests = ledger.stress_test_cost(finalists)
+        room = ledger.left - stress_tests
         reserve = self._confirming(finalists, belief, room)
 
         def affordable(settings: Settings, reserve: float) -> bool:
@@ -138,8 +166,8 @@ class Screening:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
                 gain = belief.expected_gain(settings, best) * (_CONFIG_WEIGHT if space.stock and len(spaces) > 1 else 1)
                 if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
-                    worth = (1 - math.exp(-gain)) / self._least_gain(settings, finalists[-1], belief)
-                    offers.append((worth, gain, (settings, best)))
+                    least = self._least_gain(settings, finalists[-1], belief, stress_tests + reserve)
+                    offers.append(((1 - math.exp(-gain)) / least, gain, (settings, best)))
         # A large gain comes first whatever it costs: the small ones are best looked for around it.
         _, gain, offer = max(
             (each for each in offers if each[0] > 1),
@@ -147,7 +175,13 @@ class Screening:
             default=(0.0, 0.0, None),
         )
         owed = ((s, best) for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0))
-        return offer if gain > _LARGE_GAIN else next(owed, offer)
+        if gain > _LARGE_GAIN or not leaders:
+            return offer
+        if due := next(owed, None):
+            return due
+        if offer and ledger.cost(offer[0]) < _NEARLY_FREE * ledger.fresh_cost(finalists[-1]):
+            return offer
+        return self._nearly_free(leaders, belief, stress_tests + reserve) or offer
 
     def screen(self, spaces: Sequence[Space]) -> None:
         while self.ledger.timings and (offer := self._next(spaces)):

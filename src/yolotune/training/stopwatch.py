@@ -55,9 +55,10 @@ def time_loader(feed: Feed, request: Request, beat: Callable[[], None]) -> Timin
         start, loading = time.perf_counter(), feed.fetch()[1]
         return Step(wait=time.perf_counter() - start, **loading)
 
+    request = replace(request, window_seconds=request.window_seconds / 2)  # every image in it is one more sample
     workers, first = max(1, feed.num_workers), fetch()
     loading, timing = first.load + first.augment, Timing()
-    if not feed.num_workers and first.wait > request.window_seconds / 2:
+    if not feed.num_workers and first.wait > request.window_seconds:
         return Timing([first], first.wait)
     if feed.num_workers > 1 or first.wait < loading / 2:
         feed.drain(loading)
@@ -207,20 +208,16 @@ class Stopwatch:
         self.beat()
 
     def validate(self, feed: Feed, whole: bool) -> Iterator[Any]:
-        """One held batch, or for a stress test the loader's own first ones, with its workers' queues filled."""
+        """One held batch, or for a stress test the loader's first, after which its workers fill their queues."""
         opened, enough = time.perf_counter(), self.request.window_seconds / 8
-        if whole:
-            for _ in range(len(feed)):
-                yield from self._validation_step(feed.fetch()[0])
-                if time.perf_counter() - opened > enough:
-                    break
-            feed.settle(2 * self.request.window_seconds)
-        elif feed.held.images:
-            batch = feed.held.collated()
+        if len(feed) if whole else feed.held.images:
+            batch = feed.fetch()[0] if whole else feed.held.collated()
             yield from self._validation_step(batch)
             # The first pass then paid for its shape, as the real job does in its first epoch alone.
             while device.plans_each_shape(self.trainer) and sum(s.work for s in self.validated[1:]) < enough:
                 yield from self._validation_step(batch)
+        if whole:
+            feed.settle(2 * self.request.window_seconds)
         if loaders.is_sharded(feed):  # or waiting for a slower rank would count twice
             ranks.slowest(0.0)
         self.validating = time.perf_counter() - opened
