@@ -82,21 +82,21 @@ class TrueMemory:
         self.full_precision, self.fragmentation = u(1.6, 2.0), u(1.0, 1.04)
         self.weights, self.driver = context.parameters * u(16, 28), u(300, 600) * MIB
         self.process = (u(1.5, 3) if context.machine.gpus else u(0.6, 1)) * GIB
-        self.worker, self.unpinned, self.hoarding = u(40, 150) * MIB, u(0.8, 1.6), u(1.05, 1.3)
+        self.worker, self.hoarding, self.pinning = u(40, 150) * MIB, u(1.05, 1.3), (u(0.8, 1.6), u(0, 0.3))
 
     def model(self, s):
         activations = self.image * s.rank_batch**self.fragmentation
         return self.weights + activations * (self.full_precision if s.amp == "off" else 1)
 
-    def _queues(self, s, most):
-        """With at most so many batches from each worker."""
+    def _queues(self, s, most, overlap=1.0):
+        """With at most so many batches from each worker, and so much overlap between the two pools' peaks."""
         batch = 3 * self.context.job.imgsz**2 * s.rank_batch
         val_workers, val_batch = s.val_pool("detect")
         if s.val_workers is None:
             val_workers = min(val_workers, self.context.machine.cpu.logical // max(1, len(self.context.machine.gpus)))
         train = s.workers and s.workers * min(most, s.prefetch or 4) + 1
         val = val_workers * min(most / 2, s.prefetch or 2) * val_batch / s.rank_batch * 0.85
-        return s.ranks * batch * (train + val)
+        return s.ranks * batch * (max(train, val) + overlap * min(train, val))
 
     def burst(self, s):
         """The RAM that a burst shows."""
@@ -112,8 +112,9 @@ class TrueMemory:
         disk = data.images * (3 * data.mean_pixels * (s.cache == "disk") + 0.6 * self.context.job.imgsz**2 * s.staged)
         return {
             "gpu_oom": (self.model(s) + self.driver) / machine.gpus[0].free_bytes if s.kind == "cuda" else 0,
-            "shm": self._queues(s, self.unpinned if s.kind == "cuda" else 4) / machine.shm.free_bytes,
-            "host_oom": ram / machine.memory.available_bytes,
+            "shm": self._queues(s, *self.pinning if s.kind == "cuda" else [4]) / machine.shm.free_bytes,
+            # Ultralytics turns a RAM cache off unless twice its size is free.
+            "host_oom": max(ram, 1.7 * images / s.ranks * (s.cache == "ram")) / machine.memory.available_bytes,
             "disk_full": disk / self.context.storage.free_bytes,
         }
 

@@ -17,6 +17,7 @@ from yolotune.advice.recommend import recommendation
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.options import Options
 from yolotune.domain.trial import WARM, Request
+from yolotune.domain.units import GIB
 from yolotune.search.run import Search
 from yolotune.search.space import baseline_settings
 
@@ -33,7 +34,8 @@ class Simulation:
         self.again()
         self.context, self.budget = self.machine.context, Options.budget
         self.lists = {"compile": (False,), "val_batch": (None,), "tf32": (False,), "cudnn_benchmark": (False,)}
-        self.lists |= {"prefetch": (None,), "val_workers": (None,)}
+        if self.context.machine.shm.free_bytes > GIB:  # these only save shared memory, and would triple the grid twice
+            self.lists |= {"prefetch": (None,), "val_workers": (None,)}
         self.settings = grids.every_setting(self.context, self.lists)
         # The best must leave the headroom. A pick need only fit, and need not be on the grid.
         self.seconds = {s: self.truth(s) for s in self.settings if self.machine.fits(s, Options.headroom)}

@@ -21,7 +21,7 @@ _FORKED_WORKER = 60 * MIB
 _BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
 _FULL_PRECISION = 1.8  # times as many
 _SHM_SLACK = 1.1  # with it, the queues' arithmetic bounded nine of nine measurements
-_UNPINNED = 1.5  # training batches for each worker
+_UNPINNED = 1.5, 0.5  # batches for each training and each validation worker
 # Guesses.
 _SPAWNED_WORKER = 450 * MIB
 _METAL_SHARE = 2 / 3  # of RAM: the least that Macs report as the working set that a GPU should keep to
@@ -72,8 +72,10 @@ def shm_bytes(context: Context, settings: Settings) -> float:
     train, val = rules.batches_in_flight(context, settings)
     if settings.kind != "cuda":
         return _batch_bytes(context, settings, train, val)
-    on_their_way = min(train, _UNPINNED * settings.workers + 1), min(val, rules.val_workers(context, settings))
-    return _batch_bytes(context, settings, *on_their_way)
+    of_training = _batch_bytes(context, settings, min(train, _UNPINNED[0] * settings.workers + 1), 0)
+    of_validation = _batch_bytes(context, settings, 0, min(val, _UNPINNED[1] * rules.val_workers(context, settings) + 1))
+    # Each pool peaks as it starts. Releases without channels_last start both at once.
+    return max(of_training, of_validation) if "channels_last" in context.software.features else of_training + of_validation
 
 
 def shm_advice(context: Context, settings: Settings, headroom: float) -> str:

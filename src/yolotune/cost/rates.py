@@ -15,6 +15,7 @@ from yolotune.domain.trial import Costs, Trial
 
 _VAL_SHARE = 0.4  # a validation image's cost on the device, against a training image's; fitted to the coco grid
 _START_SECONDS = 3  # of any job; a guess, which only keeps very short jobs from showing large gains
+_NEXT_TO_NOTHING = 0.95
 _LEAST_AUGMENTING = 0.2  # of classification's loading, whose decoding cannot be timed apart; a guess
 
 
@@ -106,6 +107,5 @@ class Rates:
         return setup + context.job.epochs * self.epoch_seconds(settings, margin)
 
     def loader_limited(self, settings: Settings) -> bool:
-        return settings.workers > 0 and self.loader(settings) / (settings.workers * settings.ranks) > self.device(
-            settings
-        )
+        """Whether a device twice as fast would gain next to nothing, even by leaving the workers more of the cores."""
+        return self.per_image(settings, margin=2) / 2 > _NEXT_TO_NOTHING * self.per_image(settings)

@@ -6,6 +6,7 @@ from yolotune import knobs
 from yolotune.cost.rates import Rates
 from yolotune.domain.settings import CORE, Settings
 from yolotune.domain.trial import Status
+from yolotune.knobs.batch import SMALLEST_BATCH
 from yolotune.search import failures
 from yolotune.search.space import Space
 
@@ -55,7 +56,13 @@ def fitted(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -
     if settings.ranks > 1 and settings.cache == "ram" and (against := obstacle(settings)) and against[0] == "host_oom":
         others = (space.move(settings, "cache", cache) for cache in space.values("cache", settings))
         settings = min((other for other in others if not obstacle(other)), key=rates.job_seconds, default=settings)
-    return with_workers(space, settings, rates, obstacle)
+    best = with_workers(space, settings, rates, obstacle)
+    if not (obstacle(best) or (rates.loader_limited(best) and obstacle(best.but(workers=best.workers + 1)))):
+        return best
+    # A smaller batch may leave room for the model, or for the workers' queues.
+    batches = (batch for batch in space.values("batch", settings) if SMALLEST_BATCH * settings.ranks <= batch < settings.batch)
+    smaller = (with_workers(space, space.move(settings, "batch", batch), rates, obstacle) for batch in batches)
+    return min((s for s in (best, *smaller) if space.allows(s) and not obstacle(s)), key=rates.job_seconds, default=best)
 
 
 def predicted_best(

@@ -94,7 +94,10 @@ class Screening:
         for knob, moved in space.neighbours(best):
             for settings in dict.fromkeys((moved, fitted(space, moved, rates, obstacle))):
                 limiting = knob.part == "device" and not rates.loader_limited(best)
-                if limiting or rates.job_seconds(settings) < rates.job_seconds(best) * (1 - TIE):
+                ratio = rates.job_seconds(settings) / rates.job_seconds(best)
+                # Where workers and compute threads share cores, the rate model is at its weakest.
+                shares_cores = best.kind == "cpu" and settings.workers != best.workers and settings.workers <= 2
+                if limiting or shares_cores or ratio < 1 - TIE:
                     yield settings
 
     def _owed(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
