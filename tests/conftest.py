@@ -17,7 +17,7 @@ from tests.support import ROOT, TINY
 from yolotune.cli.app import main
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
-from yolotune.domain.trial import Request
+from yolotune.domain.trial import WARM, Request
 from yolotune.inputs.arguments import build_job
 from yolotune.knobs import is_stock
 from yolotune.measure.children import Children
@@ -86,18 +86,35 @@ def children():
 
 
 @pytest.fixture
-def burst(children, shapes, tmp_path_factory):
-    """Runs one real burst."""
+def bursts(children, shapes, tmp_path_factory):
+    """Starts on a job, and returns a function that runs one real burst of it, by default in a warm process."""
+    supervisors = []
 
-    def measure(settings, data=None, trainer=None, purpose="screen", stock=None, machine=None, options=None, **args):
+    def start(data=None, trainer=None, machine=None, options=None, **args):
         options = options or Options(window=0.1)
         job = build_job(data or shapes(), {"model": TINY, "imgsz": 64} | args, trainer and f"tests.faults:{trainer}")
         context, sample = prepare(job, machine or probe_machine())
         scratch = tmp_path_factory.mktemp("burst")
-        supervisor = Supervisor(context, sample, job.model, options, children, scratch, scratch)
-        return supervisor.measure(
-            Request(settings, is_stock(context, settings) if stock is None else stock, purpose, 0, options.window)
-        )
+        supervisors.append(supervisor := Supervisor(context, sample, job.model, options, children, scratch, scratch))
+
+        def measure(settings, stock=None, window=0.1, process=WARM, **request):
+            stock = is_stock(context, settings) if stock is None else stock
+            return supervisor.measure(Request(settings, stock, window_seconds=window, process=process, **request))
+
+        return measure
+
+    yield start
+    for supervisor in supervisors:
+        supervisor._pool.clear()
+
+
+@pytest.fixture
+def burst(bursts):
+    """Runs one real burst in a process of its own."""
+
+    def measure(settings, data=None, trainer=None, purpose="screen", stock=None, machine=None, options=None, **args):
+        window = options.window if options else 0.1
+        return bursts(data, trainer, machine, options, **args)(settings, stock, window, None, purpose=purpose)
 
     return measure
 

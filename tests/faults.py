@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+import uuid
 from pathlib import Path
 
 import psutil
@@ -180,3 +181,63 @@ class WrongInChannelsLast(DetectionTrainer):
             if weight.grad is not None:
                 weight.grad.mul_(1.01)
         super().optimizer_step()
+
+
+class Identifies(Witness):
+    """Tells which process, trainer and loader took each step."""
+
+    def on_step(self, batch):
+        for each in (self, self.train_loader):
+            vars(each).setdefault("mark", uuid.uuid4().hex)
+        self.note(
+            process=os.getpid(),
+            model=self.mark,
+            loader=self.train_loader.mark,
+            workers=[child.pid for child in psutil.Process().children()],
+            images=len(batch["img"]),
+            mosaic=bool(self.train_loader.dataset.transforms[0][0].p),
+            dense="dense" in batch["im_file"][0],
+        )
+
+
+class Idle(Identifies):
+    """Like a GPU's trainer, it leaves the cores to its workers."""
+
+    def on_step(self, batch):
+        super().on_step(batch)
+        time.sleep(0.15)
+
+
+class Hungry(Stepping):
+    def on_step(self, batch):
+        if len(batch["img"]) > 8:
+            b"x" * (600 << 20)
+
+
+class BearsNoChange(Stepping):
+    def on_step(self, batch):
+        assert vars(self).setdefault("first_batch", len(batch["img"])) == len(batch["img"])
+
+
+class Spins(Stepping):
+    """As a rank does that waits for another."""
+
+    def on_step(self, batch):
+        while True:
+            pass
+
+
+class StartsSlowly(DetectionTrainer):
+    """Waits for a slow disk, as an import does."""
+
+    def _setup_train(self):
+        self.held = [(time.sleep(0.1), b"x" * (4 << 20)) for _ in range(30)]
+        super()._setup_train()
+
+
+class CountsBoxes(Witness):
+    def get_validator(self):
+        validator = super().get_validator()
+        update = validator.update_metrics
+        validator.update_metrics = lambda found, batch: (self.note(boxes=len(found[0]["conf"])), update(found, batch))
+        return validator

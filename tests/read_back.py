@@ -20,9 +20,10 @@ from yolotune.domain.protocol import BurstSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
-from yolotune.training import apply, burst, piece
+from yolotune.training import apply, burst, piece, ranks
 from yolotune.training.accelerations import Accelerator, bf16, channels_last
 from yolotune.training.appliers import Applier, loader
+from yolotune.training.lifeline import exit_with_children
 from yolotune.training.trainer import load_class
 
 
@@ -34,7 +35,7 @@ def remove_the_code():
     bf16.Bf16.forward, channels_last.ChannelsLast.install = Accelerator.forward, Accelerator.install
     del knobs.ACCELERATIONS["Harmless"]
     knobs.ARGUMENTS.clear()
-    burst.Group.local = lambda *args: None
+    ranks.Group.local = lambda *args: None
     piece.gpus.claimed = lambda device, claimed=piece.gpus.claimed: claimed("cpu")
     # The queues' knobs can show only where there are workers, so these come from elsewhere.
     loader.Cache.created = lambda self, trainer: setattr(trainer.args, "workers", 2)
@@ -48,10 +49,13 @@ def rank(name, number, settings, data):
         Request(settings, False, window_seconds=0.01), build_job(data, {"model": TINY, "imgsz": 64}), 32, 8, cores=cores
     )
     (folder := Path(name).absolute()).mkdir(exist_ok=True)
-    effective = burst.run_burst(spec, folder, number, lambda: None).effective
-    if number == 0:
-        Path(f"{name}.json").write_text(json.dumps(storage.plain(effective)))
-    os._exit(0)
+
+    def exchange(report):
+        if number == 0:
+            Path(f"{name}.json").write_text(json.dumps(storage.plain(report.effective)))
+        exit_with_children(0)
+
+    burst.run_bursts(spec, folder, number, lambda: None, exchange)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ import pytest
 from tests.support import healthy, tree
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
-from yolotune.domain.protocol import BurstReport
+from yolotune.domain.protocol import BurstReport, Validation, Window
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Trial
+from yolotune.domain.trial import Request, Trial
 from yolotune.inputs import installed
-from yolotune.measure.supervisor import Supervisor
+from yolotune.measure.projection import of_all_ranks, projected
 from yolotune.probe import probe_machine
 
 pytestmark = pytest.mark.trainer
@@ -144,13 +144,16 @@ def test_two_ranks_hold_the_same_weights_on_cores_of_their_own(witness):
     assert len({tuple(line["cores"]) for line in seen if "cores" in line}) == min(2, len(probe_machine().cpu.affinity))
 
 
-def test_the_other_ranks_build_their_caches_after_the_first(tmp_path):
-    context = healthy(dataset__train_images=900, dataset__val_images=100)
-    supervisor = Supervisor(context, None, "", Options(), None, tmp_path, tmp_path)
-    blank = dict.fromkeys(BurstReport.__dataclass_fields__, 0)
-    report = BurstReport(**blank | {"images": 1, "seconds": 1, "cache_per_image": 0.05})
-    trial = Trial(Settings(cache="ram"), "ok", 1)
-    assert [supervisor._measured(trial, [report] * ranks).setup_seconds for ranks in (1, 2, 4)] == [50, 100, 100]
+def test_the_other_ranks_build_their_caches_after_the_first():
+    report = BurstReport(Settings(cache="ram"), Window(1, 1, 1.0), cache_per_image=0.05)
+    assert [of_all_ranks([report] * ranks).cache_per_image for ranks in (1, 2, 4)] == [0.05, 0.1, 0.1]
+
+
+def test_a_gpus_set_up_has_each_validation_shape_twice():
+    """Once in the first epoch, and once for the fused model at the end."""
+    context, request = healthy(dataset__val_images=96), Request(Settings(device="0"), True)
+    report = BurstReport(request.settings, Window(1, 1, 1.0), validation=Validation(0.0))
+    assert projected(context, request, Trial(request.settings, "ok", 1), report, 0, 1.6).setup_seconds == 2 * 3 * 1.6
 
 
 def test_a_jpeg_with_trailing_bytes_is_not_rewritten(burst, own_data):

@@ -53,7 +53,7 @@ CASES = {
     ),
     "shm-too-small": (
         {"machine__shm__free_bytes": 64 * MIB},
-        "--shm-size=3g",
+        "--shm-size=1g",
         CPU | {"machine__shm__free_bytes": 64 * MIB},
     ),
     "cpu-oversubscribed": ({"machine__cpu__usable": 2}, "allows 2", {"machine__cpu__usable": 8}),

@@ -77,7 +77,7 @@ def test_when_nothing_runs_there_is_no_config_and_the_dataset_is_unchanged(own_d
     assert tree(own_data.parent) == before
 
 
-def bursts(data, prefix, tmp_path, *settings):
+def lone_bursts(data, prefix, tmp_path, *settings):
     """The statuses of bursts that are run whatever the footprint model says of them."""
     command = [*prefix, sys.executable, "-m", "tests.lone_bursts", data, *settings]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
@@ -93,7 +93,7 @@ def test_shm_too_small_for_training_or_only_for_validation(shapes, tmp_path):
         "workers=1,batch=8,val_workers=1,val_batch=24",
         "workers=1,batch=8,val_workers=0",
     )
-    assert bursts(shapes(), small, tmp_path, training, validation, neither) == ["shm", "shm", "ok"]
+    assert lone_bursts(shapes(), small, tmp_path, training, validation, neither) == ["shm", "shm", "ok"]
 
 
 def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tmp_path):
@@ -109,13 +109,13 @@ def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tm
 
 def test_a_low_open_file_limit(shapes, tmp_path):
     limited = ["sh", "-c", 'ulimit -n 24; exec "$@"', "sh"]
-    assert bursts(shapes(), limited, tmp_path, "workers=4,batch=8", "workers=0,batch=8") == ["open_files", "ok"]
+    assert lone_bursts(shapes(), limited, tmp_path, "workers=4,batch=8", "workers=0,batch=8") == ["open_files", "ok"]
 
 
 def test_a_full_disk(shapes, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     small = [*mounted(f"-t tmpfs -o size=900k none {scratch}"), "env", f"TMPDIR={scratch}"]
-    assert bursts(shapes(), small, tmp_path, "cache=disk") == ["disk_full"]
+    assert lone_bursts(shapes(), small, tmp_path, "cache=disk") == ["disk_full"]
 
 
 def test_a_read_only_dataset(own_data, tmp_path):

@@ -20,6 +20,7 @@ from yolotune.domain.result import RunRecord
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request, Trial
 from yolotune.inputs.saved import read_plan, read_result
+from yolotune.measure import winners
 from yolotune.measure.journal import Journal
 from yolotune.report.page import render
 
@@ -119,3 +120,10 @@ def test_a_stored_config_and_plan_train(own_data, tmp_path, name):
     yolotune.train(STORED / name, TINY, **own)
     assert yaml.safe_load((tmp_path / "run" / "args.yaml").read_text())["batch"] == 32
     assert (tmp_path / "run" / "weights" / "best.pt").exists()
+
+
+def test_earlier_winners_and_a_torn_file_of_them(tmp_path):
+    (winner,) = winners.read(STORED / "winners.json")
+    assert (winner.imgsz, winner.settings) == (320, Settings(ranks=2, threads=1, channels_last=True, allocator="glibc"))
+    (torn := tmp_path / "torn.json").write_bytes((STORED / "winners.json").read_bytes()[:50])
+    assert winners.read(torn) == []

@@ -136,3 +136,19 @@ def test_telemetry_covers_only_the_window_and_may_be_unknown(driver):
     seen = sampler.during(3, 7)
     assert (seen.utilisation, seen.watts, seen.joules, seen.pcie_width) == (90, 200, 800, 16)
     assert (seen.throttle, seen.celsius, sampler.during(20, 30)) == (("thermal (hardware)",), None, None)
+
+
+def test_a_name_that_is_no_text_as_under_wsl(driver):
+    driver(device("GPU-aaaa", Name=UnicodeDecodeError("utf-8", b"\xf8", 0, 1, "invalid start byte")))
+    assert [(gpu.name, gpu.free_bytes) for gpu in found().gpus] == [(None, 10 * GIB)]
+
+
+def test_desktop_programs_are_no_compute_jobs(driver):
+    desktop, job = [SimpleNamespace(pid=pid) for pid in (4, 8)], SimpleNamespace(pid=12)
+    driver(
+        *(
+            device(f"GPU-{len(jobs)}", ComputeRunningProcesses=desktop + jobs, GraphicsRunningProcesses=desktop)
+            for jobs in ([], [job])
+        )
+    )
+    assert [gpu.other_processes for gpu in found().gpus] == [0, 1]

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from benchmarks import grids
 from benchmarks.false_wins import declares_a_win
-from benchmarks.synthetic import Synthetic
-from tests.support import card, healthy
+from benchmarks.synthetic import Flat, Synthetic
+from tests.support import card, healthy, swept
 from yolotune import knobs
 from yolotune.advice import notes
 from yolotune.advice.recommend import estimated_rates
@@ -23,7 +23,7 @@ from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Telemetry, Trial
 from yolotune.domain.units import GIB, MIB
-from yolotune.measure import causes
+from yolotune.measure import causes, winners
 from yolotune.search.answer import summarise
 from yolotune.search.confirm import interval, judge
 from yolotune.search.failures import rules_out
@@ -72,21 +72,23 @@ def test_search_ends_keeps_budget_and_pins_and_never_picks_what_failed(seed, bud
 
 
 def test_equal_settings_are_rarely_called_a_win():
-    assert sum(map(declares_a_win, range(30))) <= 3
+    assert sum(map(declares_a_win, range(12))) <= 1
 
 
-@given(st.lists(st.floats(0.2, 5), min_size=2, max_size=6))
-def test_the_interval_holds_its_mean_and_mirrors_when_the_sides_swap(ratios):
-    mean, low, high = interval(ratios)
+@given(st.lists(st.lists(st.floats(0.2, 5), min_size=1, max_size=2), min_size=1, max_size=6))
+def test_the_interval_holds_its_mean_and_mirrors_when_the_sides_swap(rounds):
+    mean, low, high = interval(rounds)
     assert low <= mean <= high
-    assert interval([1 / ratio for ratio in ratios]) == pytest.approx((1 / mean, 1 / high, 1 / low))
+    assert interval([[1 / ratio for ratio in each] for each in rounds]) == pytest.approx((1 / mean, 1 / high, 1 / low))
 
 
-@pytest.mark.parametrize("pairs", [2, 3, 4, 5, 6])
-def test_the_interval_covers_the_truth_95_times_in_100(pairs):
-    rng = random.Random(pairs)
-    intervals = [interval([1.2 * math.exp(rng.gauss(0, 0.1)) for _ in range(pairs)]) for _ in range(2000)]
-    assert 0.935 < sum(low < 1.2 < high for _, low, high in intervals) / 2000 < 0.965
+@pytest.mark.parametrize(
+    ("rounds", "least", "most"), [(1, 0.95, 1), (2, 0.95, 1), (3, 0.935, 0.965), (6, 0.935, 0.965)]
+)
+def test_the_interval_covers_the_truth_where_processes_differ_and_their_windows_do_not(rounds, least, most):
+    rng = random.Random(rounds)
+    intervals = [interval([[1.2 * math.exp(rng.gauss(0, 0.12))] * 2 for _ in range(rounds)]) for _ in range(2000)]
+    assert least < sum(low < 1.2 < high for _, low, high in intervals) / 2000 <= most
 
 
 @pytest.mark.parametrize(
@@ -95,13 +97,17 @@ def test_the_interval_covers_the_truth_95_times_in_100(pairs):
         ([5, 5.1, 5.2], 0, "faster"),
         ([5, 5.1, 5.2], 900, "keep"),
         ([10, 10.1, 10.05], 0, "keep"),
+        ([5], 0, "faster"),
+        ([8.5], 0, "unconfirmed"),
         ([7, 11, 9], 0, "unconfirmed"),
         ([7, 12, 9] * 2, 0, "noisy"),
     ],
 )
 def test_verdicts(epochs, setup, verdict):
     base = Trial(Settings(), "ok", 1, epoch_seconds=10)
-    assert judge([(base, replace(base, epoch_seconds=e, setup_seconds=setup)) for e in epochs], 100).verdict == verdict
+    assert (
+        judge([[(base, replace(base, epoch_seconds=e, setup_seconds=setup))] for e in epochs], 100).verdict == verdict
+    )
 
 
 def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
@@ -111,7 +117,7 @@ def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
         for t in outcome.trials
         if t.purpose == "confirm" and t.requested in (outcome.baseline.settings, outcome.plan.settings)
     ]
-    assert [s == outcome.baseline.settings for s in order[:6]] == [True, False, False, True, True, False]
+    assert [s == outcome.baseline.settings for s in order[:4]] == [True, False, False, True]
     assert outcome.plan.verdict == "faster" and outcome.plan.speedup > outcome.config.speedup
     assert (outcome.config.settings.workers, outcome.config.settings.threads) == (0, None)
 
@@ -126,11 +132,65 @@ def slow_starting(budget):
     return Result(**vars(context), **answers, budget_seconds=budget)
 
 
-def test_two_pairs_confirm_a_large_gain_only_where_three_do_not_fit():
-    assert [(plan.verdict, plan.pairs) for plan in (slow_starting(budget).plan for budget in (290, 600))] == [
-        ("faster", 2),
-        ("faster", 3),
-    ]
+def test_a_large_gain_is_confirmed_in_its_stress_tests_process():
+    result = slow_starting(300)
+    confirming = [trial for trial in result.trials if trial.purpose == "confirm"]
+    assert result.plan.verdict == "faster" and confirming and all(t.rebuilt != "process" for t in confirming)
+
+
+def test_a_small_gain_needs_three_processes_a_side():
+    machine = Flat(1, context=healthy(machine__gpus=(), job__imgsz=160))
+    machine.noise = replace(machine.noise, spread=0.005, drift=0, bites=0)
+
+    def measure(request):
+        trial = machine.measure(request)
+        return replace(trial, epoch_seconds=trial.epoch_seconds / (1.12 if request.settings.channels_last else 1))
+
+    result = swept(machine.context, measure, budget=600)
+    own = [t.rebuilt for t in result.trials if t.requested == result.plan.settings and t.purpose != "screen"]
+    assert result.plan.verdict == "faster" and own == ["process", "loader", "nothing", "process", "process"]
+
+
+def test_where_starting_is_slow_screening_times_many_settings_in_few_processes():
+    machine = Synthetic(1, context=healthy(job__imgsz=320))
+    machine.start, machine.rebuilding = 20, {"nothing": 0, "loader": 0.02, "model": 0.05, "process": 1}
+    screened = [trial for trial in swept(machine.context, machine.measure).trials if trial.purpose == "screen"]
+    assert len({trial.requested for trial in screened}) >= 10 and sum(t.rebuilt == "process" for t in screened) <= 3
+
+
+def test_every_trial_after_the_first_has_an_expected_cost_and_spawning_is_part_of_it():
+    def expected(**changes):
+        machine, asked = Synthetic(1, context=healthy(machine__gpus=(), job__imgsz=160, **changes)), []
+        swept(
+            machine.context,
+            lambda request: asked.append(request) or machine.measure(request),
+            candidates={"workers": (8,)},
+        )
+        assert all(request.expected_seconds for request in asked[1:])
+        return asked[1].expected_seconds
+
+    assert expected(software__start_method="spawn", software__import_seconds=9.0) > expected() + 4
+
+
+def test_an_earlier_winner_on_this_machine_is_tried_first():
+    context, other_job = healthy(), healthy(job__imgsz=320, parameters=9_000_000)
+    assert winners.nearest(context) is None
+    winners.remember(
+        other_job, Settings(device="0", amp="bf16", batch=32, channels_last=False, workers=3, cache="disk")
+    )
+    assert winners.nearest(healthy(machine__driver="1.0")) is None
+    machine = Synthetic(1, context=context)
+    second = Search(context, Options(), machine.measure, hint=winners.nearest(context)).run().trials[1].requested
+    assert (second.amp, second.batch, second.channels_last, second.cache) == ("bf16", 32, False, "none")
+
+
+def test_shared_memory_on_cuda_is_projected_a_little_above_the_recorded_peaks():
+    grid = grids.load("gpu/nvidia-h200")
+    assert all(1 < footprint.shm_bytes(grid.context, t.requested) / t.peak_shm_bytes < 1.35 for t in grid.trials)
+
+
+def test_glibc_is_tried_where_a_gpu_waits_for_its_loader():
+    assert "glibc" in {trial.requested.allocator for trial in searched(healthy(machine__cpu__usable=4)).trials}
 
 
 def test_the_time_that_screening_keeps_for_confirmation_is_spent_on_it():
@@ -139,7 +199,7 @@ def test_the_time_that_screening_keeps_for_confirmation_is_spent_on_it():
 
 
 def test_an_unconfirmed_gain_names_a_budget_that_confirms_it():
-    result = slow_starting(150)
+    result = slow_starting(80)
     (minutes,) = re.findall(r"--budget (\d+)m", " ".join(notes.on_result(result)))
     assert "--budget" not in " ".join(notes.on_result(result, confirming=False))
     assert (result.plan.verdict, slow_starting(60 * int(minutes)).plan.verdict) == ("unconfirmed", "faster")

@@ -1,5 +1,6 @@
 """The stopwatch against a queue whose steady state is known, on a simulated clock."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -51,7 +52,7 @@ class Event:
 
 @pytest.fixture
 def stepped(monkeypatch):
-    def watch(pipeline, kind="cpu", first_step=10.0, crowding=1.0):
+    def watch(pipeline, kind="cpu", first_step=10.0, crowding=1.0, jitter=0.0, rate_to_beat=None):
         for module in (feed, observe, stopwatch):
             monkeypatch.setattr(module, "time", pipeline)
         monkeypatch.setattr(torch.cuda, "synchronize", lambda device: pipeline.synchronised.append(pipeline.now))
@@ -59,10 +60,13 @@ def stepped(monkeypatch):
         trainer = SimpleNamespace(
             args=SimpleNamespace(nbs=64), batch_size=64, device=torch.device(kind), loss=torch.ones(1)
         )
-        watch = stopwatch.Stopwatch(trainer, Request(Settings(), True), clock := observe.StepClock(), lambda: None)
+        request, rng = Request(Settings(batch=64), True, rate_to_beat=rate_to_beat), random.Random(0)
+        watch = stopwatch.Stopwatch(trainer, request, clock := observe.StepClock(), lambda: None)
         for index, _ in enumerate(feed.Feed(pipeline, watch.train)):
             clock.before_callbacks(trainer, "on_train_batch_start")
-            pipeline.sleep(WORK * (crowding if pipeline.racing else 1) if index else first_step)
+            pipeline.sleep(
+                WORK * (crowding if pipeline.racing else rng.uniform(1 - jitter, 1 + jitter)) if index else first_step
+            )
             clock.optimizer_step(trainer, lambda: None)
             clock.after_callbacks(trainer, "on_train_batch_end")
         return watch.timed
@@ -77,7 +81,25 @@ def stepped(monkeypatch):
 def test_a_window_reads_the_slower_stage_whatever_was_prefetched(stepped, kind, first_step, workers, loader):
     timing = stepped(Pipeline(workers, loader * WORK), kind, first_step)
     assert timing.seconds / len(timing.steps) == pytest.approx(WORK * max(1, loader), rel=0.06)
-    assert timing.seconds > 2
+
+
+@pytest.mark.parametrize(
+    ("jitter", "rate_to_beat", "seconds"), [(0.0, None, 0.84), (0.9, None, 2.5), (0.9, 800, 2.5), (0.9, 2000, 0.55)]
+)
+def test_a_window_ends_early_once_it_is_tight_or_has_clearly_lost(stepped, jitter, rate_to_beat, seconds):
+    timing = stepped(Pipeline(2, 0.1 * WORK), jitter=jitter, rate_to_beat=rate_to_beat)
+    assert timing.seconds == pytest.approx(seconds, abs=0.2)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 16])
+@pytest.mark.parametrize("prefetched", [0, 100])
+def test_the_loader_alone_is_timed_past_what_it_had_prefetched(monkeypatch, workers, prefetched):
+    pipeline = Pipeline(workers, WORK)
+    for module in (feed, stopwatch):
+        monkeypatch.setattr(module, "time", pipeline)
+    pipeline.sleep(prefetched)
+    timing = stopwatch.time_loader(feed.Feed(pipeline, None), Request(Settings(), True), lambda: None)
+    assert timing.seconds / len(timing.steps) == pytest.approx(WORK)
 
 
 def test_workers_that_race_to_refill_the_queue_are_not_held_against_the_device(stepped):
@@ -87,4 +109,4 @@ def test_workers_that_race_to_refill_the_queue_are_not_held_against_the_device(s
 
 def test_the_device_is_waited_for_only_at_a_windows_ends(stepped):
     timing = stepped(pipeline := Pipeline(2, 0.3 * WORK), "cuda")
-    assert len(timing.steps) > 10 and pipeline.synchronised == list(timing.span)
+    assert len(timing.steps) > 5 and pipeline.synchronised == list(timing.span)

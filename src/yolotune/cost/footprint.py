@@ -73,9 +73,13 @@ def shm_bytes(context: Context, settings: Settings) -> float:
     if settings.kind != "cuda":
         return _batch_bytes(context, settings, train, val)
     of_training = _batch_bytes(context, settings, min(train, _UNPINNED[0] * settings.workers + 1), 0)
-    of_validation = _batch_bytes(context, settings, 0, min(val, _UNPINNED[1] * rules.val_workers(context, settings) + 1))
+    of_validation = _batch_bytes(
+        context, settings, 0, min(val, _UNPINNED[1] * rules.val_workers(context, settings) + 1)
+    )
     # Each pool peaks as it starts. Releases without channels_last start both at once.
-    return max(of_training, of_validation) if "channels_last" in context.software.features else of_training + of_validation
+    return (
+        max(of_training, of_validation) if "channels_last" in context.software.features else of_training + of_validation
+    )
 
 
 def shm_advice(context: Context, settings: Settings, headroom: float) -> str:

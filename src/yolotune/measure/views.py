@@ -45,7 +45,13 @@ class Views:
             if not any(item.labels for item in train):
                 train = (*train, self._sample.densest[0])
             val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
-            data = build_view(self._sample, train, val[: count // 2 if count == _MOST else max(4, count // 4)], folder / "plain", npy=cached_already)
+            data = build_view(
+                self._sample,
+                train,
+                val[: count // 2 if count == _MOST else max(4, count // 4)],
+                folder / "plain",
+                npy=cached_already,
+            )
             if images.own_copy:
                 data, self.staging_per_image = self._stage(data, folder / "copy")
             self._built[name] = data

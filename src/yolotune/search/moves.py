@@ -60,9 +60,13 @@ def fitted(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -
     if not (obstacle(best) or (rates.loader_limited(best) and obstacle(best.but(workers=best.workers + 1)))):
         return best
     # A smaller batch may leave room for the model, or for the workers' queues.
-    batches = (batch for batch in space.values("batch", settings) if SMALLEST_BATCH * settings.ranks <= batch < settings.batch)
+    batches = (
+        batch for batch in space.values("batch", settings) if SMALLEST_BATCH * settings.ranks <= batch < settings.batch
+    )
     smaller = (with_workers(space, space.move(settings, "batch", batch), rates, obstacle) for batch in batches)
-    return min((s for s in (best, *smaller) if space.allows(s) and not obstacle(s)), key=rates.job_seconds, default=best)
+    return min(
+        (s for s in (best, *smaller) if space.allows(s) and not obstacle(s)), key=rates.job_seconds, default=best
+    )
 
 
 def predicted_best(

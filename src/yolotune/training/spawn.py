@@ -34,7 +34,7 @@ def _carry_out(call: tuple[Callable[..., Any], tuple[Any, ...]]) -> None:
 
 
 class _Starting:
-    """A process that starts in the background. Asking anything of it waits for that, and raises what it raised."""
+    """A process that starts in the background. Its `pid` waits for that, and raises what starting raised."""
 
     _started: "Future[None]"
 
@@ -47,9 +47,20 @@ class _Starting:
         self._started = threads.submit(self._process.start)
         threads.shutdown(wait=False)
 
+    @property
+    def pid(self) -> int:
+        """torch asks for it once all have been started."""
+        self._started.result()
+        return int(self._process.pid)
+
+    def is_alive(self) -> bool:
+        return not self._started.exception() and self._process.is_alive()
+
+    def join(self, timeout: float | None = None) -> None:
+        if not self._started.exception():
+            self._process.join(timeout)
+
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_"):
-            self._started.result()
         return getattr(self._process, name)
 
 
