@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from yolotune.dataset.demo import generate
 from yolotune.domain.job import Job
 from yolotune.inputs.arguments import build_job
 from yolotune.probe import probe_machine
@@ -17,6 +18,7 @@ PACED = {
     "paced-device": "DeviceBound",
     "paced-oom": "OutOfMemory",
 }
+UNSEEN = ("coco-v8", "hd-segment", "classify")
 _FIXED = {"cache": ("none",), "amp": ("off",), "compile": (False,), "val_batch": (None,), "val_workers": (None,)}
 
 
@@ -84,12 +86,31 @@ def repeated_coco(source, work, count):
     return _repeated(source, work.absolute() / f"coco-{count}", (count, count // 16), shutil.copyfile)
 
 
+def _unseen(name, source, work, args, precision):
+    """Jobs that no first guess was fitted to: another family, other tasks, other sizes."""
+    if name == "coco-v8":
+        grid = {"workers": (0,), "batch": (16, 32), "staged": (False,), "amp": precision}
+        return Reference(build_job(coco(source, work), args | {"model": "yolov8n.yaml", "imgsz": 160}), _FIXED | grid)
+    task, model, width = {"hd-segment": ("segment", "yolo11n-seg", 1920), "classify": ("classify", "yolo11n-cls", 800)}[
+        name
+    ]
+    folder = work.absolute() / name
+    data = folder if task == "classify" else folder / "data.yaml"
+    if not data.exists():
+        generate(folder, task, 512, 32, width)
+    grid = {"workers": (0, 1), "cache": ("none", "ram"), "batch": (16,), "amp": precision}
+    grid |= {"channels_last": (True,), "allocator": ("glibc",)}
+    return Reference(build_job(data, args | {"model": f"{model}.yaml", "imgsz": 128}), _FIXED | grid)
+
+
 def reference(name, source, work):
     args = {"model": "yolo11n.yaml", "imgsz": 320, "epochs": 100, "device": "cpu"}
     precisions = ("off", "bf16") if probe_machine().cpu.bf16 else ("off",)
     if name == "coco":
         grid = {"workers": (0,), "batch": (8, 16, 32), "staged": (False,), "amp": precisions}
         return Reference(build_job(coco(source, work), args), _FIXED | grid)
+    if name in UNSEEN:
+        return _unseen(name, source, work, args, precisions[-1:])
     if name == "paced-h200":
         args |= {"model": str(HERE / "tiny.yaml"), "imgsz": 640}
         return Reference(build_job(repeated_coco(source, work, 4096), args, "benchmarks.paced:H200"))

@@ -102,7 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("--shares", action="store_true")
     given = parser.parse_args()
     if given.shares:
-        for recorded in sorted({file.stem for file in grids.FOLDER.glob("*.jsonl")} - jobs.PACED.keys()):
+        for recorded in ("coco", "photos"):
             shares(recorded)
     else:
         measure_arms(jobs.reference("coco", given.coco, given.work).job, given.rounds)

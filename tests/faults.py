@@ -6,7 +6,9 @@ import os
 import signal
 import time
 import uuid
+import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
 import torch
@@ -241,3 +243,11 @@ class CountsBoxes(Witness):
         update = validator.update_metrics
         validator.update_metrics = lambda found, batch: (self.note(boxes=len(found[0]["conf"])), update(found, batch))
         return validator
+
+
+class CountsTrainers(Witness):
+    alive: ClassVar = weakref.WeakSet()
+
+    def on_step(self, batch):
+        self.alive |= {self, self.train_loader.loader}
+        self.note(alive=len(self.alive))

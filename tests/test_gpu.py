@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+import yolotune
 from benchmarks import real
 from tests.support import YOLOTUNE, run
 from yolotune.dataset.demo import generate
@@ -35,6 +36,7 @@ def test_nvml_and_cuda_agree_on_each_gpu():
         {"channels_last": True},
         {"allocator": "expandable", "cudnn_benchmark": True},
         {"pin": True, "prefetch": 2},
+        {"allocator": "glibc"},
     ],
     ids=str,
 )
@@ -78,3 +80,20 @@ def test_a_sweep_samples_the_gpu_and_its_plan_trains(tmp_path, device):
     assert (
         len(real.train([*YOLOTUNE, "train", tmp_path / "yolotune.plan.yaml", "epochs=2"], tmp_path, "plan").rows) == 2
     )
+
+
+def test_a_warm_process_changes_precision_batch_and_workers_and_forgets_its_peak(bursts):
+    measure = bursts(model="yolo11n.yaml", imgsz=320)
+    changes = ({"batch": 64, "amp": "off"}, {"batch": 64}, {"batch": 8}, {"batch": 8, "workers": 4})
+    trials = [measure(BASE.but(**change)) for change in changes]
+    assert [trial.status for trial in trials] == ["ok"] * 4 and trials[-1].rebuilt == "loader"
+    assert trials[2].peak_gpu_bytes < trials[0].peak_gpu_bytes / 2
+
+
+def test_a_plan_with_cudas_own_knobs_passes_verify(plan):
+    file = plan(
+        train={"model": "yolo11n.yaml", "imgsz": 160},
+        **BASE.but(cudnn_benchmark=True, allocator="expandable").as_dict() | {"accelerations": []},
+    )
+    checks = yolotune.verify(file).checks
+    assert checks and all(check.passed for check in checks), checks

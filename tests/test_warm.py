@@ -90,6 +90,18 @@ def test_an_earlier_settings_peak_is_forgotten(bursts):
     assert small.rebuilt == "loader" and large.peak_ram_bytes - small.peak_ram_bytes > 400 * MIB
 
 
+def test_replaced_trainers_and_loaders_are_freed(witnessed):
+    measure, one = witnessed("CountsTrainers"), BASE.but(workers=1)
+    changes = ({}, {"batch": 16}, {"batch": 16, "channels_last": True}, {})
+    assert [measure(one.but(**change), repeat=1)[1][-1]["alive"] for change in changes] == [2] * 4
+
+
+def test_a_value_that_did_not_take_effect_is_not_held_against_the_next_settings(bursts):
+    measure = bursts(trainer="NoRoomForCache")
+    trials = [measure(settings) for settings in (BASE, BASE.but(cache="ram"), BASE.but(threads=2))]
+    assert [trial.status for trial in trials] == ["ok", "altered", "ok"]
+
+
 def test_running_out_of_memory_costs_one_restart(bursts):
     measure = bursts(trainer="GpuOom")
     trials = [measure(settings) for settings in (BASE, BASE.but(batch=16), BASE.but(batch=4), BASE)]

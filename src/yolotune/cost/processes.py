@@ -19,6 +19,8 @@ class Process:
     """Those of its latest burst."""
     stress_tested: bool = False
     """Its latest burst trained on the densest images, and closed mosaic."""
+    altered: bool = False
+    """Some of those settings did not take effect."""
 
 
 class Processes:
@@ -62,6 +64,7 @@ class Processes:
 
     def ended(self, process: Process, trial: Trial) -> None:
         """A burst is over. Its process lives on unless it failed, or was started for it alone."""
+        process.altered = trial.status == "altered"
         if process.number is None or trial.status not in {"ok", "altered"}:
             self.end(process)
         elif trial.effective and process.settings.batch < 1:

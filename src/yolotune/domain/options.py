@@ -12,7 +12,7 @@ class Options:
 
     budget: float = 300.0
     window: float = 2.5
-    """Seconds of steady training that a burst times, at least."""
+    """Seconds of steady training that a burst times, unless its rate is clear sooner."""
     screen_share: float = 0.25
     """The share of the budget after which a trial must promise much, or repay its time in the job."""
     patience: float = 0.005
@@ -22,6 +22,7 @@ class Options:
     try_listed: bool = True
     """Try every value that the user listed, and do not merely keep to them."""
     max_pairs: int = 6
+    """The most rounds of confirmation."""
     headroom: float = HEADROOM
     stall: float = 60.0
     """Seconds without progress after which a burst counts as hung."""

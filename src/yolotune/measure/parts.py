@@ -69,7 +69,7 @@ class Parts:
     def to_time(self, request: Request, process: Process | None) -> tuple[tuple[str, ...], Settings]:
         """The parts to time apart, if any, and the settings to do it with: the other part's stay as they are."""
         settings = request.settings
-        if process is None or not self._separable(request):
+        if process is None or process.altered or not self._separable(request):
             return (), settings
         device, loader = self._devices.get(self._device_key(settings)), self._loaders.get(self._loader_key(settings))
         if not (device or loader):

@@ -227,7 +227,8 @@ class Supervisor:
         """A GPU in exclusive mode refuses a second process, and a user's trainer may not bear being changed."""
         if in_company and (trial.status in _FOR_WANT_OF_ROOM or "busy or unavailable" in trial.message):
             return True
-        if trial.rebuilt == "process" or trial.status not in {"crash", "bad_loss"} or not self._doubts_warm_failures:
+        doubtful = trial.rebuilt != "process" and trial.status in {"crash", "bad_loss", "host_oom"}
+        if not (doubtful and self._doubts_warm_failures):
             return False
         self._doubts_warm_failures = False
         return True

@@ -107,6 +107,7 @@ class Burst(Piece):
             self._may_build, self._saves = False, trainer.args.save
             unlike_a_run = self._supplies.cache_seconds + self._applied.guard.check_seconds
             self._setting_up = time.perf_counter() - self._created - unlike_a_run
+            self._keep_to_the_jobs_mosaic(trainer)
             self._process.beat()
         elif event == "on_train_epoch_end":
             self._validated_at = time.perf_counter()
@@ -117,6 +118,10 @@ class Burst(Piece):
                 trainer.args.val = trainer.args.save = False
             else:
                 self._begin(trainer)
+
+    def _keep_to_the_jobs_mosaic(self, trainer: Any) -> None:
+        if never_has_mosaic(self.spec.job):
+            pipeline.close_mosaic(trainer)
 
     def _begin(self, trainer: Any) -> None:
         """Answer the request that is done, and any that need no epoch. Then make ready for the next epoch."""
@@ -143,15 +148,17 @@ class Burst(Piece):
         request = self.spec.request
         if self.spec.rebuild == "model":
             raise Finished
-        same = request.settings == before.request.settings
-        self._earlier = self._watch.timed.steps if self._watch and same and not before.apart else None
+        same = request.settings == before.request.settings and not before.apart
+        running = self.spec.rebuild == "nothing" or not request.settings.workers  # new workers need a warm-up
+        self._earlier = self._watch.timed.steps if self._watch and same and running else None
         self._applied.change(trainer, request.settings, request.stock)
         pipeline.keep_going(trainer)
         if self.spec.rebuild == "loader":
             args = knob_args(request.settings, self.spec.job)
             args = {name: value for name, value in args.items() if BY_NAME[name].scope == "loader"}
             self._may_build = True
-            self._pipeline.rebuild(trainer, args | {"data": self.spec.job.data}, never_has_mosaic(self.spec.job))
+            self._pipeline.rebuild(trainer, args | {"data": self.spec.job.data})
+            self._keep_to_the_jobs_mosaic(trainer)
             self._may_build = False
 
     def _validation(self, trainer: Any) -> Validation | None:
@@ -203,5 +210,6 @@ def run_bursts(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None
         train_piece(spec, own, applied, burst, burst.clock, val=stress_test, close_mosaic_next=stress_test)
         spec = burst.spec
         ranks.leave()
+        process.supplies.let_go_of_the_trainer()
         del applied, burst
         gc.collect()

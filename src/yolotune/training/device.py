@@ -57,6 +57,7 @@ def forget_memory(device: Any) -> None:
     """Give back what earlier settings left in torch's cache, and start the peak anew."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+        getattr(torch._C, "_host_emptyCache", lambda: None)()  # pinned RAM, from torch 2.5
         torch.cuda.reset_peak_memory_stats(device)
     elif device.type == "mps":
         torch.mps.empty_cache()

@@ -63,6 +63,11 @@ class Supplies:
         feed.script = script
         return feed
 
+    def let_go_of_the_trainer(self) -> None:
+        """A feed's script holds it, and so its model on the device."""
+        for _, feed in self._feeds.values():
+            feed.script = lambda feed: iter(())
+
     def pause(self) -> None:
         for gate in self._gates.values():
             gate.shut()

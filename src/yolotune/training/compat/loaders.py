@@ -91,5 +91,7 @@ def is_sharded(loader: Any) -> bool:
 
 
 def close(loader: Any) -> None:
+    """Ends its workers, and lets go of the batches that they have queued."""
     if workers(loader):
         loader.iterator._shutdown_workers()
+    loader.iterator = None

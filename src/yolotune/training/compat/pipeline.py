@@ -20,7 +20,7 @@ class Pipeline:
     def saw(self, trainer: Any, batch: int, rank: int, mode: str) -> None:
         self._calls[mode] = _Call(batch, rank, trainer.batch_size)
 
-    def rebuild(self, trainer: Any, args: dict[str, Any], without_mosaic: bool) -> None:
+    def rebuild(self, trainer: Any, args: dict[str, Any]) -> None:
         moved = args["data"] != str(trainer.args.data)
         vars(trainer.args).update(args)
         trainer.batch_size = trainer.args.batch
@@ -33,8 +33,12 @@ class Pipeline:
                 trainer.train_loader = loader
             else:
                 trainer.test_loader = trainer.validator.dataloader = loader
-        if without_mosaic:
-            trainer._close_dataloader_mosaic()
+
+
+def close_mosaic(trainer: Any) -> None:
+    """Before the workers start, and in place of the trainer's own closing, which would restart them."""
+    trainer._close_dataloader_mosaic()
+    trainer.args.close_mosaic = 0
 
 
 def keep_going(trainer: Any) -> None:
