@@ -1,5 +1,6 @@
 """What Windows, macOS and Jetson do otherwise. Their answers are faked here; `on_windows.py` runs on Windows."""
 
+import gc
 import platform
 import shutil
 import sys
@@ -76,10 +77,12 @@ def test_spawned_workers_start_side_by_side(tmp_path):
     assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # torch's, for any half-built iterator
 def test_a_dataset_that_cannot_be_pickled_fails_as_it_would_without_us():
     loader = DataLoader([lambda: 0], num_workers=1, multiprocessing_context=side_by_side("spawn"))
     with pytest.raises(AttributeError, match="local object"):
         next(iter(loader))
+    gc.collect()
 
 
 def test_spawned_workers_are_priced_in_the_job():

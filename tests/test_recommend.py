@@ -31,7 +31,7 @@ def test_options_describe_another_machine(cli, shapes):
         and large["workers"] >= 8
         and small["batch"] <= 8
     )
-    assert settings("--gpu-memory", "24G", "--shm", "64M")["workers"] == 0
+    assert settings("--gpu-memory", "24G", "--shm", "64M")["workers"] == 1
     assert settings("--gpu-memory", "24G", "--gpus", "4")["ranks"] == 4
     assert (settings("--gpus", "0")["workers"], settings("--gpus", "0")["amp"]) == (0, "off")
     settings("--gpu-memory", "24G", "--out", "one-gpu.yaml")

@@ -34,7 +34,7 @@ NASTY = "=<script>a</script> \"b\" 'c' $(touch pwned) `d` [e], | #f\nnext: 1"
 def result():
     context = healthy(
         machine__cpu__name=NASTY,
-        machine__shm__free_bytes=900 * MIB,
+        machine__shm__free_bytes=150 * MIB,
         job__model=f"/m/{NASTY}.pt",
         job__data=f"/data/{NASTY}.yaml",
         job__args={"name": NASTY},

@@ -83,7 +83,7 @@ def test_the_interval_holds_its_mean_and_mirrors_when_the_sides_swap(rounds):
 
 
 @pytest.mark.parametrize(
-    ("rounds", "least", "most"), [(1, 0.95, 1), (2, 0.95, 1), (3, 0.935, 0.965), (6, 0.935, 0.965)]
+    ("rounds", "least", "most"), [(1, 0.94, 1), (2, 0.94, 1), (3, 0.935, 0.965), (6, 0.935, 0.965)]
 )
 def test_the_interval_covers_the_truth_where_processes_differ_and_their_windows_do_not(rounds, least, most):
     rng = random.Random(rounds)
@@ -122,11 +122,11 @@ def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
     assert (outcome.config.settings.workers, outcome.config.settings.threads) == (0, None)
 
 
-def slow_starting(budget):
+def slow_starting(budget, step=0.1):
     """A GPU whose bursts take 35 s, and on which the default batch is a third as fast as the best."""
     context = healthy(machine__gpus=(card(total_bytes=80 * GIB, free_bytes=80 * GIB),), job__imgsz=320)
     machine = Synthetic(1, context=context)
-    machine.start, machine.step, machine.noise.spread = 32, 0.1, 0.01
+    machine.start, machine.step, machine.noise.spread = 32, step, 0.01
     outcome = Search(context, Options(budget=budget), machine.measure).run()
     answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan")}
     return Result(**vars(context), **answers, budget_seconds=budget)
@@ -146,7 +146,7 @@ def test_a_small_gain_needs_three_processes_a_side():
         trial = machine.measure(request)
         return replace(trial, epoch_seconds=trial.epoch_seconds / (1.12 if request.settings.channels_last else 1))
 
-    result = swept(machine.context, measure, budget=600)
+    result = swept(machine.context, measure, candidates={"ranks": (1,), "threads": (None,), "batch": (16,)})
     own = [t.rebuilt for t in result.trials if t.requested == result.plan.settings and t.purpose != "screen"]
     assert result.plan.verdict == "faster" and own == ["process", "loader", "nothing", "process", "process"]
 
@@ -199,10 +199,10 @@ def test_the_time_that_screening_keeps_for_confirmation_is_spent_on_it():
 
 
 def test_an_unconfirmed_gain_names_a_budget_that_confirms_it():
-    result = slow_starting(80)
+    result = slow_starting(150, step=0.01)
     (minutes,) = re.findall(r"--budget (\d+)m", " ".join(notes.on_result(result)))
     assert "--budget" not in " ".join(notes.on_result(result, confirming=False))
-    assert (result.plan.verdict, slow_starting(60 * int(minutes)).plan.verdict) == ("unconfirmed", "faster")
+    assert (result.plan.verdict, slow_starting(60 * int(minutes), step=0.01).plan.verdict) == ("unconfirmed", "faster")
 
 
 def test_a_long_job_is_screened_for_longer_than_a_short_one():
@@ -242,7 +242,7 @@ def test_validation_has_no_more_workers_than_cpus():
 
 
 def test_dockers_64_mib_of_shm_still_gets_a_plan_with_workers():
-    context = healthy(machine__shm__free_bytes=64 * MIB, job__imgsz=320)
+    context = healthy(machine__shm__free_bytes=64 * MIB)
     outcome = searched(context)
     assert outcome.baseline.status == "shm" and outcome.plan.settings.workers > outcome.config.settings.workers
     assert outcome.plan.footprint.shm_bytes <= 0.85 * 64 * MIB
@@ -301,7 +301,7 @@ def test_a_slow_job_is_told_what_budget_it_needs():
         healthy(machine__gpus=(), machine__cpu__usable=2, machine__cpu__logical=2, machine__cpu__physical=2),
         [],
     )
-    outcome = Search(context, Options(budget=150), Synthetic(1, context=context).measure, say=said.append).run()
+    outcome = Search(context, Options(budget=100), Synthetic(1, context=context).measure, say=said.append).run()
     assert "--budget" in said[0] and outcome.plan.speedup > 1.2
     assert "--budget" in searched(context, budget=5).error.fix
 

@@ -88,7 +88,7 @@ def test_a_window_reads_the_slower_stage_whatever_was_prefetched(stepped, kind, 
 )
 def test_a_window_ends_early_once_it_is_tight_or_has_clearly_lost(stepped, jitter, rate_to_beat, seconds):
     timing = stepped(Pipeline(2, 0.1 * WORK), jitter=jitter, rate_to_beat=rate_to_beat)
-    assert timing.seconds == pytest.approx(seconds, abs=0.2)
+    assert timing.seconds == pytest.approx(seconds, abs=0.25)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 16])

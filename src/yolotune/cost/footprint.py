@@ -133,7 +133,7 @@ def project(context: Context, settings: Settings, trials: Sequence[Trial] = ()) 
     if with_ram := [trial for trial in measured if trial.peak_ram_bytes]:
         nearest = min(with_ram, key=lambda t: (len(t.requested.differences(settings)), -(t.peak_ram_bytes or 0)))
         # Only a stress test starts validation's workers.
-        ran = nearest.requested if nearest.purpose == STRESS_TEST else nearest.requested.but(val_workers=0)
+        ran = nearest.requested if nearest.purpose == STRESS_TEST else rules.without_val_workers(nearest.requested)
         expected = _processes(context, ran, knobs.images(context, ran))
         processes *= (nearest.peak_ram_bytes or 0) / expected
     if settings.kind == "cuda":

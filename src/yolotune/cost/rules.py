@@ -52,6 +52,10 @@ def all_workers(context: Context, settings: Settings) -> int:
     return settings.workers + val_workers(context, settings)
 
 
+def without_val_workers(settings: Settings) -> Settings:
+    return settings.but(val_workers=0)
+
+
 def batches_in_flight(context: Context, settings: Settings) -> tuple[int, int]:
     """For training and for validation: those that one rank's workers have prefetched, and the one in use."""
     # Releases without channels_last also prefetch four batches for validation, where later ones take two.

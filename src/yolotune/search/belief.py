@@ -35,6 +35,7 @@ def _values(settings: Settings) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     return tuple(settings.get(knob.name) for knob in knobs.KNOBS), loader
 
 
+@functools.lru_cache(1 << 16)
 def _of_the_knobs(a: Settings, b: Settings) -> float:
     """The covariance of what the rate model gets wrong about the two."""
     (ours, our_loader), (theirs, their_loader) = _values(a), _values(b)

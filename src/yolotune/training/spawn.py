@@ -47,12 +47,6 @@ class _Starting:
         self._started = threads.submit(self._process.start)
         threads.shutdown(wait=False)
 
-    @property
-    def pid(self) -> int:
-        """torch asks for it once all have been started."""
-        self._started.result()
-        return int(self._process.pid)
-
     def is_alive(self) -> bool:
         return not self._started.exception() and self._process.is_alive()
 
@@ -61,6 +55,8 @@ class _Starting:
             self._process.join(timeout)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "pid":  # torch asks for it once all have been started
+            self._started.result()
         return getattr(self._process, name)
 
 
