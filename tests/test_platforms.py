@@ -40,7 +40,7 @@ MAC = {"machine__gpus": (), "machine__system": "Darwin", "machine__arch": "arm64
         ("a&b", '"a&b"'),
         ("C:\\my data\\", '"C:\\my data\\\\"'),
         ('say "x"', '"say ""x"""'),
-        ("%PATH%", '""^%"PATH"^%""'),
+        ("%PATH%", '""%"PATH"%""'),
     ],
 )
 def test_words_for_cmd(word, typed):

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 
 def _for_cmd(word: str) -> str:
-    """cmd.exe reads the line first, and expands %NAME% even in quotes. Then the program splits it by the C runtime's
-    rules, in which backslashes are special only before a quote."""
+    """cmd.exe expands %NAME% even in quotes, so each % stays outside them: no variable's name begins with a quote.
+
+    The program then splits the line by the C runtime's rules, in which backslashes are special only before a quote.
+    """
     if re.fullmatch(r"[\w@+=:./\\-]+", word):
         return word
     parts = (re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", part) for part in word.split("%"))
-    return "^%".join(f'"{part}"' for part in parts)
+    return "%".join(f'"{part}"' for part in parts)
 
 
 @dataclass(frozen=True)
