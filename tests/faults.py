@@ -207,7 +207,7 @@ class Idle(Identifies):
 
     def on_step(self, batch):
         super().on_step(batch)
-        time.sleep(0.15)
+        time.sleep(0.6)
 
 
 class Hungry(Stepping):

@@ -172,6 +172,17 @@ def test_every_trial_after_the_first_has_an_expected_cost_and_spawning_is_part_o
     assert expected(software__start_method="spawn", software__import_seconds=9.0) > expected() + 4
 
 
+def test_ranks_that_hang_are_tried_once():
+    machine = Synthetic(1, context=healthy(machine__gpus=(), job__imgsz=160))
+
+    def measure(request):
+        hung = Trial(request.settings, "timeout", 70.0, request.purpose)
+        return hung if request.settings.ranks > 1 else machine.measure(request)
+
+    result = swept(machine.context, measure)
+    assert [trial.status for trial in result.trials].count("timeout") == 1 and result.plan.verdict == "faster"
+
+
 def test_an_earlier_winner_on_this_machine_is_tried_first():
     context, other_job = healthy(), healthy(job__imgsz=320, parameters=9_000_000)
     assert winners.nearest(context) is None

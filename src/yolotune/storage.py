@@ -5,12 +5,14 @@ import dataclasses
 import errno
 import functools
 import hashlib
+import io
 import json
 import math
 import os
 import pickle
 import sys
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from yolotune.domain import SCHEMA, objects
@@ -129,16 +131,29 @@ def pack(path: Path, value: Any) -> None:
     """For a child process of ours. A job's arguments may be objects, of classes that the user's script defines."""
     import cloudpickle
 
+    of_the_script: list[Any] = []
+
+    class Noting(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, each: Any) -> Any:
+            if isinstance(each, type | FunctionType) and each.__module__ == "__main__":
+                of_the_script.append(each)
+            return super().reducer_override(each)
+
     try:
-        content = cloudpickle.dumps(value)
+        # The list comes second, and so is whole by the time that it is written.
+        Noting(content := io.BytesIO()).dump((value, of_the_script))
     except Exception as error:
         raise InputError(
             f"An argument cannot be passed to another process: {error}.", "Give an object that can be pickled."
         ) from None
-    path.write_bytes(pickle.dumps(([os.path.abspath(folder) for folder in sys.path], content)))
+    path.write_bytes(pickle.dumps(([os.path.abspath(folder) for folder in sys.path], content.getvalue())))
 
 
 def unpack(path: Path) -> Any:
+    """The script's classes get their names back, under which some releases pickle them into each checkpoint."""
     folders, content = pickle.loads(path.read_bytes())
     sys.path.extend(folder for folder in folders if folder not in sys.path)
-    return pickle.loads(content)
+    value, of_the_script = pickle.loads(content)
+    for each in of_the_script:
+        vars(sys.modules["__main__"]).setdefault(each.__qualname__, each)
+    return value

@@ -51,6 +51,11 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         blamed = {k: v for k, v in bad.differences(failed.effective).items() if v is not None}
     else:  # blame whatever sets it apart from the nearest settings that ran
         blamed = min((bad.differences(other) for other in passed), key=len, default={})
+        new = {name for name, value in blamed.items() if all(other.get(name) != value for other in passed)}
+        suspect = next((knob for knob in knobs.remedies(failed.status) if knob.name in new), None)
+        if failed.status == "timeout" and suspect:  # a second hang would cost too much, so the likeliest cause goes
+            ours, theirs = settings.get(suspect.name), blamed[suspect.name]
+            return bool(ours == theirs or (suspect.least is not None and ours and theirs and ours > theirs))
     return bool(blamed) and all(settings.get(name) == value for name, value in blamed.items())
 
 

@@ -144,7 +144,8 @@ class Stopwatch:
         timing.span = opened, time.time()
         # A window that ends within an accumulation cycle holds more than its share of optimizer steps.
         if not starved and (optimizing := [step.optimizer.seconds for step in steps if step.optimizer]):
-            timing.seconds -= sum(optimizing) * (1 - len(steps) / self.cycle / len(optimizing))
+            surplus = sum(optimizing) * (1 - len(steps) / self.cycle / len(optimizing))
+            timing.seconds, timing.cpu = timing.seconds - surplus, timing.cpu * (1 - surplus / timing.seconds)
         return timing
 
     def _starved(self, feed: Feed, work: float, loading: float) -> Generator[Any, None, Timing]:

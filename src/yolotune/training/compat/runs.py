@@ -6,19 +6,21 @@ from typing import Any
 
 from ultralytics.cfg import get_save_dir
 from ultralytics.nn.tasks import torch_safe_load
-from ultralytics.utils.files import increment_path
+from ultralytics.utils import files
 
 from yolotune.domain.errors import InputError
+from yolotune.training.compat import replaced
 
 
 def runs_folder(project: str | None, task: str) -> Path:
     """Where this release puts the runs of a project."""
     place = SimpleNamespace(project=project, name="run", task=task, mode="train", exist_ok=True)
-    return Path(get_save_dir(place)).parent
+    with replaced(files, "increment_path", lambda path, **options: path):  # some releases have it make the folder
+        return Path(get_save_dir(place)).parent
 
 
 def unused_folder(folder: str) -> Path:
-    return Path(increment_path(folder))
+    return Path(files.increment_path(folder))
 
 
 def checkpoint_state(file: Path) -> tuple[dict[str, Any], bool]:
