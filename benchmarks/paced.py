@@ -30,14 +30,21 @@ class Paced(DetectionTrainer):
         items = network.loss(blank | {"bboxes": torch.zeros(0, 4)})[1]  # their form differs between releases
         weight, delays = next(network.parameters()), iter([self.first_step_seconds])
 
+        def predict(images, *args, **kwargs):
+            """One multiplication, whose type shows the precision that is in effect."""
+            product = torch.ones(1, 1) @ torch.ones(1, 1)
+            self.precision = product.dtype
+            return product
+
         def step(batch, preds=None):
+            if preds is None:
+                network.predict(batch["img"])
             if len(batch["img"]) > self.largest_batch:
                 raise torch.cuda.OutOfMemoryError("CUDA out of memory (simulated)")
             time.sleep(next(delays, 0) + self.step_seconds + self.image_seconds * len(batch["img"]))
             return 1 + 0 * weight.sum(), items
 
-        network.loss = step
-        network.predict = lambda images, *args, **kwargs: images  # older releases call the network first
+        network.loss, network.predict = step, predict
 
 
 class LoaderBound(Paced):
@@ -80,7 +87,7 @@ class H200(Paced):
 
     def _kernels(self, images):
         kernel = next(weight for weight in self.model.parameters() if weight.ndim == 4)
-        return tuple(images.shape), kernel.is_contiguous(), torch.is_autocast_enabled("cpu")
+        return tuple(images.shape), kernel.is_contiguous(), self.precision
 
     def _setup_train(self):
         self._pay_once("start", self.start_seconds)
@@ -89,10 +96,10 @@ class H200(Paced):
         step, preprocess = network.loss, self.validator.preprocess
 
         def planned_step(batch, preds=None):
-            first = "kernels" not in self.paid
+            result, first = step(batch, preds), "kernels" not in self.paid
             self._pay_once("kernels", self.loading_kernels_seconds)
             self._pay_once(("train", self._kernels(batch["img"])), 0 if first else 3 * self.shape_seconds)
-            return step(batch, preds)
+            return result
 
         def planned_validation(batch):
             self._pay_once(("val", self._kernels(batch["img"])), self.shape_seconds)
