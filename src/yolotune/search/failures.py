@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from yolotune import knobs
-from yolotune.cost import footprint, rules
+from yolotune.cost import footprint, priors, rules
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, Status, Trial
@@ -38,9 +38,7 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         return rules.all_workers(context, settings) >= rules.all_workers(context, bad) > 0
     if failed.status in {"host_oom", "worker_killed"} and settings not in passed:
         needed = footprint.project(context, bad).ram_bytes
-        labels = (
-            bad.batch * footprint.assignment_bytes(context) * (bad.kind != "cuda" and failed.purpose == STRESS_TEST)
-        )
+        labels = bad.batch * priors.assignment_bytes(context) * (bad.kind != "cuda" and failed.purpose == STRESS_TEST)
         if labels > _LABELS_TO_BLAME * needed and settings.batch >= bad.batch:
             return True
         heavier = footprint.project(context, settings).ram_bytes >= needed

@@ -12,7 +12,7 @@ from yolotune.domain.result import Answer, Verdict
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, STRESS_TEST, Measure, Trial
 from yolotune.search.answer import summarise
-from yolotune.search.confirm import LEAST_GAIN, Comparison, Confirmation
+from yolotune.search.confirm import LARGE_GAIN, LEAST_GAIN, Comparison, Confirmation, least_confirmable
 from yolotune.search.ledger import Ledger, needed_minutes
 from yolotune.search.screening import Screening
 from yolotune.search.space import Space, baseline_settings
@@ -89,10 +89,20 @@ class Search:
         belief = self.screening.belief()
         return math.exp(belief.log_time(over) - belief.log_time(settings))
 
-    def _finalist(self, space: Space) -> Settings | None:
+    def _least_config_gain(self, plan: Settings | None) -> float:
+        """Beside a plan that wins in one round, a small gain would need all the later rounds for itself."""
+        ledger = self.ledger
+        alone = plan and not self.config.allows(plan) and ledger.timed(self.baseline)
+        if plan and alone and self._gain(plan, self.baseline) >= LARGE_GAIN:
+            return least_confirmable(
+                ledger.spare / (2 * ledger.fresh_cost(self.baseline)), self.screening.belief().noise
+            )
+        return LEAST_GAIN
+
+    def _finalist(self, space: Space, least_gain: float = LEAST_GAIN) -> Settings | None:
         """A gain too small to confirm is not worth a stress test either."""
         best, ledger = self.screening.advisable(space), self.ledger
-        if best and self._may_keep(space) and self._gain(best, self.baseline) < LEAST_GAIN:
+        if best and self._may_keep(space) and self._gain(best, self.baseline) < least_gain:
             ledger.stress_test(self.baseline)
             if self._may_keep(space):
                 return self.baseline
@@ -174,7 +184,8 @@ class Search:
             screening.try_hint(self.plan, self._hint)
         screening.screen(self.spaces)
         while True:
-            plan, config = self._finalist(self.plan), self._finalist(self.config)
+            plan = self._finalist(self.plan)
+            config = self._finalist(self.config, self._least_config_gain(plan))
             if not (config and plan):
                 return self._conclude(config, plan)
             if self.plan.allows(config) and self._gain(plan, config) < LEAST_GAIN:

@@ -19,7 +19,8 @@ _LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
 _GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
 _CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
 _MARGIN = 1.07  # on the time kept for confirmation
-_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 1.5  # of a fresh burst's seconds: for one such trial, and for all of them
+_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 0.7  # of a fresh burst's seconds: for one such trial, and for all of them
+_CHEAPEST = 0.12  # the same for one that is timed even if the sweep then ends late
 _TINY_GAIN = 0.01  # only those whose patience is below this want them
 
 Offer = tuple[Settings, Settings]
@@ -141,7 +142,8 @@ class Screening:
         fresh = ledger.fresh_cost(leaders[-1][1])
         if ledger.prices.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
             return None
-        most = min(_NEARLY_FREE * fresh, ledger.spare - to_finish, _ALL_NEARLY_FREE * fresh - self._explored)
+        in_time = max(ledger.spare - to_finish, min(_CHEAPEST * fresh, ledger.left - to_finish))
+        most = min(_NEARLY_FREE * fresh, in_time, _ALL_NEARLY_FREE * fresh - self._explored)
         untried = [
             (moved, best)
             for space, best in leaders
@@ -171,15 +173,20 @@ class Screening:
                 if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
                     least = self._least_gain(settings, finalists[-1], belief, stress_tests + reserve)
                     offers.append(((1 - math.exp(-gain)) / least, gain, (settings, best)))
-        # A large gain comes first whatever it costs: the small ones are best looked for around it.
+        # A large gain comes first, unless it needs a new process: the small ones are best looked for around it.
         _, gain, offer = max(
             (each for each in offers if each[0] > 1),
             key=lambda each: (each[1] * (each[1] > _LARGE_GAIN), each[0]),
             default=(0.0, 0.0, None),
         )
         owed = ((s, best) for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0))
-        if gain > _LARGE_GAIN or not leaders:
-            return offer
+        if not leaders:
+            return None
+        if offer and gain > _LARGE_GAIN:
+            restarts = knobs.scope(ledger.context, offer[1], offer[0]) == "process"
+            return (
+                restarts and self._nearly_free(leaders, belief, stress_tests + reserve + ledger.cost(offer[0]))
+            ) or offer
         if due := next(owed, None):
             return due
         if offer and ledger.cost(offer[0]) < _NEARLY_FREE * ledger.fresh_cost(finalists[-1]):
