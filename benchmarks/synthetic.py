@@ -76,6 +76,8 @@ class Noise:
 class TrueMemory:
     """What a simulated machine really uses. It shares no code and no constant with `footprint`."""
 
+    pools = 1.0
+
     def __init__(self, context, rng):
         self.context, u = context, rng.uniform
         self.image = context.job.imgsz**2 * u(280, 560) * (context.parameters / 2.6e6) ** u(0.5, 0.75)
@@ -85,7 +87,7 @@ class TrueMemory:
         self.worker, self.hoarding, self.pinning = u(40, 150) * MIB, u(1.05, 1.3), (u(0.8, 1.6), u(0, 0.3))
 
     def model(self, s):
-        activations = self.image * s.rank_batch**self.fragmentation
+        activations = self.image * s.rank_batch**self.fragmentation * (self.pools if "graph" in s.accelerations else 1)
         return self.weights + activations * (self.full_precision if s.amp == "off" else 1)
 
     def _queues(self, s, most, overlap=1.0):
@@ -147,6 +149,10 @@ class Synthetic:
         # A GPU computes while Python queues its next kernels, and its first step takes seconds.
         self.overlap, self.start = (u(1, 4), u(5, 15)) if gpu else (1, 4)
         self.rebuilding = {"nothing": 0.02, "loader": u(0.1, 0.3), "model": u(0.2, 0.4), "process": 1}  # of a start
+        self.replaying, self.memory.pools = (
+            u(0.05, 0.5),
+            u(1.1, 1.6),
+        )  # with graphs: of a step's launches; of its memory
         self._processes, self._trials = Processes(self.context), []
 
     def failure(self, s):
@@ -167,7 +173,8 @@ class Synthetic:
         if s.kind == "cpu":
             speed /= self.serial + (1 - self.serial) / min(threads, 1.15 * cpu.usable_physical / s.ranks)
             speed /= max(1, threads * s.ranks / cpu.usable) ** 1.3
-        device = _slowest((self.image / speed, self.step / s.rank_batch), self.overlap)
+        launching = self.step * (self.replaying if s.kind == "cuda" and "graph" in s.accelerations else 1)
+        device = _slowest((self.image / speed, launching / s.rank_batch), self.overlap)
         device *= (1 + self.exchange * math.log2(s.ranks)) / s.ranks
         load = (
             self.decode

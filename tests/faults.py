@@ -251,3 +251,55 @@ class CountsTrainers(Witness):
     def on_step(self, batch):
         self.alive |= {self, self.train_loader.loader}
         self.note(alive=len(self.alive))
+
+
+class CaptureFailsAtOnce(DetectionTrainer):
+    """CUDA refuses a capture, as it may although the trial run went well."""
+
+    at_epoch = 0
+
+    def run_callbacks(self, event):
+        from yolotune.training.graphs import CaptureFailed, tape
+
+        def refuse(pool, work):
+            raise CaptureFailed("CUDA error: operation failed due to a previous error during capture")
+
+        if event in {"on_train_start", "on_train_epoch_start"} and getattr(self, "epoch", 0) == self.at_epoch:
+            tape.TapePool.record = refuse
+            self.model.model[0].bn.momentum = 0.05  # so that it must record again
+        super().run_callbacks(event)
+
+
+class CaptureFailsLater(CaptureFailsAtOnce):
+    at_epoch = 1
+
+
+class NotesExchanges(DetectionTrainer):
+    def run_callbacks(self, event):
+        from yolotune.training import workspace
+
+        super().run_callbacks(event)
+        if event == "on_train_start":
+            self.notes, exchange = {"exchanges": 0, "replays": 0, "losses": []}, torch.distributed.all_reduce
+
+            def counted(tensor, *args, **options):
+                self.notes["exchanges"] += tensor.numel() > 1000
+                return exchange(tensor, *args, **options)
+
+            torch.distributed.all_reduce = counted
+        elif event == "on_train_batch_end":
+            self.notes["losses"].append(self.loss.detach())
+            self.notes["replays"] += workspace.of(self).replayed
+        elif event == "on_train_epoch_end":
+            held = {"weights": self.model.parameters(), "statistics": self.model.buffers()}
+            held["averages"] = self.ema.ema.state_dict().values() if self.ema else []
+            notes = self.notes | {name: [t.detach() for t in each] for name, each in held.items()}
+            notes["steps"] = self.ema and self.ema.updates
+            torch.save(notes, self.save_dir / f"rank-{torch.distributed.get_rank()}.pt")
+
+
+class KeepsDdp(NotesExchanges):
+    def run_callbacks(self, event):
+        super().run_callbacks(event)
+        if event == "on_train_start":
+            self.model.require_backward_grad_sync = True

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,11 @@ ROOT = Path(__file__).parents[1]
 TINY = str(ROOT / "benchmarks" / "tiny.yaml")
 QUICK = str(ROOT / "tests" / "data" / "quick.yaml")
 YOLOTUNE = [sys.executable, "-m", "yolotune"]
+
+
+def needs_model(name):
+    if name.startswith("yolo26") and version("ultralytics").startswith("8.3."):
+        pytest.skip("this release has no YOLO26")
 
 
 def tree(folder):

@@ -95,6 +95,18 @@ def test_a_layer_that_cannot_take_channels_last_trains_without_it(plan, plain, c
     assert "bf16 ran for 4 steps and fell back for 0; channels_last ran for 2 steps" in capsys.readouterr().err
 
 
+def test_the_ema_follows_weights_whose_layout_has_changed(plan):
+    def note(trainer):
+        seen.append([each.model[1].conv.weight.detach().clone() for each in (trainer.model, trainer.ema.ema)])
+
+    model, seen = YOLO(TINY), []
+    model.add_callback("on_train_start", note)
+    model.add_callback("on_train_epoch_end", note)
+    yolotune.train(plan(train={"nbs": 16, "warmup_epochs": 0}, channels_last=True), model)
+    (start, _), (weights, average) = seen[0], seen[-1]
+    assert (average - weights).norm() < 0.1 * (start - weights).norm()
+
+
 def test_an_error_that_plain_training_has_too_is_not_hidden(plan):
     def fail(*args):
         raise ZeroDivisionError
@@ -142,6 +154,7 @@ def test_the_command_passes_a_sound_plan_and_touches_nothing(plan, own_data, tmp
         "gradients",
         "batchnorm",
         "weights",
+        "averages",
         "validation",
         "bf16",
         "channels_last",

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import yolotune
-from benchmarks import real
+from benchmarks import operators, real
 from tests.support import YOLOTUNE, run
 from yolotune.dataset.demo import generate
 from yolotune.domain.job import TASKS
@@ -97,3 +97,18 @@ def test_a_plan_with_cudas_own_knobs_passes_verify(plan):
     )
     checks = yolotune.verify(file).checks
     assert checks and all(check.passed for check in checks), checks
+
+
+@pytest.mark.parametrize("amp", ["fp16", "off"])
+@pytest.mark.parametrize("model", ["yolo11n", "yolo26n", "yolo26n-seg", "yolo26n-pose", "yolo26n-obb", "yolo26n-cls"])
+def test_graphs_pass_verify(plan, shapes, model, amp):
+    job = {"model": f"{model}.yaml", "data": str(shapes(operators.task_of(model))), "imgsz": 160, "device": "0"}
+    checks = yolotune.verify(plan(train=job, device="0", amp=amp, accelerations=list(operators.ALL))).checks
+    assert {check.name for check in checks if check.passed} >= {*operators.ALL, "gradients", "weights"}, checks
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "MuSGD", "AdamW"])
+def test_with_graphs_cuda_reports_no_wait(shapes, tmp_path, optimizer):
+    job = {"device": "0", "optimizer": optimizer}
+    plain, ours = (operators.count("yolo26n.yaml", shapes(), tmp_path, each, **job) for each in ((), operators.ALL))
+    assert operators.steady(plain)[1] > 10 and operators.steady(ours)[1] == 0, ours[-2]

@@ -83,7 +83,8 @@ def _on_idle_gpu(result: Result) -> Iterator[str]:
     if busy and fmean(busy) < 50 and result.plan.limit == "device":
         yield (
             f"With the plan, the GPU was busy {fmean(busy):.0f}% of the time although data was ready, so the CPU sets "
-            "the pace as it launches kernels. A faster GPU would gain little; a larger batch or compile=True may."
+            "the pace as it launches kernels. A faster GPU would gain little; the graph acceleration, "
+            "a larger batch or compile=True may."
         )
 
 

@@ -1,17 +1,26 @@
 """The commands that act on a sweep's advice: train, verify and stage."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from yolotune.cli.common import Json, Model, print_json
-from yolotune.domain.errors import YolotuneError
+from yolotune.domain.errors import WITHOUT, CaptureError, YolotuneError
 
 File = Annotated[Path, Argument(help="A config or a plan.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[key=value]...", help="Ultralytics arguments that override it.")
 ]
+
+
+def _train_without_graphs(error: CaptureError, words: list[str], env: dict[str, str]) -> None:
+    from yolotune.training.lifeline import start_over
+
+    print(f"yolotune: {error.cause} Training goes on in a new process, without graphs.", file=sys.stderr)
+    start_over([sys.executable, "-m", "yolotune", "train", *words], env | {WITHOUT: f"{env.get(WITHOUT, '')},graph"})
 
 
 def train(
@@ -25,9 +34,15 @@ def train(
     from yolotune.inputs.arguments import parse_pairs
     from yolotune.measure.causes import diagnose
 
-    args = parse_pairs(words or [])
+    args, env = parse_pairs(words or []), dict(os.environ)  # Ultralytics changes the environment
     try:
         launch.train(file, stage_dir=stage_dir, **args)
+    except CaptureError as error:
+        if "RANK" in env:  # torchrun starts the ranks, and one cannot start over alone
+            raise
+        kept = [word for word in words or [] if word.partition("=")[0] not in error.again]
+        again = [str(file), *kept, *(f"{key}={value}" for key, value in error.again.items())]
+        _train_without_graphs(error, [*again, *([f"--stage-dir={stage_dir}"] if stage_dir else [])], env)
     except YolotuneError:
         raise
     except Exception as error:

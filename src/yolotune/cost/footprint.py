@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import linear_regression
 
 from yolotune import knobs
-from yolotune.cost import rules
+from yolotune.cost import priors, rules
 from yolotune.cost.images import Images, held_bytes
 from yolotune.domain.job import Context, buffer_length
 from yolotune.domain.result import Footprint
@@ -18,8 +18,6 @@ from yolotune.domain.units import MIB, size, whole_gib, with_headroom
 CUDA_CONTEXT = 400 * MIB
 _PROCESS = {"cpu": 750 * MIB, "mps": 750 * MIB, "cuda": 2000 * MIB}
 _FORKED_WORKER = 60 * MIB
-_BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
-_FULL_PRECISION = 1.8  # times as many
 _SHM_SLACK = 1.1  # with it, the queues' arithmetic bounded nine of nine measurements
 _UNPINNED = 1.5, 0.5  # batches for each training and each validation worker
 # Guesses.
@@ -27,30 +25,18 @@ _SPAWNED_WORKER = 450 * MIB
 _METAL_SHARE = 2 / 3  # of RAM: the least that Macs report as the working set that a GPU should keep to
 _SHARED_ROOM = 0.7  # of each resource, for all live bursts together
 _SAMPLE_BYTES = 512 * MIB  # the most that a burst's images take, decoded
-_TASK_SHARE = {"classify": 0.3, "segment": 1.25}
-_GROWTH_WITH_WEIGHTS = 0.6  # as a power
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, two optimizer moments and the EMA
 _BYTES_PER_IMAGE, _BYTES_PER_BOX, _BYTES_PER_POLYGON = 1200, 24, 400  # of labels, as Python holds them
-
-
-def assignment_bytes(context: Context) -> float:
-    """For one image of a batch that holds the densest one: the loss matches each of its labels with every anchor."""
-    anchors = context.job.imgsz**2 / 48
-    return 0 if context.job.task == "classify" else 48 * anchors * 2 * context.data.max_labels
-
-
-def _activations(context: Context, settings: Settings) -> float:
-    job = context.job
-    per_pixel = _BYTES_PER_PIXEL * (context.parameters / 2.6e6) ** _GROWTH_WITH_WEIGHTS * _TASK_SHARE.get(job.task, 1)
-    per_pixel *= _FULL_PRECISION if settings.amp == "off" else 1
-    extra_bands = 4 * max(0, context.data.channels - 3)
-    return float((per_pixel + extra_bands) * job.imgsz**2 + assignment_bytes(context))
 
 
 def _model(context: Context, settings: Settings) -> float:
     """What one rank holds on its device."""
     declared = sum(knob.device_bytes(context, settings) for knob in knobs.KNOBS)
-    return _BYTES_PER_WEIGHT * context.parameters + settings.rank_batch * _activations(context, settings) + declared
+    return (
+        _BYTES_PER_WEIGHT * context.parameters
+        + settings.rank_batch * priors.activation_bytes(context, settings)
+        + declared
+    )
 
 
 def _batch_bytes(context: Context, settings: Settings, train: float, val: float) -> float:

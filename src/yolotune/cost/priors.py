@@ -14,6 +14,25 @@ _CPU_STEP, _GPU_STEP = 9e-7, 7e-9
 _AUGMENT = 3e-8
 _LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
 _IMPORT_SECONDS = 4.0  # of torch and Ultralytics; a guess, which a sweep replaces with a measurement
+_BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
+_FULL_PRECISION = 1.8  # times as many
+_TASK_SHARE = {"classify": 0.3, "segment": 1.25}  # guesses
+_GROWTH_WITH_WEIGHTS = 0.6  # as a power; a guess
+
+
+def assignment_bytes(context: Context) -> float:
+    """For one image of a batch that holds the densest one: the loss matches each of its labels with every anchor."""
+    anchors = context.job.imgsz**2 / 48
+    return 0 if context.job.task == "classify" else 48 * anchors * 2 * context.data.max_labels
+
+
+def activation_bytes(context: Context, settings: Settings) -> float:
+    """Of one training image on the device."""
+    job = context.job
+    per_pixel = _BYTES_PER_PIXEL * (context.parameters / 2.6e6) ** _GROWTH_WITH_WEIGHTS * _TASK_SHARE.get(job.task, 1)
+    per_pixel *= _FULL_PRECISION if settings.amp == "off" else 1
+    extra_bands = 4 * max(0, context.data.channels - 3)
+    return float((per_pixel + extra_bands) * job.imgsz**2 + assignment_bytes(context))
 
 
 def step_seconds(context: Context, settings: Settings) -> float:
@@ -48,10 +67,10 @@ def amp_speed(context: Context, settings: Settings) -> float:
     return 1.0 if settings.amp == "off" else 1.5 if settings.kind == "cpu" else 1.35
 
 
-def batch_speed(context: Context, settings: Settings) -> float:
+def batch_speed(context: Context, settings: Settings, launching_share: float = 1.0) -> float:
     """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
     if settings.kind == "cuda":  # Python and the GPU work side by side, and the slower one sets the pace
-        launching = _LAUNCH_SECONDS / settings.rank_batch
+        launching = launching_share * _LAUNCH_SECONDS / settings.rank_batch
         computing = step_seconds(context, settings) / amp_speed(context, settings)
         return float(computing / (launching**3 + computing**3) ** (1 / 3))
     if settings.kind == "mps":

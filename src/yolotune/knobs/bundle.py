@@ -40,4 +40,5 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         device_bytes=device_bytes,
         relieves={ANY_CAUSE: 0, "gpu_oom": 0, "host_oom": 0, "bad_loss": 0},
         learning=lambda c, s: " ".join(each.learning for each in chosen(s) if each.learning) or None,
+        note=lambda c, s: " ".join(dict.fromkeys(filter(None, (each.note(c, s) for each in chosen(s))))) or None,
     )

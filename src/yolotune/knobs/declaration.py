@@ -139,6 +139,9 @@ class Acceleration:
     setup_seconds: Of[float] = lambda context, settings: 0.0
     device_bytes: Of[float] = lambda context, settings: 0.0
     learning: str | None = None
+    note: Of[str | None] = lambda context, settings: None
+    bypasses_autograd: bool = False
+    """DDP never sees its gradients, so the ranks exchange them themselves, once for each optimizer step."""
 
     def is_on(self, settings: Settings) -> bool:
         if self.setting is None:

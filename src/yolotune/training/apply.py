@@ -8,6 +8,7 @@ import torch
 
 from yolotune import knobs
 from yolotune.domain.settings import Settings
+from yolotune.training import workspace
 from yolotune.training.accelerations.guard import Guard
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import environment
@@ -56,7 +57,8 @@ class Applied:
 
         So a timer sees all that a step costs, and gradients are exchanged before a step that may be taken again.
         """
-        ranks = [RankHook(self._group)] if self._group else []
+        once_a_step = any(each.bypasses_autograd for each in knobs.accelerations(self._settings))
+        ranks = [RankHook(self._group, once_a_step)] if self._group else []
         self._hooks[:] = [*self._outer, *ranks, SideBySide(), *self._active, self.guard]
 
     @contextlib.contextmanager
@@ -67,6 +69,7 @@ class Applied:
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             undo.enter_context(membership(self._group))
             undo.enter_context(self._undo)
+            undo.callback(self.guard.close)
             for applier in self._active:
                 applier.change_process(self._undo)
             yield
@@ -79,6 +82,8 @@ class Applied:
     def change(self, trainer: Any, settings: Settings, stock: bool) -> None:
         """Between two epochs, to settings that need no new model. Loaders that are built from now on follow them."""
         if settings != self._settings:
+            if settings.batch != self._settings.batch:  # or the old batch's graphs would count towards the new peak
+                workspace.of(trainer).forget_recordings()
             self._undo.close()
             self._choose(settings, stock)
             self._line_up()

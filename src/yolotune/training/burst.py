@@ -16,7 +16,7 @@ from typing import Any
 from yolotune.domain.protocol import BurstReport, BurstSpec, Validation
 from yolotune.domain.trial import STRESS_TEST
 from yolotune.knobs import BY_NAME, knob_args
-from yolotune.training import device, ranks
+from yolotune.training import device, ranks, workspace
 from yolotune.training.apply import Applied
 from yolotune.training.compat import loaders, pipeline, validation
 from yolotune.training.feed import Feed
@@ -174,8 +174,9 @@ class Burst(Piece):
         first_step = 0.0
         if watch and watch.warm:
             first_step = max(0.0, watch.warm[0].work - fmean(step.work for step in watch.timed.steps))
+        recording = workspace.of(trainer).recording_seconds
         if process.startup is None:
-            process.startup = self._setting_up + first_step
+            process.startup = self._setting_up + first_step + recording
         feeds = loaders.of(trainer)
         return BurstReport(
             effective=self._applied.in_effect(trainer),

@@ -85,6 +85,9 @@ class Recorder:
         self.align(self._network)
         self._before = _copies([*self._network.parameters(), *self._statistics()])
 
+    def _averages(self) -> list[Any]:
+        return _copies(tensor for tensor in state.averages(self._trainer) if tensor.is_floating_point())
+
     def saw_batch(self, batch: Any) -> None:
         self.saw("batches", (batch[key] for key in sorted(batch) if isinstance(batch[key], torch.Tensor)))
 
@@ -94,6 +97,7 @@ class Recorder:
     @contextlib.contextmanager
     def ending_step(self) -> Iterator[None]:
         """Around the optimizer's step."""
+        averages = self._averages()
         with state.gradients_before_clipping(self._trainer) as gradients:
             yield
         self.saw("gradients", gradients)
@@ -101,6 +105,7 @@ class Recorder:
         moves = [now - then for now, then in zip(_copies([*weights, *self._statistics()]), self._before, strict=True)]
         self.saw("batchnorm", moves[len(weights) :])
         self.saw("weights", moves[: len(weights)])
+        self.saw("averages", [now - then for now, then in zip(self._averages(), averages, strict=True)])
 
 
 def severity(check: Check) -> float:

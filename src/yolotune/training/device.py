@@ -1,6 +1,7 @@
 """All that differs between CPU, CUDA and MPS during a burst."""
 
 import time
+from collections import deque
 from typing import Any
 
 import torch
@@ -40,6 +41,28 @@ class Span:
     def seconds(self) -> float:
         start, end = self._marks
         return float(start.elapsed_time(end) / 1000 if self._cuda else end - start)
+
+
+class Leash:
+    """Where no step waits for the GPU, Python would run far ahead, and hold each batch's pinned RAM meanwhile."""
+
+    _STEPS = 2  # enough that the GPU always has the next one queued
+
+    def __init__(self) -> None:
+        self._ends: deque[Any] = deque()
+
+    def hold(self, device: Any) -> None:
+        """At the end of each step."""
+        if device.type == "cuda":
+            self._ends.append(torch.cuda.current_stream(device).record_event())
+            if len(self._ends) > self._STEPS:
+                self._ends.popleft().synchronize()
+
+
+def ready_to_send(numbers: Any, device: Any) -> Any:
+    """A NumPy array as a float32 tensor that a `non_blocking` copy takes to the device without a wait."""
+    tensor = torch.frombuffer(numbers.astype("float32").ravel(), dtype=torch.float32)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def plans_each_shape(trainer: Any) -> bool:

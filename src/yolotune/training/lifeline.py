@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -15,11 +17,25 @@ def _alive(owner: psutil.Process) -> bool:
         return False
 
 
-def exit_with_children(code: int) -> None:
+def _end_children() -> None:
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.kill()
+
+
+def exit_with_children(code: int) -> None:
+    _end_children()
     os._exit(code)
+
+
+def start_over(command: list[str], env: dict[str, str]) -> None:
+    """Gives this process's place, and all its GPU memory, to the command. Windows can only wait for another."""
+    _end_children()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if sys.platform == "win32":
+        os._exit(subprocess.call(command, env=env))
+    os.execve(command[0], command, env)
 
 
 def die_with(pid: int) -> None:

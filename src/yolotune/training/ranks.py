@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from yolotune.inputs import features
+from yolotune.training import workspace
 from yolotune.training.compat import distributed, environment
 from yolotune.training.trainer import Hook, Plain
 
@@ -84,24 +85,27 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def _average_gradients(model: Any) -> None:
+def _average_gradients(trainer: Any) -> None:
     """One exchange for each optimizer step gives the same sum as DDP's one for each batch."""
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    used = torch.tensor([float(p.grad is not None) for p in parameters])
-    flat = torch.cat([*((torch.zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in parameters), used])
-    dist.all_reduce(flat)
-    flat /= dist.get_world_size()
-    *gradients, used = flat.split([*(p.numel() for p in parameters), len(parameters)])
-    for parameter, gradient, share in zip(parameters, gradients, used.tolist(), strict=True):
-        if share:
-            parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
+    gradients = workspace.of(trainer).gradients()
+    missing = [place for place, weight in enumerate(gradients.weights) if weight.grad is None]
+    gradients.attach(range(len(gradients.weights)))
+    gradients.marks.fill_(1)
+    if missing:
+        gradients.marks[missing] = 0
+    for flat in gradients.flat.values():
+        dist.all_reduce(flat.div_(dist.get_world_size()))
+    if missing:  # a weight that no rank has used gets no step, as in plain training
+        for place, share in zip(missing, gradients.marks[missing].tolist(), strict=True):
+            if not share:
+                gradients.weights[place].grad = None
 
 
 class RankHook(Hook):
     """Makes a trainer one rank of a group, in place of Ultralytics' own launcher."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, once_a_step: bool = False) -> None:
+        self._group, self._once_a_step = group, once_a_step
 
     def created(self, trainer: Any) -> None:
         trainer.world_size, trainer.ddp = self._group.size, False
@@ -124,12 +128,12 @@ class RankHook(Hook):
     def setup_train(self, trainer: Any, plain: Plain) -> None:
         with distributed.ddp_on(trainer.device):
             plain()
-        if trainer.device.type == "cpu":
+        if trainer.device.type == "cpu" or (self._once_a_step and not trainer.args.compile):
             trainer.model.require_backward_grad_sync = False
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
-        if trainer.device.type == "cpu":
-            _average_gradients(trainer.model)
+        if not distributed.exchanges_in_backward(trainer):
+            _average_gradients(trainer)
         return plain()
 
     def validate(self, trainer: Any, plain: Plain) -> Any:

@@ -17,10 +17,13 @@ from typing import Any
 from ultralytics import YOLO
 
 from yolotune import storage
-from yolotune.domain.errors import YolotuneError
+from yolotune.domain.errors import WITHOUT, YolotuneError
 from yolotune.domain.result import Plan, RunRecord
+from yolotune.domain.settings import Settings
 from yolotune.training.apply import Applied
+from yolotune.training.at_stake import AtStake
 from yolotune.training.compat import environment, gpus, models
+from yolotune.training.graphs import CaptureFailed
 from yolotune.training.identity import Identity
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.observe import StepClock
@@ -37,10 +40,15 @@ class Run:
     record: RunRecord | None = None
 
 
+def _less_those_left_out(settings: Settings | None) -> Settings | None:
+    names = {name.strip() for name in os.environ.get(WITHOUT, "").split(",")}
+    return settings and settings.but(accelerations=tuple(name for name in settings.accelerations if name not in names))
+
+
 def _train(run: Run, model: Any, group: Group | None, say: Callable[[str], None]) -> Any:
     plan, args = run.plan, environment.accepted(run.plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
-    applied = Applied(plan.settings, group, cores, check=True, say=say)
+    applied, at_stake = Applied(_less_those_left_out(plan.settings), group, cores, check=True, say=say), AtStake()
     with applied.process(), contextlib.ExitStack() as held:
         if group and group.rank:  # or it might take the run folder's name before rank 0 does
             args["project"] = held.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
@@ -56,9 +64,12 @@ def _train(run: Run, model: Any, group: Group | None, say: Callable[[str], None]
             if args.get("device") is not None:
                 args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
             pace = Pace(plan.measured, say, group.size if group else 1)
-            trainer = applied.trainer(trainer, Identity(run.record, dict(args), held), pace, StepClock(pace.saw))
+            hooks = Identity(run.record, dict(args), held), at_stake, pace, StepClock(pace.saw)
+            trainer = applied.trainer(trainer, *hooks)
         try:
             return type(model).train(model, trainer=trainer, **args)
+        except CaptureFailed as failure:
+            raise at_stake.error(failure) from failure
         finally:
             if group:
                 leave()

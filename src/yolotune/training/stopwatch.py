@@ -10,7 +10,7 @@ from typing import Any
 
 from yolotune.domain.protocol import Window
 from yolotune.domain.trial import Request
-from yolotune.training import device, peaks, ranks
+from yolotune.training import device, peaks, ranks, workspace
 from yolotune.training.compat import loaders
 from yolotune.training.feed import Feed
 from yolotune.training.observe import Step, StepClock
@@ -21,6 +21,7 @@ from yolotune.training.window import WindowRule
 _CLEARLY_FASTER, _CLEARLY_SLOWER = 1.15, 2.0
 _WAITING = 0.02  # of the time: more than taking batches from a queue costs
 _WARM_UP = 1 / 6  # of a window
+_STEPS_TO_RECORD = 4  # the network is recorded in the second step, its loss in the third; first replays are slow too
 _GROWN = 1.05  # times the RAM that was held before
 Fetch = Callable[[], tuple[Any, dict[str, Any]]]
 
@@ -96,13 +97,18 @@ class Stopwatch:
         self.losses: list[Any] = []
         self.validating = 0.0
         self.step_now = False
+        self._shared = workspace.of(trainer)
+
+    def _is_recording(self, steps: list[Step]) -> bool:
+        return self._shared.recording and len(steps) < _STEPS_TO_RECORD
 
     def _step(self, fetch: Fetch, into: list[Step], optimize: bool = False) -> Generator[Any, None, None]:
         self.clock.asked()
         batch, loading = fetch()
-        self.step_now = optimize
+        self.step_now, recorded = optimize, self._shared.recording_seconds
         yield batch
-        into.append(replace(self.clock.step, **loading))
+        work = self.clock.step.work - (self._shared.recording_seconds - recorded)
+        into.append(replace(self.clock.step, work=work, **loading))
         self.losses.append(self.trainer.loss.detach())
         self.beat()
 
@@ -117,12 +123,12 @@ class Stopwatch:
         if self.earlier and (paces := self._paces(self.earlier))[0] > _WARM_UP * window:
             return paces
         while True:
-            yield from self._step(fetch, self.warm, optimize=not self.warm)
+            yield from self._step(fetch, self.warm, optimize=not self.warm or self._is_recording(self.warm))
             paces = self._paces(self.warm[1:][-4:] or self.warm)
             spent, growth = ranks.slowest(sum(s.work + s.wait for s in self.warm[1:]), peaks.held_now() / held)
             settled = growth < _GROWN and not workers  # with workers, the paces must be right too
             one_is_enough = not self.slow_start and paces[0] > window * (_WARM_UP if settled else 3)
-            if spent >= _WARM_UP * window or one_is_enough:
+            if (spent >= _WARM_UP * window or one_is_enough) and not ranks.slowest(self._is_recording(self.warm))[0]:
                 return paces
 
     def _time(
@@ -133,6 +139,7 @@ class Stopwatch:
         steps = timing.steps
         device.synchronise(self.trainer.device)
         opened, start, cpu = time.time(), time.perf_counter(), time.process_time()
+        recorded = self._shared.recording_seconds
         while True:
             for _ in range(count := rule.next_steps):
                 yield from self._step(fetch, steps, optimize=len(steps) % self.cycle == 0)
@@ -141,6 +148,7 @@ class Stopwatch:
                 break
         device.synchronise(self.trainer.device)
         timing.seconds, timing.cpu = time.perf_counter() - start, time.process_time() - cpu
+        timing.seconds -= self._shared.recording_seconds - recorded
         timing.span = opened, time.time()
         # A window that ends within an accumulation cycle holds more than its share of optimizer steps.
         if not starved and (optimizing := [step.optimizer.seconds for step in steps if step.optimizer]):
@@ -194,7 +202,8 @@ class Stopwatch:
             while True:
                 yield from self._step(feed.fetch, timed.steps, optimize=True)
                 timed.seconds = sum(s.wait + s.work for s in timed.steps)
-                if ranks.slowest(timed.seconds)[0] >= self.request.window_seconds / 3:
+                seconds, recording = ranks.slowest(timed.seconds, self._is_recording(timed.steps))
+                if seconds >= self.request.window_seconds / 3 and not recording:
                     break
             timed.span = opened, time.time()
             feed.settle(2 * self.request.window_seconds)

@@ -1,9 +1,19 @@
 """Faster ways to do the same training, each in a module of its own, behind one interface."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from yolotune.knobs.declaration import FP32
+from yolotune.training.compat import models, shadowed
 from yolotune.training.trainer import Plain
+
+AS_PLANNED = ""
+"""For `aside`: a step that is meant to run plainly, such as an epoch's last, smaller batch. Nothing is said of it."""
+
+
+class Unavailable(Exception):
+    """It has turned out in a step that the acceleration is not for this job. The message says why."""
 
 
 class Accelerator:
@@ -13,8 +23,18 @@ class Accelerator:
     state before they raise is put back, and that part is then run again without them.
     """
 
+    records = False
+    """It turns recording on, and is therefore checked together with the `recordable` ones."""
+    recordable = False
+
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
+        self.aside: str | None = None
+        """Why it has left its latest work to plain Ultralytics, while it stays on for later steps."""
+
+    def remark(self) -> str | None:
+        """Anything else that the user should be told once."""
+        return None
 
     def is_stock(self) -> bool:
         """Whether Ultralytics already does this for the trainer, so that there is nothing to install."""
@@ -44,6 +64,16 @@ class Accelerator:
         """`inputs` is the batch, or only its images where the trainer computes the loss apart."""
         return plain(inputs)
 
+    def loss(self, plain: Plain, batch: Any, predictions: Any = None) -> Any:
+        """The model's own `loss`. Without predictions, it runs the network first."""
+        return plain(batch, predictions)
+
+    def before_backward(self) -> None:
+        """The trainer has taken note of the step's losses."""
+
+    def before_callbacks(self) -> None:
+        """The user's code is about to see the trainer."""
+
     def optimizer_step(self, plain: Plain) -> Any:
         return plain()
 
@@ -55,3 +85,17 @@ class Accelerator:
 
     def wraps(self, point: str) -> bool:
         return getattr(type(self), point) is not getattr(Accelerator, point)
+
+
+def chain(accelerators: Sequence[Accelerator], point: str, plain: Plain) -> Plain:
+    """`plain` inside the accelerators. The first is the outermost."""
+    for accelerator in reversed(accelerators):
+        if accelerator.wraps(point):
+            plain = functools.partial(getattr(accelerator, point), plain)
+    return plain
+
+
+def accelerated(trainer: Any, accelerators: Sequence[Accelerator], forward: Plain, loss: Plain, inputs: Any) -> Any:
+    """The model's `forward` inside the accelerators, and the `loss` that it calls."""
+    with shadowed(models.network(trainer), "loss", chain(accelerators, "loss", loss)):
+        return chain(accelerators, "forward", forward)(inputs)

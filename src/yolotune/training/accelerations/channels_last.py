@@ -31,6 +31,7 @@ class ChannelsLast(Accelerator):
         for tensor in (*state.weights(self.trainer), *state.gradients(self.trainer), *state.moments(self.trainer)):
             if tensor.ndim == 4:
                 tensor.data = tensor.data.to(memory_format=layout)
+        state.forget_addresses(self.trainer)
 
     def install(self) -> None:
         self._lay_out(torch.channels_last)
@@ -41,8 +42,9 @@ class ChannelsLast(Accelerator):
     def optimizer_step(self, plain: Plain) -> Any:
         """On releases without channels-last, MuSGD takes a `view` of each gradient, which must then be contiguous."""
         if not features.has_channels_last() and type(self.trainer.optimizer).__name__ == "MuSGD":
-            for gradient in state.gradients(self.trainer):
-                gradient.data = gradient.data.contiguous()
+            for weight in self.trainer.model.parameters():
+                if weight.grad is not None:
+                    weight.grad = weight.grad.contiguous()
         return plain()
 
     def save_model(self, plain: Plain) -> Any:

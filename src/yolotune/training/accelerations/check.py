@@ -1,5 +1,6 @@
 """Checks each acceleration by itself, on the job's own model and images, and leaves the trainer as it found it."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Mapping, Sequence
@@ -7,15 +8,25 @@ from dataclasses import replace
 from typing import Any
 
 from yolotune.domain.trial import Check
-from yolotune.training import compare
-from yolotune.training.accelerations import Accelerator
+from yolotune.training import compare, workspace
+from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, chain
 from yolotune.training.compat import datasets, models, state
+from yolotune.training.graphs import CaptureFailed, NotRecordable
 
 _IMAGES = 2  # in each step: enough for BatchNorm, and little enough for any memory that holds the job
 
 
 def described(error: Exception) -> str:
+    if isinstance(error, Unavailable):
+        return str(error)
+    if isinstance(error, NotRecordable):
+        return f"the step cannot be recorded, because {error}."
     return f"it raised {type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+
+
+def failed(name: str, error: Exception) -> Check:
+    harmless = isinstance(error, Unavailable | NotRecordable)
+    return Check(name, "unavailable" if harmless else "differs", reason=described(error))
 
 
 class _Rehearsal:
@@ -29,39 +40,42 @@ class _Rehearsal:
         self._start.restore_random_state()
         return preprocess(copy.deepcopy(raw))
 
-    def _step(self, number: int, accelerator: Accelerator, recorder: compare.Recorder) -> None:
-        trainer, batch = self._trainer, dict(self.batches[number])
-        if accelerator.wraps("preprocess_batch"):
-            batch = self._prepared(functools.partial(accelerator.preprocess_batch, self._preprocess), self._raw[number])
+    def _step(self, number: int, accelerators: Sequence[Accelerator], recorder: compare.Recorder) -> None:
+        trainer, batch, network = self._trainer, dict(self.batches[number]), models.network(self._trainer)
+        if any(accelerator.wraps("preprocess_batch") for accelerator in accelerators):
+            batch = self._prepared(chain(accelerators, "preprocess_batch", self._preprocess), self._raw[number])
         for group in trainer.optimizer.param_groups:  # rising, as in warm-up
             group["lr"] = group.get("initial_lr", group["lr"]) * (number + 1) / compare.STEPS
         self._start.restore_random_state()
         recorder.begin_step()
         recorder.saw_batch(batch)
+        forward = functools.partial(accelerated, trainer, accelerators, network, network.loss)
         with models.autocast(trainer):
-            losses = models.loss_of(trainer, batch, functools.partial(accelerator.forward, models.network(trainer)))[0]
+            losses = models.loss_of(trainer, batch, forward, chain(accelerators, "loss", network.loss))[0]
         recorder.saw_loss(losses)
         models.backward(trainer, losses)
         with recorder.ending_step():
-            accelerator.optimizer_step(functools.partial(models.stock_optimizer_step, trainer))
+            chain(accelerators, "optimizer_step", functools.partial(models.stock_optimizer_step, trainer))()
 
-    def run(self, kind: type[Accelerator], recorder: compare.Recorder) -> compare.Recorder:
-        accelerator = kind(self._trainer)
-        try:
-            accelerator.install()
+    def run(self, kinds: Sequence[type[Accelerator]], recorder: compare.Recorder) -> compare.Recorder:
+        accelerators, shared = [kind(self._trainer) for kind in kinds], workspace.of(self._trainer)
+        spent, shared.rehearsing = shared.recording_seconds, True
+        with contextlib.ExitStack() as after:
+            after.callback(self._start.restore)
+            after.callback(vars(shared).update, rehearsing=False, recording_seconds=spent)
+            for accelerator in accelerators:
+                after.callback(accelerator.undo)
+                accelerator.install()
             for number in range(compare.STEPS):
-                self._step(number, accelerator, recorder)
-        finally:
-            accelerator.undo()
-            self._start.restore()
+                self._step(number, accelerators, recorder)
         return recorder
 
 
 def _summed_up(name: str, checks: Sequence[Check]) -> Check:
     """The check that is nearest to its tolerance, or furthest past it."""
     worst = max(checks, key=compare.severity)
-    failed = ", ".join(check.name for check in checks if not check.passed)
-    reason = f"its {failed} differ from plain Ultralytics'. {worst.reason}".strip() if failed else ""
+    wrong = ", ".join(check.name for check in checks if not check.passed)
+    reason = f"its {wrong} differ from plain Ultralytics'. {worst.reason}".strip() if wrong else ""
     return replace(worst, name=name, reason=reason or (f"Largest in {worst.name}." if worst.deviation else ""))
 
 
@@ -69,20 +83,24 @@ def rehearse(trainer: Any, kinds: Mapping[str, type[Accelerator]]) -> list[Check
     with state.untouched(trainer):
         try:
             rehearsal = _Rehearsal(trainer)
-            plain = rehearsal.run(Accelerator, compare.Recorder(trainer))
+            plain = rehearsal.run([], compare.Recorder(trainer))
             roundings = {name: kind(trainer).rounding(rehearsal.batches[0]["img"]) for name, kind in kinds.items()}
             controls = {
-                rounding: rehearsal.run(Accelerator, compare.Recorder(trainer, plain, rounding))
+                rounding: rehearsal.run([], compare.Recorder(trainer, plain, rounding))
                 for rounding in set(roundings.values())
             }
         except Exception as error:
             reason = f"it cannot be checked, because in plain steps of this job {described(error)}"
             return [Check(name, "unavailable", reason=reason) for name in kinds]
-        checks = []
-        for name, kind in kinds.items():
+        checks: dict[str, Check] = {}
+        for name, kind in sorted(kinds.items(), key=lambda each: each[1].records):
+            partners = [n for n, check in checks.items() if check.passed and kind.records and kinds[n].recordable]
+            control = controls[max(roundings[each] for each in (name, *partners))]
             try:
-                accelerated = rehearsal.run(kind, compare.Recorder(trainer, plain))
-                checks.append(_summed_up(name, compare.judge(accelerated, controls[roundings[name]])))
+                ours = rehearsal.run([kinds[each] for each in (name, *partners)], compare.Recorder(trainer, plain))
+                checks[name] = _summed_up(name, compare.judge(ours, control))
             except Exception as error:
-                checks.append(Check(name, "differs", reason=described(error)))
-        return checks
+                if lost_capture := CaptureFailed.behind(error):
+                    raise lost_capture from None
+                checks[name] = failed(name, error)
+        return [checks[name] for name in kinds]

@@ -1,20 +1,21 @@
 """Runs the accelerations, and falls back to plain Ultralytics when one is unavailable, differs or raises."""
 
 import contextlib
-import functools
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from yolotune.domain.trial import Check, Usage
 from yolotune.knobs.declaration import Acceleration
-from yolotune.training.accelerations import Accelerator
-from yolotune.training.accelerations.check import described, rehearse
+from yolotune.training import device, workspace
+from yolotune.training.accelerations import Accelerator, accelerated, chain
+from yolotune.training.accelerations.check import described, failed, rehearse
 from yolotune.training.compat import distributed, models, shadowed
 from yolotune.training.compat.state import Snapshot
+from yolotune.training.graphs import CaptureFailed
 from yolotune.training.trainer import Hook, Plain, load_class
 
 
@@ -27,6 +28,7 @@ class _Entry:
     fell_back: int = 0
     reason: str = ""
     check: Check | None = None
+    said: set[str] = field(default_factory=set)
 
 
 class Guard(Hook):
@@ -34,11 +36,17 @@ class Guard(Hook):
         self._declared, self._checking, self._say = declared, check, say
         self._entries: list[_Entry] = []
         self._patches = contextlib.ExitStack()
+        self._trainer: Any = None
+        self._leash = device.Leash()
         self.check_seconds = 0.0
 
     @property
     def _on(self) -> list[_Entry]:
         return [entry for entry in self._entries if entry.on]
+
+    @property
+    def _accelerators(self) -> list[Accelerator]:
+        return [entry.accelerator for entry in self._on]
 
     def in_effect(self) -> list[str]:
         return [entry.name for entry in self._on if entry.accelerator.in_effect()]
@@ -57,7 +65,23 @@ class Guard(Hook):
         entry.reason = reason
         self._say(f"{entry.name} is off, and plain Ultralytics does its work: {reason}")
 
+    def close(self) -> None:
+        """Frees the memory that they hold, which would otherwise wait for the trainer to be collected."""
+        self._patches.close()
+        if self._trainer is not None:
+            workspace.drop(self._trainer)
+
+    def _count(self, entry: _Entry) -> None:
+        aside = entry.accelerator.aside if entry.on else None
+        ran = entry.on and aside is None
+        entry.ran, entry.fell_back = entry.ran + ran, entry.fell_back + (not ran)
+        line = f"leaves its work to plain Ultralytics for as long as {aside}" if aside else entry.accelerator.remark()
+        if line and line not in entry.said:
+            entry.said.add(line)
+            self._say(f"{entry.name} {line}")
+
     def _start(self, trainer: Any) -> None:
+        self._trainer = trainer
         entries = (_Entry(each.name, load_class(each.code)(trainer)) for each in self._declared)
         self._entries = [entry for entry in entries if not entry.accelerator.is_stock()]
         for entry in self._entries:
@@ -82,22 +106,19 @@ class Guard(Hook):
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
         self._patches.close()  # a callback may copy or save the model
+        for accelerator in self._accelerators:
+            accelerator.before_callbacks()
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_start":  # the user's callbacks have had their say on the model
             self._start(trainer)
         elif event == "on_train_batch_end":
             for entry in self._entries:
-                entry.ran, entry.fell_back = entry.ran + entry.on, entry.fell_back + (not entry.on)
+                self._count(entry)
+            if self._on:
+                self._leash.hold(trainer.device)
         elif event == "on_train_end" and self._entries:
             self._say(f"Accelerations: {'; '.join(map(str, self.usage()))}.")
-
-    def _chain(self, point: str, plain: Plain) -> Plain:
-        """`plain` inside the accelerations that are on."""
-        for entry in reversed(self._on):
-            if entry.accelerator.wraps(point):
-                plain = functools.partial(getattr(entry.accelerator, point), plain)
-        return plain
 
     def _by_suspicion(self, error: Exception) -> list[_Entry]:
         """The one whose code was nearest to the error comes first."""
@@ -110,6 +131,8 @@ class Guard(Hook):
         try:
             return attempt()
         except Exception as error:
+            if lost_capture := CaptureFailed.behind(error):
+                raise lost_capture from None
             active = self._by_suspicion(error)
             traceback.clear_frames(error.__traceback__)  # they hold the step's activations
             for suspects in [[entry] for entry in active] + [active] * (len(active) > 1):
@@ -120,7 +143,9 @@ class Guard(Hook):
                 with contextlib.suppress(Exception):
                     result = (again or attempt)()
                     for entry in suspects:
-                        self._retire(entry, described(error))
+                        if (check := failed(entry.name, error)).status == "unavailable":
+                            entry.check = check
+                        self._retire(entry, check.reason)
                     return result
                 for entry in suspects:
                     entry.accelerator.install()
@@ -130,42 +155,46 @@ class Guard(Hook):
     def _part(self, trainer: Any, point: str, plain: Plain, everything: bool = False) -> Any:
         if not self._on:
             return plain()
-        return self._guarded(Snapshot(trainer, everything), lambda: self._chain(point, plain)())
+        return self._guarded(Snapshot(trainer, everything, point), lambda: chain(self._accelerators, point, plain)())
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         self._patches.close()
-        if any(entry.accelerator.wraps("preprocess_batch") for entry in self._on):
-            raw = batch
-            batch = self._guarded(Snapshot(trainer), lambda: self._chain("preprocess_batch", plain)(dict(raw)))
+        if not self._on:
+            return plain(batch)
+        before, raw = Snapshot(trainer, name="step"), batch
+        if any(accelerator.wraps("preprocess_batch") for accelerator in self._accelerators):
+            batch = self._guarded(before, lambda: chain(self._accelerators, "preprocess_batch", plain)(dict(raw)))
         else:
             batch = plain(batch)
-        if self._on:
-            self._guard_the_step(trainer, batch)
+        before.keep_random_state()
+        self._guard_the_step(trainer, batch, before)
         return batch
 
-    def _guard_the_step(self, trainer: Any, batch: Any) -> None:
+    def _guard_the_step(self, trainer: Any, batch: Any, before: Snapshot) -> None:
         """Ultralytics' loop has no method for forward, loss or backward, so each is stood in for during this step."""
-        network, before = models.network(trainer), Snapshot(trainer)
+        network = models.network(trainer)
         plain_forward, plain_loss, plain_scale = trainer.model.forward, network.loss, trainer.scaler.scale
 
-        def accelerated(inputs: Any) -> Any:
+        def our_forward(inputs: Any) -> Any:
             with shadowed(trainer.model, "forward", plain_forward):  # the loss calls it again, for the images
-                return self._chain("forward", plain_forward)(inputs)
+                return accelerated(trainer, self._accelerators, plain_forward, plain_loss, inputs)
+
+        def our_loss(*args: Any) -> Any:
+            return chain(self._accelerators, "loss", plain_loss)(*args)
 
         def whole_loss() -> Any:
-            self._patches.close()
-            return models.loss_of(trainer, batch, accelerated)
+            return models.loss_of(trainer, batch, our_forward, our_loss)
 
         def forward(inputs: Any, *more: Any, **options: Any) -> Any:
             if more or options:  # a call of the user's own
                 return plain_forward(inputs, *more, **options)
-            result = self._guarded(before, lambda: accelerated(inputs))
+            result = self._guarded(before, lambda: our_forward(inputs))
             if not isinstance(inputs, dict):
                 self._patches.enter_context(shadowed(network, "loss", loss))
             return result
 
         def loss(*args: Any) -> Any:
-            return self._guarded(before, lambda: plain_loss(*args), whole_loss)
+            return self._guarded(before, lambda: our_loss(*args), whole_loss)
 
         def whole_step() -> None:
             with models.autocast(trainer):
@@ -174,6 +203,8 @@ class Guard(Hook):
 
         def scale(value: Any) -> Any:
             self._patches.close()
+            for accelerator in self._accelerators:
+                accelerator.before_backward()
             if distributed.exchanges_in_backward(trainer):  # which one rank cannot repeat alone
                 return plain_scale(value)
             before.keep_gradients()
@@ -187,7 +218,7 @@ class Guard(Hook):
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
         if distributed.validates_together(trainer):  # which one rank cannot repeat alone
-            return self._chain("validate", plain)()
+            return chain(self._accelerators, "validate", plain)()
         return self._part(trainer, "validate", plain)
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:

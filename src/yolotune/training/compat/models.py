@@ -12,6 +12,7 @@ from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils import torch_utils
 
 from yolotune.domain.errors import InputError
+from yolotune.training.compat import is_own
 
 
 def trainer_class(model: Any, custom: str | None) -> Any:
@@ -45,6 +46,12 @@ def own_preprocess(trainer: Any, batch: Any) -> Any:
     return base.preprocess_batch(trainer, batch)
 
 
+def only_sends_labels(trainer: Any) -> bool:
+    """Whether the trainer's class preprocesses as Ultralytics does, which changes only the images."""
+    base: Any = type(trainer).__base__
+    return is_own(base.preprocess_batch)
+
+
 def autocast(trainer: Any) -> contextlib.AbstractContextManager[Any]:
     if not trainer.amp:
         return contextlib.nullcontext()
@@ -53,9 +60,9 @@ def autocast(trainer: Any) -> contextlib.AbstractContextManager[Any]:
     return context
 
 
-def loss_of(trainer: Any, batch: Any, forward: Callable[[Any], Any]) -> Any:
+def loss_of(trainer: Any, batch: Any, forward: Callable[[Any], Any], loss: Callable[[Any, Any], Any]) -> Any:
     """The loss and its items. A compiled network gets only the images."""
-    return network(trainer).loss(batch, forward(batch["img"])) if trainer.args.compile else forward(batch)
+    return loss(batch, forward(batch["img"])) if trainer.args.compile else forward(batch)
 
 
 def backward(trainer: Any, losses: Any) -> None:

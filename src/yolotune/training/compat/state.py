@@ -9,13 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from yolotune.training import copies, workspace
 from yolotune.training.compat import models, replaced
 
 
+def averages(trainer: Any) -> list[Any]:
+    """All of the EMA, which on older releases only rank 0 has."""
+    modules = trainer.ema.ema.modules() if trainer.ema else ()
+    held = (tensor for module in modules for kind in (module._parameters, module._buffers) for tensor in kind.values())
+    return [tensor for tensor in held if tensor is not None]
+
+
 def weights(trainer: Any) -> list[Any]:
-    """The network's parameters, and all of its EMA, which on older releases only rank 0 has."""
-    averaged = [*trainer.ema.ema.parameters(), *trainer.ema.ema.buffers()] if trainer.ema else []
-    return [*trainer.model.parameters(), *averaged]
+    """The network's parameters, and its EMA."""
+    return [*workspace.of(trainer).inventory.refresh().parameters, *averages(trainer)]
 
 
 def gradients(trainer: Any) -> list[Any]:
@@ -26,32 +33,62 @@ def moments(trainer: Any) -> list[Any]:
     return [value for kept in trainer.optimizer.state.values() for value in kept.values() if torch.is_tensor(value)]
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def _clones(tensors: list[Any]) -> list[Any]:
-    """In one launch, on a GPU."""
-    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+def forget_addresses(trainer: Any) -> None:
+    """After weights have moved. Newer releases' EMA would go on averaging the memory that they have left."""
+    if getattr(trainer.ema, "_pairs", None):
+        trainer.ema._pairs = None
+
+
+def loss_scale(trainer: Any) -> list[Any]:
+    """The scale and the count of steps since it changed. They exist from fp16's first backward pass."""
+    return [value for value in vars(trainer.scaler).values() if torch.is_tensor(value)]
+
+
+def _host_random_state() -> tuple[Any, ...]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
 class Snapshot:
-    """The random state and BatchNorm's statistics. With `everything`, also all that an optimizer step changes."""
+    """The random state and BatchNorm's statistics. With `everything`, also all that an optimizer step changes.
 
-    def __init__(self, trainer: Any, everything: bool = False) -> None:
-        self._trainer, self._everything = trainer, everything
-        self._random: Any = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._device_random = torch.cuda.get_rng_state(trainer.device) if trainer.device.type == "cuda" else None
-        self._tensors = [*trainer.model.buffers(), *(weights(trainer) + moments(trainer) if everything else ())]
-        self._values = _clones(self._tensors)
+    One with a `name` reuses the memory of the last one with that name, which it thereby ends.
+    """
+
+    def __init__(self, trainer: Any, everything: bool = False, name: str | None = None) -> None:
+        self._trainer, self._everything, self._name = trainer, everything, name
+        self._shared = workspace.of(trainer)
+        self.keep_random_state()
+        changed = weights(trainer) + moments(trainer) + loss_scale(trainer) if everything else []
+        inventory = self._shared.inventory if everything else self._shared.inventory.refresh()
+        self._tensors = [*inventory.buffers, *changed]
+        self._values = self._clones(name, self._tensors)
         self._gradients: dict[Any, Any] | None = None
         if everything:
             optimizer = trainer.optimizer
             self._moments = {weight: dict(kept) for weight, kept in optimizer.state.items()}
             self._groups = [dict(group) for group in optimizer.param_groups]
-            self._updates, self._scaler = trainer.ema and trainer.ema.updates, copy.deepcopy(vars(trainer.scaler))
+            self._updates = trainer.ema and trainer.ema.updates
+            self._scaler = {key: copy.copy(v) if isinstance(v, dict) else v for key, v in vars(trainer.scaler).items()}
             self.keep_gradients()
 
+    def _clones(self, name: str | None, tensors: list[Any]) -> list[Any]:
+        return self._shared.spares.clones(name, tensors) if name else copies.clones(tensors)
+
     def keep_gradients(self) -> None:
-        owners = [weight for weight in self._trainer.model.parameters() if weight.grad is not None]
-        self._gradients = dict(zip(owners, _clones([weight.grad for weight in owners]), strict=True))
+        owners = [weight for weight in self._shared.inventory.parameters if weight.grad is not None]
+        kept = self._clones(self._name and "gradients", [weight.grad for weight in owners])
+        self._gradients = dict(zip(owners, kept, strict=True))
+
+    def keep_random_state(self) -> None:
+        device = self._trainer.device
+        self._random = _host_random_state()
+        self._device_random = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def host_has_drawn(self) -> bool:
+        """Whether a generator has moved on that is not the training device's own."""
+        (python, numpy, of_torch), then = _host_random_state(), self._random
+        same_torch = self._trainer.device.type == "cpu" or torch.equal(of_torch, then[2])
+        return not (python == then[0] and all(map(np.array_equal, numpy, then[1])) and same_torch)
 
     def restore_random_state(self) -> None:
         random.setstate(self._random[0])
@@ -65,8 +102,7 @@ class Snapshot:
         trainer = self._trainer
         self.restore_random_state()
         torch.clear_autocast_cache()  # it holds copies of the weights, in the layout that they had
-        for tensor, value in zip(self._tensors, self._values, strict=True):
-            tensor.data.copy_(value)
+        copies.copy_all([tensor.data for tensor in self._tensors], self._values)
         if self._gradients is not None:
             for weight in trainer.model.parameters():
                 kept = self._gradients.get(weight)
@@ -78,15 +114,17 @@ class Snapshot:
                 group.update(kept)
             if trainer.ema:
                 trainer.ema.updates = self._updates
-            vars(trainer.scaler).update(copy.deepcopy(self._scaler))
+            vars(trainer.scaler).update(
+                {k: copy.copy(v) if isinstance(v, dict) else v for k, v in self._scaler.items()}
+            )
 
 
 @contextlib.contextmanager
 def untouched(trainer: Any) -> Iterator[None]:
     """Train inside as you like. Afterwards the trainer and its network hold what they held before."""
     network = models.network(trainer)
-    before, attributes = Snapshot(trainer, everything=True), [(vars(o), dict(vars(o))) for o in (trainer, network)]
-    modes = [(module, module.training) for module in network.modules()]
+    before = Snapshot(trainer, everything=True)
+    attributes = [(vars(owner), dict(vars(owner))) for owner in (trainer, trainer.ema or trainer, *network.modules())]
     getattr(trainer, "_model_train", network.train)()  # it keeps frozen layers' BatchNorm still
     try:
         yield
@@ -95,17 +133,16 @@ def untouched(trainer: Any) -> Iterator[None]:
         for held, earlier in attributes:
             held.clear()
             held.update(earlier)
-        for module, training in modes:
-            module.training = training
 
 
 @contextlib.contextmanager
 def gradients_before_clipping(trainer: Any) -> Iterator[list[Any]]:
     """Around an optimizer step. Clipping would hide a wrong scale. Without it, these are those at the start."""
-    seen, clip = _clones(gradients(trainer)), torch.nn.utils.clip_grad_norm_
+    scale, clip = trainer.scaler.get_scale(), torch.nn.utils.clip_grad_norm_
+    seen = [gradient / scale for gradient in gradients(trainer)]
 
     def noting(*args: Any, **options: Any) -> Any:
-        seen[:] = _clones(gradients(trainer))
+        seen[:] = copies.clones(gradients(trainer))
         return clip(*args, **options)
 
     with replaced(torch.nn.utils, "clip_grad_norm_", noting):

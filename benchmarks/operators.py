@@ -1,0 +1,139 @@
+"""The operators that one training step dispatches outside its graphs, and its waits for the device.
+
+It trains each model on generated images, plainly and with graph, loss and optimizer. Views are not counted. On a CPU, a
+wait is an operator that would be one on a GPU; on a GPU, CUDA reports them itself.
+"""
+
+import argparse
+import contextlib
+import math
+import os
+import warnings
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import real
+from yolotune.dataset.demo import generate
+from yolotune.domain.settings import Settings
+
+ALL = ("graph", "loss", "optimizer")
+TASKS = {"": "detect", "-seg": "segment", "-pose": "pose", "-obb": "obb", "-cls": "classify"}
+
+
+def task_of(model):
+    return next(task for suffix, task in reversed(TASKS.items()) if suffix in Path(model).stem)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launched, self.waits = Counter(), Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        from yolotune.training.graphs.tape import waits
+
+        name = operator.overloadpacket.__name__
+        self.launched[name] += not operator.is_view and operator.namespace != "profiler"
+        self.waits[name] += waits(operator, args)
+        return operator(*args, **kwargs or {})
+
+
+class Conversions(TorchFunctionMode):
+    """A batch is on the host until it is preprocessed, so reading it is no wait."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self.waits, self.on_the_host = waits, False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        from yolotune.training.graphs.tape import CONVERSIONS
+
+        if function in CONVERSIONS and not self.on_the_host:
+            self.waits[function.__name__] += 1
+        return function(*args, **kwargs or {})
+
+
+def count(model, data, folder, accelerations=(), **args):
+    """Each step's operators and waits, from its first callback to its last. The progress bar's reads are left out,
+    because the clock decides on them: with `optimizer` there are two a second, and one when an epoch ends."""
+    from ultralytics import YOLO
+
+    from yolotune.training.accelerations.optimizer import progress
+    from yolotune.training.apply import Applied
+    from yolotune.training.compat import gpus, models
+    from yolotune.training.trainer import Hook
+
+    steps = []
+
+    class Counting(Hook):
+        def before_callbacks(self, trainer, event):
+            if event == "on_train_batch_start":
+                self.modes, self.operators = contextlib.ExitStack(), Operators()
+                self.reported = self.modes.enter_context(warnings.catch_warnings(record=True))
+                if trainer.device.type == "cuda":
+                    warnings.simplefilter("always")
+                    self.modes.callback(torch.cuda.set_sync_debug_mode, 0)
+                    torch.cuda.set_sync_debug_mode("warn")
+                self.conversions = self.modes.enter_context(Conversions(self.operators.waits))
+                self.modes.enter_context(self.operators)
+
+        def preprocess_batch(self, trainer, plain, batch):
+            with mock.patch.object(self.conversions, "on_the_host", True):
+                return plain(batch)
+
+        def after_callbacks(self, trainer, event):
+            if event == "on_train_batch_end":
+                self.modes.close()
+                reported = Counter(
+                    f"{w.filename}:{w.lineno}" for w in self.reported if "synchronizing" in str(w.message)
+                )
+                steps.append(
+                    (+self.operators.launched, reported if trainer.device.type == "cuda" else +self.operators.waits)
+                )
+
+    args = {"imgsz": 64, "batch": 4, "nbs": 8, "epochs": 1, "warmup_epochs": 0, "device": "cpu", "workers": 0} | args
+    applied = Applied(Settings(batch=args["batch"], device=args["device"], accelerations=tuple(accelerations)))
+    with (
+        applied.process(),
+        gpus.claimed(args["device"]) as args["device"],
+        mock.patch.object(progress, "READ_EVERY", math.inf),
+    ):
+        network = YOLO(model)
+        trainer = applied.trainer(models.trainer_class(network, None), Counting())
+        network.train(
+            trainer=trainer, data=str(data), project=str(folder), plots=False, val=False, close_mosaic=0, **args
+        )
+    return steps
+
+
+def steady(steps):
+    """The most operators and waits in a step, in the epoch's second half and before its last."""
+    return [max(step[part].total() for step in steps[len(steps) // 2 : -1]) for part in (0, 1)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[f"yolo{n}n{task}.yaml" for task in TASKS for n in (11, 26)])
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"))
+    parser.add_argument("--device", default="cpu")
+    given = parser.parse_args()
+    work = given.work.absolute()
+    os.environ.update(real.environment(work), YOLO_VERBOSE="false")
+    print("| Model | Plain operators | Plain waits | Our operators | Our waits |\n|---|---|---|---|---|")
+    for model in given.models:
+        task = task_of(model)
+        data = generate(work / f"operators-{task}", task, 80, 8, 96)
+        counts = [
+            steady(count(model, data, work / "runs", each, device=given.device, amp=given.device != "cpu"))
+            for each in ((), ALL)
+        ]
+        print(f"| {model} | {' | '.join(f'{n:,}' for each in counts for n in each)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Unscaling, clipping, the optimizer's step and the EMA, without a wait for the device.
+
+The optimizer, the scaler and the EMA stay the trainer's own objects with their own state, so checkpoints are the same.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils import clip_grad_norm_
+
+from yolotune.training import device, workspace
+from yolotune.training.accelerations import Accelerator
+from yolotune.training.accelerations.optimizer import rules
+from yolotune.training.accelerations.optimizer.progress import Progress
+from yolotune.training.compat import optimizers, state
+from yolotune.training.graphs import NotRecordable
+from yolotune.training.graphs.shelf import Shelf
+from yolotune.training.trainer import Plain
+
+
+class _Step:
+    """One step's tensors and numbers. `run` takes the numbers from the device, so that it can be recorded."""
+
+    def __init__(self, trainer: Any, norm: float, slots: list[tuple[optimizers.Slot, optimizers.Slot]]) -> None:
+        self._trainer, self._norm = trainer, norm
+        self._gradients = gradients = workspace.of(trainer).gradients()
+        gradients.attach(present := gradients.present())
+        self._weights = [gradients.weights[place] for place in present]
+        self._groups = rules.groups(trainer.optimizer)
+        self._averages = [holder[name].data for (holder, name), _ in slots]
+        self._followed = [holder[name].data for _, (holder, name) in slots]
+        self._scale = state.loss_scale(trainer) if trainer.scaler.is_enabled() else []
+        of_groups = [tensor for group in self._groups for tensor in group.written()]
+        self.written = [*of_groups, *self._averages, *self._scale, *gradients.flat.values()]
+
+    def frozen(self) -> Any:
+        """All that a recording holds on to."""
+        scaler, tensors = self._trainer.scaler, (*self.written, *self._followed, *self._weights)
+        growth = self._scale and (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
+        return self._norm, growth, [group.frozen() for group in self._groups], list(map(torch.Tensor.data_ptr, tensors))
+
+    def numbers(self) -> Any:
+        """A row for a step that is taken, and one for a step that is skipped. The EMA moves in both."""
+        ema = self._trainer.ema
+        share = [1 - ema.decay(ema.updates + 1) if self._averages else 0.0]
+        taken, skipped = ([n for group in self._groups for n in group.numbers(skip)] for skip in (False, True))
+        return np.array([share + taken, share + skipped])
+
+    def _unscale(self) -> Any:
+        """Returns 1 if a gradient has overflowed. All are then zero, which a skipped step multiplies by zero."""
+        scaler = self._trainer.scaler
+        overflowed, grads = scaler._scale.new_zeros(()), [grad for group in self._groups for grad in group.grads]
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, overflowed, scaler._scale.double().reciprocal().float())
+        growth = scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
+        torch._amp_update_scale_(scaler._scale, scaler._growth_tracker, overflowed, *growth)
+        for flat in self._gradients.flat.values():
+            flat.masked_fill_(overflowed > 0, 0)
+        return overflowed
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def run(self, numbers: Any) -> None:
+        overflowed, (taken, skipped) = self._unscale() if self._scale else None, numbers.view(2, -1)
+        share, *others = (taken if overflowed is None else torch.where(overflowed > 0, skipped, taken)).unbind()
+        clip_grad_norm_(self._weights, self._norm)
+        in_turn = iter(others)
+        for group in self._groups:
+            group.step(in_turn, overflowed)
+        if self._averages:
+            rules.add_scaled(self._averages, torch._foreach_sub(self._followed, self._averages), share)
+
+
+class Optimizer(Accelerator):
+    recordable = True
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._shelf, self._progress = Shelf(trainer), Progress(trainer)
+        self._slots: tuple[Any, list[tuple[optimizers.Slot, optimizers.Slot]]] = (None, [])
+
+    def unavailable(self) -> str | None:
+        trainer = self.trainer
+        if trainer.device.type not in {"cuda", "cpu"}:
+            return f"it does not run on {trainer.device.type}."
+        if not hasattr(torch.amp, "GradScaler") or not hasattr(torch, "get_autocast_dtype"):
+            return "it needs torch 2.4 or later."
+        if optimizers.clipping_norm(trainer) is None:
+            return "the trainer has an optimizer step of its own."
+        if not isinstance(trainer.scaler, torch.amp.GradScaler):
+            return "the trainer has a gradient scaler of its own."
+        if optimizers.is_watched(trainer.optimizer):
+            return "the optimizer has hooks, which it would not call."
+        return rules.why_unknown(trainer.optimizer)
+
+    def remark(self) -> str | None:
+        return self._shelf.refusal
+
+    def undo(self) -> None:
+        self._shelf.clear()
+        self._progress.hand_back()
+        rules.hand_back(self.trainer.optimizer)
+
+    def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
+        batch = plain(batch)
+        self._progress.take_over()
+        return batch
+
+    def before_backward(self) -> None:
+        self._progress.add_step()
+
+    def before_callbacks(self) -> None:
+        self._progress.hand_back()
+
+    def _averaged(self) -> list[tuple[optimizers.Slot, optimizers.Slot]]:
+        """NaN recovery gives the trainer another EMA."""
+        if not optimizers.has_stock_average(self.trainer):
+            return []
+        owners = self.trainer.ema.ema, workspace.of(self.trainer).inventory.version
+        if self._slots[0] != owners:
+            self._slots = owners, optimizers.averaged_slots(self.trainer)
+        return self._slots[1]
+
+    def _run(self, step: _Step) -> None:
+        trainer = self.trainer
+        numbers = device.ready_to_send(step.numbers(), trainer.device)
+
+        def record(pool: Any) -> tuple[Any, Plain]:
+            static = numbers.to(trainer.device, copy=True)
+            pool.try_out(lambda: step.run(static))
+            return static, pool.record(lambda: step.run(static))[1]
+
+        if workspace.of(trainer).recording:
+            self._shelf.rest_on(step.frozen())
+            if self._shelf.is_due("step"):
+                with contextlib.suppress(NotRecordable):
+                    static, replay = self._shelf.get("step", record, step.written)
+                    static.copy_(numbers, non_blocking=True)
+                    replay()
+                    return
+        step.run(numbers.to(trainer.device, non_blocking=True))
+
+    def optimizer_step(self, plain: Plain) -> Any:
+        trainer, norm = self.trainer, optimizers.clipping_norm(self.trainer)
+        self.aside = self.unavailable()
+        if self.aside or norm is None:
+            return plain()
+        slots = self._averaged()
+        self._run(_Step(trainer, norm, slots))
+        trainer.optimizer._opt_called = True  # or a scheduler would warn that it ran first
+        trainer.optimizer.zero_grad()
+        if slots:
+            trainer.ema.updates += 1
+        elif trainer.ema:
+            trainer.ema.update(trainer.model)
+        return None

@@ -1,0 +1,44 @@
+"""Records a piece of work once, and replays it without Python: as a CUDA graph, or on a CPU with a stand-in.
+
+A replay runs the same operators on the same addresses. Python's numbers and decisions stay as they were recorded.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+Replay = Callable[[], None]
+
+
+class NotRecordable(Exception):
+    """The work does something that a replay could not repeat. Nothing was harmed."""
+
+
+class CaptureFailed(Exception):
+    """CUDA refused a capture that a trial run had allowed. This process's CUDA state can no longer be trusted."""
+
+    @classmethod
+    def behind(cls, error: BaseException | None) -> "CaptureFailed | None":
+        """Cleaning up after one may raise further errors."""
+        while error is not None and not isinstance(error, cls):
+            error = error.__context__
+        return error
+
+
+class Pool(Protocol):
+    """Memory that recordings share. A replay may overwrite what any later recording in its pool has returned."""
+
+    def try_out(self, work: Callable[[], object]) -> None:
+        """Run the work as it will be recorded, so that libraries set themselves up. Raises `NotRecordable`."""
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Replay]:
+        """The work may or may not run, so what it writes is undefined until the first replay."""
+
+    def crowds_the_device(self) -> bool:
+        """Whether work that is not recorded, and as large, would find too little memory beside this pool."""
+
+
+def new_pool(device: Any) -> Pool:
+    from yolotune.training.graphs import cuda, tape
+
+    return cuda.GraphPool(device) if device.type == "cuda" else tape.TapePool()
