@@ -183,6 +183,27 @@ def test_ranks_that_hang_are_tried_once():
     assert [trial.status for trial in result.trials].count("timeout") == 1 and result.plan.verdict == "faster"
 
 
+@pytest.mark.parametrize("captures", [True, False])
+def test_a_sweep_on_a_gpu_tries_the_bundle_and_survives_its_crash(captures):
+    machine = Synthetic(1, context=healthy())
+
+    def measure(request):
+        crashed = Trial(request.settings, "crash", 9.0, request.purpose)
+        return crashed if request.settings.accelerations and not captures else machine.measure(request)
+
+    result = swept(machine.context, measure, candidates={"batch": (16,)})
+    assert result.plan.settings.accelerations == ("graph", "loss", "optimizer") * captures
+    assert not result.config.settings.accelerations and result.plan.verdict == "faster"
+    assert sum("not yet on a GPU" in note for note in notes.on_result(result)) == captures
+    assert [trial.status for trial in result.trials].count("crash") <= 2
+
+
+def test_the_graphs_memory_counts_in_the_footprint():
+    plain = Settings(device="0", amp="fp16", batch=64)
+    sizes = [footprint.project(healthy(), plain.but(accelerations=each)).gpu_bytes for each in ((), ("graph",))]
+    assert 1.2 * sizes[0] < sizes[1] < 1.5 * sizes[0]
+
+
 def test_an_earlier_winner_on_this_machine_is_tried_first():
     context, other_job = healthy(), healthy(job__imgsz=320, parameters=9_000_000)
     assert winners.nearest(context) is None

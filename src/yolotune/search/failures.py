@@ -53,7 +53,8 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         suspect = next((knob for knob in knobs.remedies(failed.status) if knob.name in new), None)
         if failed.status == "timeout" and suspect:  # a second hang would cost too much, so the likeliest cause goes
             ours, theirs = settings.get(suspect.name), blamed[suspect.name]
-            return bool(ours == theirs or (suspect.least is not None and ours and theirs and ours > theirs))
+            most = max(other.get(suspect.name) or 0 for other in passed) if suspect.least is not None else None
+            return bool(ours == theirs or (most is not None and (theirs or 0) > most and (ours or 0) > most))
     return bool(blamed) and all(settings.get(name) == value for name, value in blamed.items())
 
 

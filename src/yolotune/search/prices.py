@@ -80,7 +80,8 @@ class Prices:
         return self.window(settings) + self._start(settings, Process(1, settings, stress_tested=True), "loader")
 
     def stress_test(self, settings: Settings) -> float:
-        """It also starts validation's workers, and training's a second time."""
+        """It starts validation's workers too, and training's twice. Checking accelerations needs new kernels."""
         pools = (settings.workers, rules.val_workers(self._context, settings))
         spawning = sum(priors.pool_start_seconds(self._context, settings, workers) for workers in pools)
-        return _STRESS_TEST * self.burst(settings, None) + spawning * bool(self._timings)
+        checking = _NEW_KERNELS * fmean(self._starts["process", True] or [0.0]) * bool(knobs.accelerations(settings))
+        return _STRESS_TEST * self.burst(settings, None) + spawning * bool(self._timings) + checking

@@ -130,7 +130,7 @@ class Screening:
         least, fresh, cost = max(1e-4, options.patience), ledger.fresh_cost(leader), ledger.cost(settings)
         repaying = REPAID * fresh / math.exp(belief.log_time(leader))
         if cost + to_finish > ledger.spare:
-            least = max(least, min(_LARGE_GAIN, _OVERTIME * repaying))
+            least, cost = max(least, min(_LARGE_GAIN, _OVERTIME * repaying)), max(cost, _NEARLY_FREE * fresh)
         elif ledger.spent > options.screen_share * options.budget:
             least = min(_LATE_PATIENCE * least, max(least, repaying))
         # A repeat in the same process says nothing of how processes differ, and so gets no discount.
