@@ -35,6 +35,7 @@ def pytest_configure(config):
     home = tempfile.TemporaryDirectory(prefix="yolotune-tests-")
     config.add_cleanup(home.cleanup)
     os.environ.update(environment(Path(home.name)))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # two tests run at once, and spinning threads would starve both
     # Ours comes first, because some Ultralytics releases install a package named `tests`.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 
