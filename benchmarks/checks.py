@@ -31,11 +31,12 @@ def main():
     from tests.planted import ScaledGradient
     from yolotune.domain.settings import Settings
     from yolotune.training import compare
-    from yolotune.training.accelerations import bf16, channels_last, check
+    from yolotune.training.accelerations import bf16, channels_last, check, graph, loss, optimizer
     from yolotune.training.apply import Applied
     from yolotune.training.compat import models
 
     kinds = {"bf16": bf16.Bf16, "channels_last": channels_last.ChannelsLast, "gradient × 1.01": ScaledGradient}
+    kinds |= {"loss": loss.Loss, "optimizer": optimizer.Optimizer, "graph": graph.Graph}
     data = shutil.copytree(given.coco, given.work / "checks", dirs_exist_ok=True) / "data.yaml"
     shares = defaultdict(list)
 

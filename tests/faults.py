@@ -280,13 +280,23 @@ class NotesExchanges(DetectionTrainer):
 
         super().run_callbacks(event)
         if event == "on_train_start":
-            self.notes, exchange = {"exchanges": 0, "replays": 0, "losses": []}, torch.distributed.all_reduce
+            self.notes, exchange = (
+                {"exchanges": 0, "replays": 0, "losses": [], "starts": []},
+                torch.distributed.all_reduce,
+            )
 
             def counted(tensor, *args, **options):
                 self.notes["exchanges"] += tensor.numel() > 1000
                 return exchange(tensor, *args, **options)
 
             torch.distributed.all_reduce = counted
+            leader = self.save_dir.parent / "plain/rank-0.pt"
+            self.leading = iter(torch.load(leader)["starts"]) if leader.exists() else None
+        elif event == "on_train_batch_start" and self.leading:  # or the network would magnify rounding in every step
+            for weight, value in zip(self.model.parameters(), next(self.leading), strict=True):
+                weight.data.copy_(value)
+        elif event == "on_train_batch_start":
+            self.notes["starts"].append([weight.detach().clone() for weight in self.model.parameters()])
         elif event == "on_train_batch_end":
             self.notes["losses"].append(self.loss.detach())
             self.notes["replays"] += workspace.of(self).replayed
@@ -294,6 +304,7 @@ class NotesExchanges(DetectionTrainer):
             held = {"weights": self.model.parameters(), "statistics": self.model.buffers()}
             held["averages"] = self.ema.ema.state_dict().values() if self.ema else []
             notes = self.notes | {name: [t.detach() for t in each] for name, each in held.items()}
+            notes["moments"] = [kept["momentum_buffer"] for kept in self.optimizer.state.values()]
             notes["steps"] = self.ema and self.ema.updates
             torch.save(notes, self.save_dir / f"rank-{torch.distributed.get_rank()}.pt")
 
@@ -303,3 +314,10 @@ class KeepsDdp(NotesExchanges):
         super().run_callbacks(event)
         if event == "on_train_start":
             self.model.require_backward_grad_sync = True
+
+
+class Unfreezes(NotesExchanges):
+    def run_callbacks(self, event):
+        if event in {"on_train_start", "on_train_epoch_start"}:
+            self.model.module.model[0].requires_grad_(getattr(self, "epoch", 0) > 0)
+        super().run_callbacks(event)

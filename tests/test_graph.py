@@ -3,22 +3,28 @@
 import csv
 import gc
 import random
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn import tasks
 
 import yolotune
 from tests import faults
-from tests.support import TINY, run
+from tests.support import TINY, needs_model, run
 from tests.whole_runs import ALL, apart, train
 from yolotune.dataset.demo import generate
 from yolotune.domain.errors import CaptureError
 from yolotune.domain.settings import Settings
 from yolotune.training import graphs, workspace
 from yolotune.training.accelerations import loss
+from yolotune.training.graphs import cuda as cuda_graphs
 from yolotune.training.graphs import shelf, tape
+from yolotune.training.graphs.differentiable import Recorded
 
 pytestmark = pytest.mark.trainer
 
@@ -180,12 +186,19 @@ def test_a_batch_that_overflows_the_losses_capacity_runs_eagerly(data, tmp_path,
     assert len({capacity for needs, capacity in capacities if capacity != needs}) >= 2
 
 
-def test_on_a_crowded_device_the_pools_make_way_for_the_last_batch(data, tmp_path, pools, monkeypatch):
+def test_on_a_crowded_device_the_graphs_are_freed_before_the_last_batch_runs(data, tmp_path, monkeypatch):
+    made, alive, record, predict = [], [], Recorded.__init__, tasks.BaseModel.predict
+
+    def noting(model, images, *args, **options):
+        if model.training and len(images) == 2:
+            alive.append(sum(each() is not None for each in made))
+        return predict(model, images, *args, **options)
+
     monkeypatch.setattr(tape.TapePool, "crowds_the_device", lambda self: True)
-    alive = []
-    callbacks = {"on_train_epoch_end": lambda trainer: alive.append(pools[0]())}
-    ours = train(TINY, data, tmp_path, ALL, callbacks=callbacks)
-    assert alive == [None] * 3 and ours.usage["graph"].ran >= 12
+    monkeypatch.setattr(Recorded, "__init__", lambda self, *args: made.append(weakref.ref(self)) or record(self, *args))
+    monkeypatch.setattr(tasks.BaseModel, "predict", noting)
+    ours = train(TINY, data, tmp_path, ALL)
+    assert alive == [0] * 3 and len(made) >= 3 and ours.usage["graph"].ran >= 12
 
 
 def test_a_finished_trainer_keeps_no_pool(data, tmp_path, pools):
@@ -197,7 +210,7 @@ def test_a_finished_trainer_keeps_no_pool(data, tmp_path, pools):
         gc.enable()
 
 
-def test_nothing_is_recorded_while_much_training_is_in_no_checkpoint(plan, monkeypatch, pools):
+def test_nothing_is_recorded_while_much_training_is_in_no_checkpoint(plan, monkeypatch, capsys):
     from ultralytics import YOLO
 
     monkeypatch.setattr(shelf, "STEPS_AT_STAKE", 3)
@@ -206,16 +219,26 @@ def test_nothing_is_recorded_while_much_training_is_in_no_checkpoint(plan, monke
     model.add_callback("on_train_batch_end", lambda trainer: replayed.append(int(workspace.of(trainer).replayed)))
     yolotune.train(plan(train={"batch": 4}, accelerations=["graph"]), model)
     assert replayed == [0, 1, 1, 1, 1, 0, 0, 0] + [1] * 8
+    assert "for as long as there is no recent checkpoint" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("trainer", ["CaptureFailsAtOnce", "CaptureFailsLater"])
 def test_after_a_failed_capture_the_command_goes_on_without_graphs(plan, tmp_path, trainer):
-    done = run("train", plan(trainer, {"batch": 4, "epochs": 3}, accelerations=list(ALL)), "val=False", cwd=tmp_path)
+    done = run(
+        "train",
+        plan(trainer, {"batch": 4, "epochs": 3}, accelerations=list(ALL)),
+        "val=False",
+        "name=b/a",
+        cwd=tmp_path,
+    )
     assert done.stderr.count("Training goes on in a new process") == 1
     assert f"Accelerations: loss ran for {24 if 'Once' in trainer else 16} steps" in done.stderr
-    with (tmp_path / "runs/a/results.csv").open() as file:
+    with (tmp_path / "runs/b/a/results.csv").open() as file:
         assert [row["epoch"] for row in csv.DictReader(file)] == ["1", "2", "3"]
-    assert [folder.name for folder in (tmp_path / "runs").iterdir()] == ["a"]
+    assert [*(tmp_path / "runs").iterdir(), *(tmp_path / "runs/b").iterdir()] == [
+        tmp_path / "runs/b",
+        tmp_path / "runs/b/a",
+    ]
 
 
 def test_in_python_a_failed_capture_says_how_to_go_on(plan, tmp_path, monkeypatch):
@@ -239,17 +262,84 @@ def test_a_sweeps_bursts_replay_and_survive_a_failed_capture(bursts):
     assert (failed.status, next_one.status, next_one.rebuilt) == ("crash", "ok", "process")
 
 
-def test_two_ranks_exchange_once_a_step_and_match_plain_ddp(plan, tmp_path):
+@pytest.mark.parametrize("model", ["yolo11n.yaml", "yolo26n.yaml"])
+def test_two_ranks_exchange_once_a_step_and_match_plain_ddp(plan, tmp_path, model):
     """The trainer writes down its exchanges and weights. `KeepsDdp` exchanges in every backward pass, as DDP does."""
+    needs_model(model)
 
     def trained(name, trainer, *accelerations):
         job = {"batch": 8, "nbs": 16, "warmup_epochs": 0, "optimizer": "SGD", "name": name, "val": False}
+        job |= {"model": model, "epochs": 1, "lr0": 0.1}
         run("train", plan(trainer, job, ranks=2, threads=1, accelerations=list(accelerations)), cwd=tmp_path)
         return [torch.load(tmp_path / f"runs/{name}/rank-{rank}.pt") for rank in (0, 1)]
 
     (plain, _), ours = trained("plain", "KeepsDdp"), trained("ours", "NotesExchanges", *ALL)
     assert all(torch.equal(*pair) for pair in zip(ours[0]["weights"], ours[1]["weights"], strict=True))
-    assert (plain["exchanges"], ours[0]["exchanges"], ours[0]["steps"], ours[1]["replays"]) == (0, 4, 4, 7)
-    for name in ("weights", "statistics", "averages", "losses"):
-        for one, other in zip(ours[0][name], plain[name], strict=True):
-            assert torch.allclose(one, other, rtol=1e-3, atol=1e-5), name
+    assert (plain["exchanges"], ours[0]["exchanges"], ours[0]["steps"], ours[1]["replays"]) == (0, 2, 2, 3)
+    for name in ("weights", "statistics", "averages", "moments", "losses"):
+        one, other = (torch.cat([tensor.flatten() for tensor in each[name]]) for each in (ours[0], plain))
+        assert (one - other).norm() <= (1e-3 if name == "moments" else 1e-5) * other.norm(), name
+
+
+def test_ranks_exchange_the_gradients_of_a_layer_that_is_unfrozen_later(plan, tmp_path):
+    run("train", plan("Unfreezes", {"batch": 8, "optimizer": "SGD", "val": False}, ranks=2, threads=1), cwd=tmp_path)
+    one, other = (torch.load(tmp_path / f"runs/a/rank-{rank}.pt")["weights"] for rank in (0, 1))
+    assert all(map(torch.equal, one, other))
+
+
+@pytest.mark.skipif(not hasattr(BaseTrainer, "_build_train_pipeline"), reason="this release does not halve the batch")
+def test_it_records_again_when_ultralytics_halves_the_batch(data, tmp_path):
+    def callbacks():
+        def run_out(trainer):
+            def fail(batch):
+                del trainer.preprocess_batch
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory (simulated)")
+
+            if len(steps := trainer.__dict__.setdefault("starts", [])) == 4:
+                trainer.preprocess_batch = fail
+            steps.append(1)
+
+        return {"on_train_batch_start": run_out}
+
+    plain = train(TINY, data, tmp_path, callbacks=callbacks(), epochs=1)
+    ours = train(TINY, data, tmp_path, ALL, plain, callbacks(), epochs=1)
+    assert max(apart(ours, plain).values()) < 1e-3
+    assert ours.trainer.batch_size == 2 and ours.usage["graph"].ran == 3 + 10
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """torch.cuda, where there is none."""
+    monkeypatch.setattr(cuda_graphs, "_side_stream", lambda device: "side")
+    fake = mock.MagicMock(OutOfMemoryError=torch.cuda.OutOfMemoryError)
+    fake.graph.return_value.__exit__.return_value = fake.stream.return_value.__exit__.return_value = False
+    fake.memory_reserved.side_effect, fake.get_sync_debug_mode.return_value = [100, 400], 0
+    fake.get_per_process_memory_fraction.return_value = 1
+    monkeypatch.setattr(cuda_graphs.GraphPool, "_all", weakref.WeakSet())
+    monkeypatch.setattr(cuda_graphs, "torch", mock.Mock(cuda=fake))
+    return fake
+
+
+def test_a_capture_lets_the_loaders_thread_pin_memory_and_collects_no_garbage(cuda):
+    pool = cuda_graphs.GraphPool("cuda:0")
+    assert pool.record(gc.isenabled) == (False, cuda.CUDAGraph().replay) and gc.isenabled()
+    assert cuda.graph.call_args.kwargs == {"capture_error_mode": "thread_local"}
+    cuda.memory_reserved.side_effect, cuda.memory_allocated.return_value = lambda device: 450, 100
+    cuda.mem_get_info.side_effect = [(251, 1000), (249, 1000)]  # beside 50 that torch has cached, for a pool of 300
+    assert [pool.crowds_the_device(), pool.crowds_the_device()] == [False, True]
+
+
+def test_a_wait_is_harmless_in_the_trial_run_and_fatal_in_a_capture(cuda):
+    def wait():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+    pool, waiting = cuda_graphs.GraphPool("cuda:0"), RuntimeError("operation not permitted when stream is capturing")
+    with ThreadPoolExecutor(1) as plotting:
+        pool.try_out(lambda: plotting.submit(wait).result())
+    with pytest.raises(graphs.NotRecordable, match=r"test_graph\.py, line"):
+        pool.try_out(wait)
+    assert [call.args for call in cuda.set_sync_debug_mode.call_args_list] == [("warn",), (0,)] * 2
+    with pytest.raises(graphs.CaptureFailed):
+        pool.record(mock.Mock(side_effect=waiting))
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        pool.record(mock.Mock(side_effect=torch.cuda.OutOfMemoryError()))

@@ -1,5 +1,6 @@
 """With graph, loss and optimizer, a whole run is plain Ultralytics' run. The graph is the CPU's stand-in."""
 
+import functools
 import itertools
 import subprocess
 import sys
@@ -7,12 +8,17 @@ import sys
 import pytest
 import torch
 from ultralytics import YOLO
+from ultralytics.engine.trainer import BaseTrainer
 
 from benchmarks import operators
 from tests.support import TINY, needs_model
 from tests.whole_runs import ALL, apart, train
 from yolotune.dataset.demo import generate
+from yolotune.training.accelerations import check, optimizer
+from yolotune.training.accelerations.graph import Graph
+from yolotune.training.accelerations.loss import Loss
 from yolotune.training.accelerations.optimizer import progress
+from yolotune.training.compat import losses
 
 pytestmark = pytest.mark.trainer
 ROUNDING = 1e-3  # relative, in any one step. The faults planted below make ten times as much or more.
@@ -116,6 +122,74 @@ def test_each_works_without_the_others(data, tmp_path, accelerations):
     assert all(use.ran > 12 for use in ours.usage.values())
 
 
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda t: t.optimizer.register_step_pre_hook(lambda *args: None), "has hooks"),
+        (
+            lambda t: t.optimizer.param_groups[0]["params"].append(torch.nn.Parameter(torch.ones(1))),
+            "not the network's",
+        ),
+        (lambda t: t.optimizer.param_groups[0].update(maximize=True), "has maximize set"),
+    ],
+)
+def test_the_optimizer_steps_aside_for_what_a_user_adds_later(data, tmp_path, change, said):
+    job = {"callbacks": {"on_train_epoch_start": lambda trainer: trainer.epoch == 1 and change(trainer)}, "epochs": 2}
+    plain = train(TINY, data, tmp_path, **job)
+    ours = train(TINY, data, tmp_path, ALL, plain, **job)
+    assert_close(ours, plain)
+    assert said in ours.said[0] and 4 <= ours.usage["optimizer"].fell_back <= 6
+
+
+def test_the_optimizer_steps_aside_for_a_step_or_an_optimizer_that_it_does_not_know(data, tmp_path, monkeypatch):
+    assert "RMSProp" in train(TINY, data, tmp_path, ["optimizer"], optimizer="RMSProp", epochs=1).said[0].replace(
+        "prop", "Prop"
+    )
+    stock = BaseTrainer.optimizer_step
+    monkeypatch.setattr(BaseTrainer, "optimizer_step", functools.wraps(stock)(lambda self: stock(self)))
+    assert "an optimizer step of its own" in train(TINY, data, tmp_path, ["optimizer"], epochs=1).said[0]
+
+
+def test_with_loss_scaling_the_check_compares_steps_that_are_not_skipped(data, tmp_path, monkeypatch):
+    """At torch's first scale every gradient overflows, and a wrong rate would pass."""
+
+    def overflowing(trainer):
+        scaled(trainer)
+        trainer.scaler._init_scale = 2.0**16
+
+    numbers = optimizer._Step.numbers
+    monkeypatch.setattr(optimizer._Step, "numbers", lambda self: numbers(self) * 1.1)
+    ours = train(TINY, data, tmp_path, ["optimizer"], callbacks={"on_train_start": overflowing}, check=True, epochs=1)
+    assert ours.usage["optimizer"].check.status == "differs" and ours.steps[0]["exact"][1] >= 2.0**15
+
+
+@pytest.mark.parametrize("task", ["detect", "segment", "pose", "obb"])
+def test_under_autocast_all_pass_their_check_and_a_fault_does_not(tmp_path, task):
+    """The trainer's own autocast, as on a GPU, so that the loss gets predictions in half precision."""
+    needs_model(model := f"yolo26n{ {'detect': '', 'segment': '-seg'}.get(task, f'-{task}') }.yaml")
+
+    class Idle(optimizer.Optimizer):
+        recordable = False
+
+        def _run(self, step):
+            pass
+
+    def rehearse(trainer):
+        trainer.amp, trainer.args.amp = True, "bf16"
+        kinds = {"graph": Graph, "loss": Loss, "optimizer": optimizer.Optimizer, "idle": Idle}
+        raise Checked({each.name: each for each in check.rehearse(trainer, kinds)})
+
+    with pytest.raises(Checked) as checked:
+        train(model, generate(tmp_path / "data", task, 12, 4, 96), tmp_path, callbacks={"on_train_start": rehearse})
+    (checks,) = checked.value.args
+    assert checks.pop("idle").status == "differs"
+    assert all(each.passed or "something else" in each.reason for each in checks.values()), str(checks)
+
+
+class Checked(Exception):
+    pass
+
+
 def test_a_network_in_bf16_and_channels_last_matches(data, tmp_path):
     settings = {"amp": "bf16", "channels_last": True}
     plain = train(TINY, data, tmp_path, settings=settings)
@@ -126,9 +200,6 @@ def test_a_network_in_bf16_and_channels_last_matches(data, tmp_path):
 
 @pytest.mark.parametrize("fault", ["rate", "gain", "share"])
 def test_the_comparison_sees_a_number_that_a_recording_has_frozen(data, tmp_path, monkeypatch, fault):
-    from yolotune.training.accelerations import optimizer
-    from yolotune.training.compat import losses
-
     owner, name = (losses.Criterion, "weights") if fault == "gain" else (optimizer._Step, "numbers")
     true, first = getattr(owner, name), []
 

@@ -15,7 +15,7 @@ class AtStake(Hook):
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_start" and not trainer.resume:  # or a new start would take a second folder
-            self._again = {"name": Path(trainer.save_dir).name, "exist_ok": "True"}
+            self._again = {"save_dir": str(Path(trainer.save_dir).absolute())}
         elif event == "on_train_epoch_start" and trainer.epoch > trainer.start_epoch and trainer.args.save:
             workspace.of(trainer).unsaved_steps, self._again = 0, {"resume": str(trainer.last)}
         elif event == "on_train_batch_end":

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from yolotune.domain.trial import Check
+from yolotune.knobs.declaration import FP32
 from yolotune.training.compat import models, state
 
 STEPS = 3  # the middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most
@@ -42,9 +43,15 @@ def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation:
 
 
 class Recorder:
-    """Without `plain`, it keeps what it sees. With it, it keeps how far that is from what `plain` saw."""
+    """Without `plain`, it keeps what it sees. With it, it keeps how far that is from what `plain` saw.
 
-    def __init__(self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0) -> None:
+    With a `rounding` it is a control. A `late` one leaves the forward pass alone, and moves the loss by that much.
+    """
+
+    def __init__(
+        self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0, late: bool = False
+    ) -> None:
+        self._late = late
         self._network, self._plain, self.rounding = models.network(trainer), plain, rounding
         self._trainer = trainer
         self._signs = torch.Generator().manual_seed(0)
@@ -71,12 +78,17 @@ class Recorder:
         for tensor, start in zip(tensors, self._plain._starts[len(self._starts)], strict=True):
             tensor.copy_(start)
         self._starts.append([])
-        for weight in network.parameters() if self.rounding else ():
+        if self.rounding and not self._late:
+            self._move(network, self.rounding)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _move(self, network: Any, rounding: float) -> None:
+        for weight in network.parameters():
             # Kernels move at random. Biases move together, since equal values are all rounded the same way.
             signs = (
                 torch.randint(0, 2, weight.shape, generator=self._signs) * 2 - 1 if weight.ndim > 1 else torch.ones(1)
             )
-            weight.mul_(1 + self.rounding * signs.to(weight))
+            weight.mul_(1 + rounding * signs.to(weight))
 
     def _statistics(self) -> list[Any]:
         return [buffer for buffer in self._network.buffers() if buffer.is_floating_point()]
@@ -91,13 +103,20 @@ class Recorder:
     def saw_batch(self, batch: Any) -> None:
         self.saw("batches", (batch[key] for key in sorted(batch) if isinstance(batch[key], torch.Tensor)))
 
-    def saw_loss(self, losses: Any) -> None:
+    def saw_loss(self, losses: Any) -> Any:
+        """Returns those to differentiate."""
         self.saw("losses", [losses])
+        return losses * (1 + self.rounding) if self._late else losses
+
+    def has_same_forward(self) -> bool:
+        return not any(overall for overall, _ in self.deviations["batchnorm"])
 
     @contextlib.contextmanager
     def ending_step(self) -> Iterator[None]:
         """Around the optimizer's step."""
         averages = self._averages()
+        if self._late:
+            self._move(self._network, FP32)
         with state.gradients_before_clipping(self._trainer) as gradients:
             yield
         self.saw("gradients", gradients)

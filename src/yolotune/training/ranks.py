@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from yolotune.inputs import features
 from yolotune.training import workspace
-from yolotune.training.compat import distributed, environment
+from yolotune.training.compat import distributed, environment, optimizers
 from yolotune.training.trainer import Hook, Plain
 
 
@@ -87,7 +87,9 @@ def leave() -> None:
 
 def _average_gradients(trainer: Any) -> None:
     """One exchange for each optimizer step gives the same sum as DDP's one for each batch."""
-    gradients = workspace.of(trainer).gradients()
+    shared = workspace.of(trainer)
+    shared.inventory.refresh()  # a callback may have unfrozen layers
+    gradients = shared.gradients()
     missing = [place for place, weight in enumerate(gradients.weights) if weight.grad is None]
     gradients.attach(range(len(gradients.weights)))
     gradients.marks.fill_(1)
@@ -128,7 +130,8 @@ class RankHook(Hook):
     def setup_train(self, trainer: Any, plain: Plain) -> None:
         with distributed.ddp_on(trainer.device):
             plain()
-        if trainer.device.type == "cpu" or (self._once_a_step and not trainer.args.compile):
+        wanted = trainer.device.type == "cpu" or (self._once_a_step and not trainer.args.compile)
+        if wanted and optimizers.has_stock_loop(trainer):  # another might never call `optimizer_step`
             trainer.model.require_backward_grad_sync = False
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:

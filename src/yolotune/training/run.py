@@ -17,7 +17,7 @@ from typing import Any
 from ultralytics import YOLO
 
 from yolotune import storage
-from yolotune.domain.errors import WITHOUT, YolotuneError
+from yolotune.domain.errors import WITHOUT, CaptureError, YolotuneError
 from yolotune.domain.result import Plan, RunRecord
 from yolotune.domain.settings import Settings
 from yolotune.training.apply import Applied
@@ -67,12 +67,14 @@ def _train(run: Run, model: Any, group: Group | None, say: Callable[[str], None]
             hooks = Identity(run.record, dict(args), held), at_stake, pace, StepClock(pace.saw)
             trainer = applied.trainer(trainer, *hooks)
         try:
-            return type(model).train(model, trainer=trainer, **args)
-        except CaptureFailed as failure:
-            raise at_stake.error(failure) from failure
-        finally:
-            if group:
-                leave()
+            with contextlib.ExitStack() as after:
+                if group:
+                    after.callback(leave)
+                return type(model).train(model, trainer=trainer, **args)
+        except Exception as error:
+            if failure := CaptureFailed.behind(error):
+                raise at_stake.error(failure) from error
+            raise
 
 
 @contextlib.contextmanager
@@ -129,7 +131,10 @@ def _join(folder: Path, rank: int, owner: int) -> None:
     environment.cut_integrations()
     run = storage.unpack(folder / "run")
     assert run.plan.settings
-    _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
+    try:
+        _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
+    except CaptureError as error:
+        sys.exit(f"yolotune: On rank {rank}: {error}")
 
 
 if __name__ == "__main__":

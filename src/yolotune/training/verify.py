@@ -15,7 +15,7 @@ from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import FP32
 from yolotune.training import compare
 from yolotune.training.apply import Applied
-from yolotune.training.compat import datasets, loaders
+from yolotune.training.compat import datasets, loaders, state
 from yolotune.training.feed import Feed
 from yolotune.training.piece import Finished, Piece, train_piece
 from yolotune.training.trainer import Plain, load_class
@@ -41,6 +41,7 @@ class _Recorded(Piece):
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         def steps(feed: Feed) -> Iterator[Any]:
             self.trainer, self.recorder = trainer, compare.Recorder(trainer, self._plain, self._rounding)
+            state.scale_gently(trainer)
             count = 2 if trainer.args.nbs >= 2 * trainer.batch_size else 1
             for _ in range(compare.STEPS):
                 self.recorder.begin_step()

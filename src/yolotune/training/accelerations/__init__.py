@@ -26,6 +26,8 @@ class Accelerator:
     records = False
     """It turns recording on, and is therefore checked together with the `recordable` ones."""
     recordable = False
+    same_forward = False
+    """It means to leave the network's forward pass as it is, bit for bit, and so gets a much finer check."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer

@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from yolotune.domain.trial import Check
+from yolotune.knobs.declaration import BF16, FP16, FP32
 from yolotune.training import compare, workspace
 from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, chain
 from yolotune.training.compat import datasets, models, state
 from yolotune.training.graphs import CaptureFailed, NotRecordable
 
+_SUMMED = 32  # rounding steps of fp32 by which a loss may differ when it is summed in another order
 _IMAGES = 2  # in each step: enough for BatchNorm, and little enough for any memory that holds the job
 
 
@@ -52,8 +54,7 @@ class _Rehearsal:
         forward = functools.partial(accelerated, trainer, accelerators, network, network.loss)
         with models.autocast(trainer):
             losses = models.loss_of(trainer, batch, forward, chain(accelerators, "loss", network.loss))[0]
-        recorder.saw_loss(losses)
-        models.backward(trainer, losses)
+        models.backward(trainer, recorder.saw_loss(losses))
         with recorder.ending_step():
             chain(accelerators, "optimizer_step", functools.partial(models.stock_optimizer_step, trainer))()
 
@@ -63,6 +64,7 @@ class _Rehearsal:
         with contextlib.ExitStack() as after:
             after.callback(self._start.restore)
             after.callback(vars(shared).update, rehearsing=False, recording_seconds=spent)
+            state.scale_gently(self._trainer)
             for accelerator in accelerators:
                 after.callback(accelerator.undo)
                 accelerator.install()
@@ -79,26 +81,35 @@ def _summed_up(name: str, checks: Sequence[Check]) -> Check:
     return replace(worst, name=name, reason=reason or (f"Largest in {worst.name}." if worst.deviation else ""))
 
 
+def _loss_rounding(trainer: Any) -> float:
+    return (BF16 if trainer.args.amp == "bf16" else FP16) if trainer.amp else _SUMMED * FP32
+
+
 def rehearse(trainer: Any, kinds: Mapping[str, type[Accelerator]]) -> list[Check]:
     with state.untouched(trainer):
         try:
             rehearsal = _Rehearsal(trainer)
             plain = rehearsal.run([], compare.Recorder(trainer))
-            roundings = {name: kind(trainer).rounding(rehearsal.batches[0]["img"]) for name, kind in kinds.items()}
-            controls = {
-                rounding: rehearsal.run([], compare.Recorder(trainer, plain, rounding))
-                for rounding in set(roundings.values())
-            }
         except Exception as error:
             reason = f"it cannot be checked, because in plain steps of this job {described(error)}"
             return [Check(name, "unavailable", reason=reason) for name in kinds]
+
+        @functools.cache
+        def control(rounding: float, late: bool = False) -> compare.Recorder:
+            return rehearsal.run([], compare.Recorder(trainer, plain, rounding, late))
+
         checks: dict[str, Check] = {}
         for name, kind in sorted(kinds.items(), key=lambda each: each[1].records):
-            partners = [n for n, check in checks.items() if check.passed and kind.records and kinds[n].recordable]
-            control = controls[max(roundings[each] for each in (name, *partners))]
+            partners = [
+                kinds[n] for n, check in checks.items() if check.passed and kind.records and kinds[n].recordable
+            ]
             try:
-                ours = rehearsal.run([kinds[each] for each in (name, *partners)], compare.Recorder(trainer, plain))
-                checks[name] = _summed_up(name, compare.judge(ours, control))
+                ours = rehearsal.run([kind, *partners], compare.Recorder(trainer, plain))
+                if kind.same_forward and ours.has_same_forward():
+                    against = control(_loss_rounding(trainer), late=True)
+                else:
+                    against = control(kind(trainer).rounding(rehearsal.batches[0]["img"]))
+                checks[name] = _summed_up(name, compare.judge(ours, against))
             except Exception as error:
                 if lost_capture := CaptureFailed.behind(error):
                     raise lost_capture from None

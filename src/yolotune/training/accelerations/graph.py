@@ -14,10 +14,11 @@ from yolotune.training.graphs.shelf import Shelf, kernel_choices, shapes
 from yolotune.training.trainer import Plain
 
 _HOOKED = "the network has hooks, which a replay would not call."
+_UNSAVED = "there is no recent checkpoint: the step must be recorded again, and a failed capture would end the run."
 
 
 class Graph(Accelerator):
-    records = True
+    records = same_forward = True
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
@@ -73,7 +74,7 @@ class Graph(Accelerator):
         self._shelf.rest_on((shared.inventory.version, self.trainer.batch_size))
         key = plain, shapes(tensors), constants, tuple(options), kernel_choices(self.trainer.device)
         if hooked or self._is_partial(images) or not self._shelf.is_due(key):
-            self.aside = _HOOKED if hooked else AS_PLANNED
+            self.aside = _HOOKED if hooked else _UNSAVED if self._shelf.put_off else AS_PLANNED
             self._shelf.make_room()
             return plain(images, *args, **options)
         function = functools.partial(_call, plain, constants, structure)

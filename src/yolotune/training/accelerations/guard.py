@@ -82,6 +82,7 @@ class Guard(Hook):
 
     def _start(self, trainer: Any) -> None:
         self._trainer = trainer
+        workspace.of(trainer).inventory.refresh()
         entries = (_Entry(each.name, load_class(each.code)(trainer)) for each in self._declared)
         self._entries = [entry for entry in entries if not entry.accelerator.is_stock()]
         for entry in self._entries:
@@ -140,8 +141,12 @@ class Guard(Hook):
                     entry.on = False
                     entry.accelerator.undo()
                 before.restore()
-                with contextlib.suppress(Exception):
+                try:
                     result = (again or attempt)()
+                except Exception as later:
+                    if lost_capture := CaptureFailed.behind(later):
+                        raise lost_capture from None
+                else:
                     for entry in suspects:
                         if (check := failed(entry.name, error)).status == "unavailable":
                             entry.check = check
@@ -220,6 +225,10 @@ class Guard(Hook):
         if distributed.validates_together(trainer):  # which one rank cannot repeat alone
             return chain(self._accelerators, "validate", plain)()
         return self._part(trainer, "validate", plain)
+
+    def final_eval(self, trainer: Any, plain: Plain) -> Any:
+        self.close()
+        return plain()
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
         return self._part(trainer, "save_model", plain)

@@ -12,6 +12,8 @@ import torch
 from yolotune.training import copies, workspace
 from yolotune.training.compat import models, replaced
 
+_GENTLE_SCALE = 32.0  # a guess at one that fp16 holds in the first steps of any job; torch starts at 65,536
+
 
 def averages(trainer: Any) -> list[Any]:
     """All of the EMA, which on older releases only rank 0 has."""
@@ -42,6 +44,12 @@ def forget_addresses(trainer: Any) -> None:
 def loss_scale(trainer: Any) -> list[Any]:
     """The scale and the count of steps since it changed. They exist from fp16's first backward pass."""
     return [value for value in vars(trainer.scaler).values() if torch.is_tensor(value)]
+
+
+def scale_gently(trainer: Any) -> None:
+    """For a comparison. fp16's first steps otherwise overflow and are skipped, which would leave nothing to compare."""
+    if trainer.scaler.is_enabled():
+        trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": _GENTLE_SCALE})
 
 
 def _host_random_state() -> tuple[Any, ...]:

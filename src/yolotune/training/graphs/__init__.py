@@ -35,7 +35,7 @@ class Pool(Protocol):
         """The work may or may not run, so what it writes is undefined until the first replay."""
 
     def crowds_the_device(self) -> bool:
-        """Whether work that is not recorded, and as large, would find too little memory beside this pool."""
+        """Whether work that is not recorded, and as large, would find too little memory beside all live pools."""
 
 
 def new_pool(device: Any) -> Pool:

@@ -165,7 +165,7 @@ class Recorded:
 
     def backward(self, turn: int, all_grads: Sequence[Any]) -> list[Any]:
         if turn != self._turn:
-            raise NotRecordable("a backward pass came twice or late, when its activations were gone")
+            raise NotRecordable("a backward pass came late, when its activations were gone")
         self._turn += 1
         grads = [grad for grad, constant in zip(all_grads, self._constant, strict=True) if not constant]
         given = [place for place, grad in enumerate(grads) if grad is not None]
@@ -190,4 +190,8 @@ class _Replayed(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, *grads: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotRecordable("the loss takes a gradient of a gradient")
-        return None, None, *context.recorded.backward(context.turn, grads)
+        # The trainer holds this node through its last loss, and must not hold the graphs' memory with it.
+        recorded, context.recorded = context.recorded, None
+        if recorded is None:
+            raise NotRecordable("a backward pass came twice, when its activations were gone")
+        return None, None, *recorded.backward(context.turn, grads)

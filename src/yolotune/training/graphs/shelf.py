@@ -42,6 +42,8 @@ class Shelf:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._frozen: Any = None
+        self.put_off = False
+        """Whether the latest work must wait for a checkpoint to be recorded."""
         self.refusal: str | None = None
         """Why the work cannot be recorded, once that has turned out."""
         self.clear()
@@ -65,12 +67,15 @@ class Shelf:
 
     def is_due(self, key: Hashable) -> bool:
         """Whether the work is recorded, or should be now. Each call counts as one more time that it has come."""
+        self.put_off = False
         if key in self.recordings:
             return True
         shared = workspace.of(self._trainer)
         self._sightings[key] += 1
         repeats = self._sightings[key] > 1 or shared.rehearsing
-        return repeats and not self.refusal and len(self.recordings) < _MOST and shared.unsaved_steps <= STEPS_AT_STAKE
+        wanted = repeats and not self.refusal and len(self.recordings) < _MOST
+        self.put_off = wanted and shared.unsaved_steps > STEPS_AT_STAKE
+        return wanted and not self.put_off
 
     def get(self, key: Hashable, record: Callable[[graphs.Pool], T], written: Sequence[Any]) -> T:
         """`written` is what the work changes beside BatchNorm's statistics. Recording leaves it as it was."""

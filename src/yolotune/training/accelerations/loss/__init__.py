@@ -24,7 +24,7 @@ _MOST_ENTRIES = 2**27  # labels times anchors, at about 20 bytes each. Ultralyti
 
 
 class Loss(Accelerator):
-    recordable = True
+    recordable = same_forward = True
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)

@@ -42,6 +42,16 @@ def _classes(branch: Any, scores: Any, rows: Rows, assigned: Assignment) -> Any:
     return (each if weights is None else each * weights.view(-1, 1)).sum()
 
 
+def _binned(logits: Any, distances: Any) -> Any:
+    """Distribution focal loss (Li et al., 2020): the cross-entropy with the two bins around each true distance.
+
+    It avoids `gather`, whose deterministic backward pass waits for the GPU on some releases of torch.
+    """
+    bins = torch.arange(logits.shape[2], device=logits.device)
+    shares = (1 - (bins - distances[..., None]).abs()).clamp(min=0)
+    return -(logits.log_softmax(2) * shares).sum(2).mean(1)
+
+
 def _angles(boxes: Any, true: Any) -> Any:
     apart = boxes[:, 4] - true[:, 4]
     log_aspect = ((true[:, 2] + 1e-9) / (true[:, 3] + 1e-9)).log()
@@ -55,7 +65,7 @@ def terms(branch: Any, predicted: dict[str, Any], rows: Rows, grid: Grid, assign
     boxes = decoded(branch, points, sides, assigned.at_slots(predicted["angle"]) if "angle" in predicted else None)
     true_sides = losses.distances(branch, points, true)
     if branch.use_dfl:
-        of_sides = branch.bbox_loss.dfl_loss(sides.reshape(-1, branch.reg_max), true_sides)
+        of_sides = _binned(sides.unflatten(1, (4, -1)), true_sides)
     else:
         ours, theirs = (each * grid.strides[assigned.anchor] / grid.size for each in (sides, true_sides))
         of_sides = (ours - theirs).abs().mean(1)

@@ -72,7 +72,7 @@ class _Step:
 
 
 class Optimizer(Accelerator):
-    recordable = True
+    recordable = same_forward = True
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
@@ -91,6 +91,9 @@ class Optimizer(Accelerator):
             return "the trainer has a gradient scaler of its own."
         if optimizers.is_watched(trainer.optimizer):
             return "the optimizer has hooks, which it would not call."
+        own = set(map(id, workspace.of(trainer).inventory.parameters))
+        if any(id(weight) not in own for group in trainer.optimizer.param_groups for weight in group["params"]):
+            return "the optimizer has weights that are not the network's."
         return rules.why_unknown(trainer.optimizer)
 
     def remark(self) -> str | None:
