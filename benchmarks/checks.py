@@ -5,6 +5,7 @@ import shutil
 from collections import defaultdict
 
 from benchmarks import jobs, real
+from yolotune.probe import probe_machine
 
 CASES = [
     ("yolo11n.yaml", 64),
@@ -37,6 +38,8 @@ def main():
 
     kinds = {"bf16": bf16.Bf16, "channels_last": channels_last.ChannelsLast, "gradient × 1.01": ScaledGradient}
     kinds |= {"loss": loss.Loss, "optimizer": optimizer.Optimizer, "graph": graph.Graph}
+    if not probe_machine().cpu.bf16:
+        del kinds["bf16"]
     data = shutil.copytree(given.coco, given.work / "checks", dirs_exist_ok=True) / "data.yaml"
     shares = defaultdict(list)
 

@@ -11,6 +11,7 @@ import os
 import warnings
 from collections import Counter
 from pathlib import Path
+from statistics import median_low
 from unittest import mock
 
 import torch
@@ -124,15 +125,17 @@ def main():
     given = parser.parse_args()
     work = given.work.absolute()
     os.environ.update(real.environment(work), YOLO_VERBOSE="false")
-    print("| Model | Plain operators | Plain waits | Our operators | Our waits |\n|---|---|---|---|---|")
+    print("| Model | Plain operators | Plain waits | Our operators | Our waits | Steps over 30 |" + "\n|" + "---|" * 6)
     for model in given.models:
         task = task_of(model)
-        data = generate(work / f"operators-{task}", task, 80, 8, 96)
-        counts = [
-            steady(count(model, data, work / "runs", each, device=given.device, amp=given.device != "cpu"))
+        data = generate(work / f"operators-{task}", task, 240, 8, 96)
+        plain, ours = (
+            count(model, data, work / "runs", each, device=given.device, amp=given.device != "cpu")[-41:-1]
             for each in ((), ALL)
-        ]
-        print(f"| {model} | {' | '.join(f'{n:,}' for each in counts for n in each)} |", flush=True)
+        )
+        totals = [[step[part].total() for step in steps] for steps in (plain, ours) for part in (0, 1)]
+        cells = (f"{median_low(each):,}" + f" ({max(each):,})" * (max(each) > 0) for each in totals)
+        print(f"| {model} | {' | '.join(cells)} | {sum(total > 30 for total in totals[2])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from benchmarks.synthetic import Synthetic
 from yolotune.domain.job import Context, Dataset, Job
@@ -104,7 +105,7 @@ def healthy(**changes):
         "13.0",
         True,
         {},
-        ("bf16", "channels_last"),
+        ("bf16", "channels_last", "separate_pixels"),
     )
     disk = Storage("/data", "ext4", "local", "/", "/dev/sda1", 500 * GIB)
     context = Context(
@@ -132,3 +133,13 @@ def swept(context, measure=None, **options):
     outcome = Search(context, options, measure or Synthetic(1, context=context).measure).run()
     answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan")}
     return Result(**vars(context), **answers, budget_seconds=options.budget)
+
+
+def tiny(task, folder):
+    """A network of four layers that can learn the generated shapes, with this task's head."""
+    heads = {"segment": ("Segment", [8, 16]), "pose": ("Pose", ["kpt_shape"]), "obb": ("OBB", [1])}
+    head, more = heads.get(task, ("Detect", []))
+    layers = [[-1, 1, "Conv", [width, 3, 2]] for width in (8, 16, 16, 16)]
+    model = {"nc": 3, "kpt_shape": [4, 3], "backbone": layers, "head": [[[2, 3], 1, head, ["nc", *more]]]}
+    (file := Path(folder) / f"tiny-{task}.yaml").write_text(yaml.safe_dump(model))
+    return str(file)

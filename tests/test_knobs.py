@@ -27,7 +27,7 @@ VALUES = {
     "workers": 1, "batch": 4, "cache": "ram", "amp": "bf16", "ranks": 2, "device": "cpu", "threads": 3,
     "channels_last": True, "allocator": "glibc", "pin": True, "staged": True, "prefetch": 1, "val_workers": 1,
     "val_batch": 2, "compile": True, "cudnn_benchmark": True, "tf32": True, "deterministic": False,
-    "accelerations": ("Harmless",),
+    "accelerations": ("Harmless",), "val_every": 3,
 }  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from benchmarks import operators
 from tests.support import TINY, needs_model
 from tests.whole_runs import ALL, apart, train
 from yolotune.dataset.demo import generate
+from yolotune.probe import probe_machine
 from yolotune.training.accelerations import check, optimizer
 from yolotune.training.accelerations.graph import Graph
 from yolotune.training.accelerations.loss import Loss
@@ -31,6 +32,18 @@ def data(tmp_path_factory):
     data = generate(tmp_path_factory.mktemp("data"), "detect", 22, 4, 96)
     train(TINY, data, data.parent, epochs=1)  # on older releases, a process's first training draws other random numbers
     return data
+
+
+# A CPU without bf16 multiplies such matrices a hundred times more slowly. There, both sides only round to it once.
+QUICK_BF16 = (
+    "" if probe_machine().cpu.bf16 else "import torch; torch.Tensor.bfloat16 = lambda t: t.to(torch.bfloat16).float()"
+)
+
+
+@pytest.fixture(autouse=True)
+def quick_bf16(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.bfloat16)
+    exec(QUICK_BF16)
 
 
 def assert_close(ours, plain, **looser):
@@ -248,7 +261,7 @@ assert len(YOLO(sys.argv[1]).predict(numpy.zeros((64, 64, 3), "uint8"))) == 1
 assert model.trainer.start_epoch == 1 and model.trainer.loss.isfinite() and model.trainer.optimizer.state
 """
     done = subprocess.run(
-        [sys.executable, "-c", script, tmp_path / "a/weights/epoch0.pt"], capture_output=True, text=True
+        [sys.executable, "-c", QUICK_BF16 + script, tmp_path / "a/weights/epoch0.pt"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-2000:]
     assert YOLO(tmp_path / "a/weights/last.pt").task == "detect"

@@ -58,7 +58,11 @@ def stepped(monkeypatch):
         monkeypatch.setattr(torch.cuda, "synchronize", lambda device: pipeline.synchronised.append(pipeline.now))
         monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: Event())
         trainer = SimpleNamespace(
-            args=SimpleNamespace(nbs=64), batch_size=64, device=torch.device(kind), loss=torch.ones(1)
+            args=SimpleNamespace(nbs=64),
+            batch_size=64,
+            device=torch.device(kind),
+            loss=torch.ones(1),
+            model=torch.nn.Identity(),
         )
         request, rng = Request(Settings(batch=64), True, rate_to_beat=rate_to_beat), random.Random(0)
         watch = stopwatch.Stopwatch(trainer, request, clock := observe.StepClock(), lambda: None)

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from yolotune import storage
+from yolotune.cost.images import PACK_SPARE_DISK
 from yolotune.dataset.layout import of_job
 from yolotune.dataset.sample import Sample, describe
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
 from yolotune.inputs import models
+from yolotune.inputs.limits import image_cache_bound
 from yolotune.probe.software import probe_software
 from yolotune.probe.storage import probe_storage
 
@@ -24,6 +26,12 @@ def job_arguments(args: dict[str, Any], **named: Any) -> dict[str, Any]:
 
 def staging_home(named: str | Path | None = None) -> Path:
     return Path(named).expanduser().absolute() if named else storage.cache_dir() / "staged"
+
+
+def _image_cache_bytes() -> int:
+    disk, bound = probe_storage(storage.cache_dir()), image_cache_bound()
+    spare = bound if disk.free_bytes is None else max(0, disk.free_bytes - PACK_SPARE_DISK)
+    return min(bound, spare) if disk.writable else 0
 
 
 def prepare(
@@ -45,4 +53,5 @@ def prepare(
         dataset=sample.dataset,
         storage=probe_storage(Path(sample.train[0].path).parent),
         staging=staging,
+        image_cache_bytes=_image_cache_bytes(),
     ), sample

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def cache_dir() -> Path:
-    """The home of journals, logs of failed trials and staged datasets."""
+    """The home of journals, logs of failed trials, staged datasets and decoded images."""
     import platformdirs
 
     return Path(os.environ.get("YOLOTUNE_CACHE") or platformdirs.user_cache_dir("yolotune")).absolute()

@@ -118,6 +118,7 @@ def sweep(
     force: bool = False,
     progress: Progress | None = None,
     accelerations: str | Sequence[str] | None = None,
+    val_every: int | None = None,
 ) -> Result:
     """Find the fastest stable settings for a job. The arguments are those of `yolotune sweep`.
 
@@ -127,6 +128,7 @@ def sweep(
     started = time.monotonic()
     options = presets.load_preset(preset)
     lists = {"workers": workers, "batch": batch, "cache": cache, "amp": amp, "ranks": ranks}
+    lists |= {"val_every": None if val_every == 1 else val_every}
     options = dataclasses.replace(
         options,
         budget=options.budget if budget is None else parse_duration(str(budget), "--budget"),

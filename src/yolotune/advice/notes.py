@@ -17,6 +17,8 @@ from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import size
 from yolotune.search.confirm import LEAST_GAIN
 
+_SUGGESTED_VAL_EVERY, _WORTH_SAYING = 5, 0.1  # judgements; the second is a share of the job
+
 
 def on_setup(context: Context, survey: Survey, probed: Machine, untrained: Mapping[str, str]) -> Iterator[str]:
     if survey.simulated:
@@ -117,6 +119,22 @@ def _on_disk_cache(result: Result) -> Iterator[str]:
         )
 
 
+def _on_validation(result: Result) -> Iterator[str]:
+    assert result.plan
+    plan, rarer = result.plan, result.plan.settings.but(val_every=_SUGGESTED_VAL_EVERY)
+    timed = [trial for trial in result.trials if trial.timed and trial.requested == plan.settings]
+    if knobs.validated_share(result, plan.settings) < 1 or not (timed and plan.job_seconds and plan.epoch_seconds):
+        return
+    validating = fmean(trial.val_seconds / (trial.epoch_seconds or math.inf) for trial in timed)
+    saved = validating * (1 - knobs.validated_share(result, rarer)) * (1 - (plan.setup_seconds or 0) / plan.job_seconds)
+    if saved >= _WORTH_SAYING:
+        yield (
+            f"Validation takes {validating:.0%} of the plan's epoch. --val-every {_SUGGESTED_VAL_EVERY} would make the "
+            f"job an estimated {1 / (1 - saved):.2f}× as fast; best.pt and early stopping would then see only "
+            "those epochs."
+        )
+
+
 def _on_accelerations(result: Result) -> Iterator[str]:
     assert result.plan
     if result.plan.accelerations:
@@ -143,6 +161,7 @@ def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
     yield from _on_comparisons(result)
     yield from _on_idle_gpu(result)
     yield from _on_disk_cache(result)
+    yield from _on_validation(result)
     if confirming:
         yield from _on_budget(result)
     chosen = (result.config.settings, result.plan.settings)

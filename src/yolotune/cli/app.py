@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from yolotune.cli import advise, results, run, sweep
+from yolotune.cli import advise, cache, results, run, sweep
 from yolotune.domain import VERSION
 from yolotune.domain.errors import YolotuneError
 
@@ -23,6 +23,7 @@ app.command(context_settings={"ignore_unknown_options": True})(advise.doctor)  #
 app.command()(results.report)
 app.command()(results.compare)
 app.command()(results.export)
+app.command()(cache.cache)
 
 
 def _version(asked: bool) -> None:

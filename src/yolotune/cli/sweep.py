@@ -62,6 +62,14 @@ def sweep(
     accelerations: Annotated[
         str | None, Option(help="auto, none, or a comma list of those to try.", rich_help_panel=_SEARCH)
     ] = None,
+    val_every: Annotated[
+        int | None,
+        Option(
+            help="Have the plan validate one epoch in N; best.pt is then one of those.",
+            metavar="N",
+            rich_help_panel=_SEARCH,
+        ),
+    ] = None,
     fresh: Annotated[
         bool, Option("--fresh", help="Ignore the journal of earlier trials.", rich_help_panel=_SEARCH)
     ] = False,
@@ -93,7 +101,7 @@ def sweep(
                 workers=workers, batch=batch, cache=cache, amp=amp, ranks=ranks,
                 preset=preset, budget=budget, headroom=headroom, stock_only=stock_only, large_batch=large_batch,
                 nondeterministic=nondeterministic, fresh=fresh, download=download, stage_dir=stage_dir,
-                out=out, force=force, progress=progress, accelerations=accelerations,
+                out=out, force=force, progress=progress, accelerations=accelerations, val_every=val_every,
             )  # fmt: skip
     except (SweepFailed, SweepInterrupted) as stopped:
         screen.verdict(stopped.result, progress.said)

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Storage
+from yolotune.domain.units import GIB
+
+# Judgements, for the file of decoded images: what it leaves free of its disk, and its share of the free RAM.
+PACK_SPARE_DISK, PACK_RAM_SHARE = 2 * GIB, 0.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,12 @@ class Images:
     disk_bytes: float = 0
     setup_seconds: float = 0
     """To prepare all of them before the first step, on the whole machine."""
+    filling_seconds: float = 0
+    """The part of that which the first epoch spends on filling a cache, and which a burst therefore cannot time."""
+    cached_share: float = 1.0
+    """Of the images, those for which such a cache has room."""
+    augmenting: float = 1.0
+    """The share of augmentation's cost that is left to the loader."""
 
     @property
     def load_seconds(self) -> float:
@@ -49,3 +59,8 @@ def held_bytes(context: Context, images: Images) -> float:
     data, job = context.data, context.job
     resized = job.imgsz**2 * (data.aspect_ratio if job.sizing.side == "long" else 1)
     return data.channels * (images.pixels if job.task == "classify" else resized)
+
+
+def pack_room(bound: float, decoded_bytes: float, file_bytes: float, ram: float) -> float:
+    """Where decoded images are larger than their files, reading them pays only from RAM."""
+    return bound if decoded_bytes <= file_bytes else min(bound, PACK_RAM_SHARE * ram)

@@ -57,19 +57,20 @@ class Rates:
         self._loader = {source: fmean(c.loader for c in values) for source, values in seen.items()}
         # The same mean as the tried source has, or one lucky trial would flatter every source not yet tried.
         self._augment = fmean(c.augment for c in seen.get(self._source(settings), [costs]))
+        self._augment /= self._images(settings).augmenting
         if context.job.task == "classify":
             self._augment = max(_LEAST_AUGMENTING * self._augment, self._augment - load_seconds(context, settings))
 
     def _source(self, settings: Settings) -> tuple[Any, ...]:
-        return self._context.resident(settings.rank_batch), *(settings.get(knob.name) for knob in knobs.IMAGE_KNOBS)
+        return self._context.resident(settings.rank_batch), *knobs.image_values(settings)
 
     def device(self, settings: Settings) -> float:
         return self._work / self._speed(settings.but(workers=0))
 
     def loader(self, settings: Settings) -> float:
         """Seconds for one image in one loader process."""
-        source = self._source(settings)
-        untried = self._augment + (0 if source[0] else self._images(settings).load_seconds)
+        source, images = self._source(settings), self._images(settings)
+        untried = self._augment * images.augmenting + (0 if source[0] else images.load_seconds)
         return self._loader.get(source, untried) / self._speed(settings, "loader")
 
     def per_image(self, settings: Settings, margin: float = 1.0) -> float:
@@ -91,6 +92,7 @@ class Rates:
         loader = self._images(settings).load_seconds / min(context.machine.cpu.usable, max(1, workers) * settings.ranks)
         return (
             bool(context.job.arg("val"))
+            * knobs.validated_share(context, settings)
             * context.data.val_images
             * float(max(device, loader) if workers else device + loader)
         )

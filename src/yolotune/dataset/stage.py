@@ -20,7 +20,7 @@ from yolotune import storage
 from yolotune.dataset.layout import TRAINING_KEYS, Layout, resolve
 from yolotune.dataset.staging import manifest, readers, source
 from yolotune.dataset.staging.changes import Changes
-from yolotune.dataset.staging.folder import INCOMING, Folder, refuse_link
+from yolotune.dataset.staging.folder import INCOMING, LOCK, Folder, refuse_link
 from yolotune.dataset.staging.resize import Recipe
 from yolotune.dataset.staging.update import Update
 from yolotune.dataset.view import data_yaml
@@ -28,8 +28,7 @@ from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Job
 from yolotune.inputs.yaml_file import read_mapping
 
-_LOCK, _UNREADABLE, _NOTICE, _DATA, _CLASS_NAMES = (
-    ".lock",
+_UNREADABLE, _NOTICE, _DATA, _CLASS_NAMES = (
     "unreadable.txt",
     "UNFINISHED.txt",
     "data.yaml",
@@ -58,9 +57,9 @@ class Staged:
 
 
 def _check_destination(out: Path) -> None:
-    if out.is_file() or (out.is_dir() and not (out / manifest.NAME).exists() and set(os.listdir(out)) - {_LOCK}):
+    if out.is_file() or (out.is_dir() and not (out / manifest.NAME).exists() and set(os.listdir(out)) - {LOCK}):
         raise InputError(f"{out} already holds something that yolotune did not stage.", "Choose a new or empty folder.")
-    for name in (_LOCK, INCOMING, manifest.NAME, f"{manifest.NAME}-journal"):
+    for name in (LOCK, INCOMING, manifest.NAME, f"{manifest.NAME}-journal"):
         refuse_link(out / name)
 
 
@@ -201,7 +200,7 @@ def stage(
     try:
         _check_destination(out)
         out.mkdir(parents=True, exist_ok=True)
-        with readers.reading(layout.places), FileLock(out / _LOCK):
+        with readers.reading(layout.places), FileLock(out / LOCK):
             with contextlib.closing(manifest.Manifest(out)) as record:
                 result = _refresh(layout, recipe, Folder(out, record, layout.classify), threads, progress)
             if hold is not None:

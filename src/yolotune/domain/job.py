@@ -33,6 +33,7 @@ DEFAULTS: dict[str, Any] = {
     "flipud": 0.0,
     "time": None,
 }
+IMAGE_CACHE_BOUND = 32 << 30  # bytes, for all datasets together: 35,000 images at 640 px
 
 
 def buffer_length(images: int, batch: int) -> int:
@@ -145,6 +146,8 @@ class Context:
     storage: Storage = field(default_factory=Storage)
     staging: Storage = field(default_factory=Storage)
     """Where a staged copy would go."""
+    image_cache_bytes: int = field(default=IMAGE_CACHE_BOUND, kw_only=True)
+    """The most that a cache of decoded images could take: its bound, or what its disk can spare."""
 
     @property
     def data(self) -> Dataset:

@@ -27,6 +27,8 @@ class BurstSpec:
     """`device` times it on batches held in memory, and `loader` without the model. With neither, the job runs whole."""
     validate: bool = True
     save: bool = True
+    cached_share: float = 1.0
+    """Of the real dataset's images, those that a cache of decoded ones would have room for."""
 
 
 @dataclass(frozen=True)

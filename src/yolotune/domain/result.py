@@ -177,3 +177,23 @@ class RunRecord:
     trainer: str | None = None
     stage_dir: str | None = None
     unsaved: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kept:
+    kind: str
+    path: str
+    bytes: int
+    changed: str
+    removed: bool = False
+    reason: str = ""
+    """Why it was not removed, where that was asked for."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What yolotune keeps between runs."""
+
+    folder: str
+    entries: tuple[Kept, ...]
+    version: str = VERSION

@@ -107,9 +107,11 @@ class Usage:
     reason: str = ""
     """Why it fell back."""
     check: Check | None = None
+    counted: str = "steps"
+    """Or "validations", or "checkpoints"."""
 
     def __str__(self) -> str:
-        return f"{self.name} ran for {self.ran} steps and fell back for {self.fell_back}"
+        return f"{self.name} ran for {self.ran} {self.counted} and fell back for {self.fell_back}"
 
 
 @dataclass(frozen=True)

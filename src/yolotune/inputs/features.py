@@ -47,6 +47,11 @@ def names() -> tuple[str, ...]:
         "bf16": bool(re.search(r"^amp:.*bf16", _source("cfg/default.yaml"), re.MULTILINE)),
         "channels_last": has_channels_last(),
         "hides_gpus": hides_gpus(),
+        "separate_pixels": bool(
+            re.search(
+                r"^class RandomPerspective\b(?:(?!^class ).)*def apply_image", _source("data/augment.py"), re.M | re.S
+            )
+        ),
         "shares_ram_cache": "is_shared()" in _source("data/base.py"),
     }
     return tuple(name for name, there in present.items() if there)

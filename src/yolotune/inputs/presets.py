@@ -44,7 +44,10 @@ def parse_candidates(knob: str, given: Any) -> tuple[Any, ...]:
         if allowed and word not in allowed:
             raise InputError(f"{word!r} is not a value of --{knob}.", f"Choose among {','.join(allowed)}.")
         if not allowed and not (word.isascii() and word.isdigit() and len(word) < 6 and int(word) >= least):
-            raise InputError(f"{word!r} is not a value of --{knob}.", f"Give whole numbers from {least}, like 4,8,16.")
+            raise InputError(
+                f"{word!r} is not a value of --{knob.replace('_', '-')}.",
+                f"Give whole numbers from {least}, like 4,8,16.",
+            )
     return tuple(dict.fromkeys(word if allowed else int(word) for word in words))
 
 

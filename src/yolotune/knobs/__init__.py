@@ -21,6 +21,7 @@ _DECLARED = [
 _FIELDS = [field.name for field in dataclasses.fields(Settings)]
 
 ACCELERATIONS = {each.name: each for each in _DECLARED if isinstance(each, Acceleration)}
+_IN_THE_LOADER = {name for name, each in ACCELERATIONS.items() if each.images}
 BY_NAME = {
     knob.name: knob
     for knob in sorted(
@@ -42,7 +43,22 @@ def is_stock(context: Context, settings: Settings) -> bool:
 
 def speed(context: Context, settings: Settings, part: Part = "device") -> float:
     own = math.prod(knob.speed(context, settings) for knob in KNOBS if knob.part == part)
-    return own * math.prod(knob.loader_speed(context, settings) for knob in KNOBS if part == "loader")
+    of_others = (knob.loader_speed if part == "loader" else knob.validation_speed for knob in KNOBS if part != "device")
+    return own * math.prod(guess(context, settings) for guess in of_others)
+
+
+def validated_share(context: Context, settings: Settings) -> float:
+    return math.prod(knob.validated_share(context, settings) for knob in KNOBS)
+
+
+def in_the_loader(settings: Settings) -> tuple[str, ...]:
+    """The accelerations that change what a loader does."""
+    return tuple(name for name in settings.accelerations if name in _IN_THE_LOADER)
+
+
+def image_values(settings: Settings) -> tuple[Any, ...]:
+    """All that decides where the loader gets its images, and what it does with them."""
+    return tuple(in_the_loader(settings) if k.name == "accelerations" else settings.get(k.name) for k in IMAGE_KNOBS)
 
 
 def scope(context: Context, before: Settings, after: Settings) -> Scope:

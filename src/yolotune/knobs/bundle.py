@@ -1,8 +1,12 @@
-"""The one knob through which the accelerations enter the search: all that are on offer, or none."""
+"""The one knob through which the accelerations enter the search: all that are on offer, or none.
+
+Where one moves work to the device, there is a third value without it.
+"""
 
 import math
 from collections.abc import Sequence
 
+from yolotune.cost.images import Images
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
@@ -16,14 +20,27 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
     bundled = [each for each in accelerations if each.setting is None]
 
     def chosen(settings: Settings) -> list[Acceleration]:
-        return [each for each in bundled if each.is_on(settings)]
+        return [each for each in bundled if each.name in settings.accelerations] if settings.accelerations else []
 
     def values(context: Context, settings: Settings, options: Options) -> list[tuple[str, ...]]:
-        names = tuple(a.name for a in bundled if options.allows(a.name) and a.offered(context, settings))
-        return [(), names] if names else [()]
+        offered = [each for each in bundled if options.allows(each.name) and each.offered(context, settings)]
+        choices = offered, [each for each in offered if not each.moves_work]
+        return list(dict.fromkeys([(), *(tuple(each.name for each in choice) for choice in choices)]))
+
+    def still_possible(context: Context, settings: Settings, moved: str) -> tuple[str, ...]:
+        return tuple(
+            each.name
+            for each in chosen(settings)
+            if each.offered(context, settings) and all(settings.get(name) == v for name, v in each.needs.items())
+        )
+
+    def images(context: Context, settings: Settings, found: Images) -> Images:
+        for each in chosen(settings):
+            found = each.images(context, settings, found) if each.images else found
+        return found
 
     def device_bytes(context: Context, settings: Settings) -> float:
-        copies = _COPY_BYTES * context.parameters * any(each.is_on(settings) for each in accelerations)
+        copies = _COPY_BYTES * context.parameters * any(each.in_step and each.is_on(settings) for each in accelerations)
         return copies + sum(each.device_bytes(context, settings) for each in chosen(settings))
 
     return Knob(
@@ -32,8 +49,12 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         "model",
         "yolotune.training.appliers.model:Accelerations",
         values,
+        follows=still_possible,
+        needs=lambda s: {name: value for each in chosen(s) for name, value in each.needs.items()},
         per_device=True,
-        always_compared=lambda settings: True,
+        always_compared=lambda settings: not settings.accelerations,
+        images=images,
+        validation_speed=lambda c, s: math.prod(each.validation_speed(c, s) for each in chosen(s)),
         speed=lambda c, s: math.prod(each.speed(c, s) for each in chosen(s)),
         prior_spread=0.1 if bundled else 0.0,
         setup_seconds=lambda c, s: sum(each.setup_seconds(c, s) for each in chosen(s)),

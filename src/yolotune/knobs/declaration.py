@@ -74,6 +74,8 @@ class Knob:
     # What it needs and conflicts with
     follows: Callable[[Context, Settings, str], Any] | None = None
     """Its value once the named knob has moved."""
+    needs: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
+    """The values that other knobs must take when this one has moved."""
     per_device: bool = False
     """It goes back to its default on another device."""
     always_compared: Callable[[Settings], bool] = lambda settings: False
@@ -84,6 +86,9 @@ class Knob:
     """A first guess at the relative speed of its part. Trials correct it."""
     loader_speed: Of[float] = lambda context, settings: 1.0
     """The same for the loader, from a knob of another part."""
+    validation_speed: Of[float] = lambda context, settings: 1.0
+    validated_share: Of[float] = lambda context, settings: 1.0
+    """Of the epochs."""
     prior_spread: float = 0.01
     """How wrong that guess may be, as a standard deviation of log time."""
     setup_seconds: Of[float] = lambda context, settings: 0.0
@@ -135,11 +140,21 @@ class Acceleration:
     """The knob and the value that ask for it, where it is searched by itself and not in the bundle."""
     needed: Callable[[Settings], bool] = lambda settings: True
     """False where Ultralytics does what the setting asks by itself."""
+    needs: Mapping[str, Any] = field(default_factory=dict)
+    """The values that other knobs must have beside it."""
+    moves_work: bool = False
+    """From the loader to the device, so the bundle is also offered without it."""
     speed: Of[float] = lambda context, settings: 1.1
+    """A first guess, for the device in a training step."""
+    validation_speed: Of[float] = lambda context, settings: 1.0
+    images: Callable[[Context, Settings, Images], Images] | None = None
+    """For one that changes what a loader does."""
     setup_seconds: Of[float] = lambda context, settings: 0.0
     device_bytes: Of[float] = lambda context, settings: 0.0
     learning: str | None = None
     note: Of[str | None] = lambda context, settings: None
+    in_step: bool = True
+    """False where it has no part in a training step, which then needs no copy to fall back on."""
     bypasses_autograd: bool = False
     """DDP never sees its gradients, so the ranks exchange them themselves, once for each optimizer step."""
 
@@ -151,3 +166,16 @@ class Acceleration:
 
 def always(context: Context, settings: Settings) -> bool:
     return True
+
+
+def on_cuda(context: Context, settings: Settings) -> bool:
+    return settings.kind == "cuda"
+
+
+def untried_on_a_gpu(context: Context, settings: Settings) -> str | None:
+    return (
+        "This release's accelerations have been tested on CPUs only, and not yet on a GPU. "
+        "Each is checked against plain Ultralytics at the start of every run, and `yolotune verify` checks the plan."
+        if on_cuda(context, settings)
+        else None
+    )

@@ -30,6 +30,7 @@ def sealed_environment(scratch: Path) -> dict[str, str]:
     env = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES and not k.startswith("ULTRALYTICS_API")}
     env |= {"YOLO_CONFIG_DIR": str(config.parent), "YOLO_AUTOINSTALL": "false", "YOLOTUNE_WORKDIR": os.getcwd()}
     env |= {"YOLOTUNE_FOLDERS": json.dumps(installed.folders()), "NO_ALBUMENTATIONS_UPDATE": "1"}
+    env |= {"YOLOTUNE_SCRATCH": str(scratch), "YOLOTUNE_CACHE": str(storage.cache_dir())}
     if paths := env.get("PYTHONPATH"):  # children run in another folder
         env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths.split(os.pathsep))
     return env

@@ -49,7 +49,7 @@ class Parts:
         images = self._context.data.train_images
         buffered = settings.cache != "ram" and round(buffer_length(images, settings.rank_batch) / images, 1)
         of_the_process = (settings.get(knob.name) for knob in knobs.KNOBS if knob.scope == "process")
-        return buffered, *_values(settings, "loader").values(), *of_the_process
+        return buffered, *_values(settings, "loader").values(), *of_the_process, knobs.in_the_loader(settings)
 
     @staticmethod
     def _validation_keys(settings: Settings, process: Process) -> list[Any]:
@@ -76,6 +76,8 @@ class Parts:
             return ("device", "loader") if settings.workers else (), settings
         if device and device.training and loader and loader.loader:  # a trial times something: here, the slower one
             device, loader = (device, None) if loader.loader.seconds > device.training.seconds else (None, loader)
+        if knobs.in_the_loader(settings) != knobs.in_the_loader(process.settings):  # which takes a new trainer anyway
+            return ("device",) if loader else ("loader",), settings
         if loader:
             return ("device",), settings.but(**_values(process.settings, "loader"))
         return ("loader",), process.settings.but(batch=settings.batch, **_values(settings, "loader", "validation"))

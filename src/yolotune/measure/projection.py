@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from yolotune import knobs
 from yolotune.cost import priors, rules
 from yolotune.domain.job import Context
 from yolotune.domain.protocol import BurstReport, Window
@@ -49,7 +50,7 @@ def _validation(context: Context, request: Request, report: BurstReport, new_sha
     )
     batches = math.ceil(images / settings.val_pool(context.job.task)[1])
     shapes = min(batches, 2 if context.job.task == "classify" else _VAL_SHAPES)
-    return each, each + 2 * shapes * new_shape
+    return each * knobs.validated_share(context, settings), each + 2 * shapes * new_shape
 
 
 def projected(
@@ -62,6 +63,9 @@ def projected(
     wait = min(window.wait, 0.99 * seconds)
     val, validating_once = _validation(context, request, report, new_shape)
     workers = priors.worker_start_seconds(context, request.settings, side_by_side=not request.stock)
+    preparing = (
+        data.images * (report.cache_per_image + staging) + knobs.images(context, request.settings).filling_seconds
+    )
     return replace(
         trial,
         effective=report.effective,
@@ -78,7 +82,7 @@ def projected(
         val_seconds=val,
         gap_seconds=gap,
         epoch_seconds=data.train_images * seconds / images + val + gap,
-        setup_seconds=report.startup + data.images * (report.cache_per_image + staging) + validating_once + workers,
+        setup_seconds=report.startup + preparing + validating_once + workers,
         closed_augment_seconds=report.closed_augment_per_image,
         peak_ram_bytes=report.ram_bytes,
         peak_gpu_bytes=report.gpu_bytes,

@@ -116,6 +116,7 @@ class Supervisor:
             gpu_bytes=max(1, int(min(shares)) - footprint.CUDA_CONTEXT) if shares else None,
             cores=rank_cores(context.machine, settings),
             slow_start=bool(knobs.setup_seconds(context, settings)),
+            cached_share=knobs.images(context, settings).cached_share,
         )
 
     def _failed(self, trial: Trial, status: Status, message: str, log: str) -> Trial:

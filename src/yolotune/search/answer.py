@@ -54,7 +54,7 @@ def _usage(trials: list[Trial]) -> tuple[Usage, ...]:
     for use in (use for trial in trials for use in trial.accelerations):
         was = total.get(use.name, Usage(use.name))
         counts = was.ran + use.ran, was.fell_back + use.fell_back
-        total[use.name] = Usage(use.name, *counts, use.reason or was.reason, use.check or was.check)
+        total[use.name] = Usage(use.name, *counts, use.reason or was.reason, use.check or was.check, use.counted)
     return tuple(total.values())
 
 

@@ -31,7 +31,7 @@ _NORMAL = NormalDist()
 @functools.lru_cache(4096)
 def _values(settings: Settings) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Of every knob, and of those that make up the loader."""
-    loader = (settings.workers, *(settings.get(knob.name) for knob in knobs.IMAGE_KNOBS))
+    loader = (settings.workers, *knobs.image_values(settings))
     return tuple(settings.get(knob.name) for knob in knobs.KNOBS), loader
 
 

@@ -54,13 +54,14 @@ def usable_candidates(context: Context, options: Options) -> tuple[Options, list
         if options.stock_only:
             allowed = [v for v in allowed if BY_NAME[name].is_stock(context, base.but(**{name: v}))]
         if dropped := ",".join(str(v) for v in values if v not in allowed):
+            option = f"--{name.replace('_', '-')}"
             cause = (
-                f"--{name} {dropped} cannot run on the device {base.device}" + " with --stock-only" * options.stock_only
+                f"{option} {dropped} cannot run on the device {base.device}" + " with --stock-only" * options.stock_only
             )
             if not allowed:
                 offered = ",".join(map(str, possible[name])) if name in possible else None
                 raise InputError(
-                    f"{cause}.", f"Choose among {offered}." if offered else f"Drop --{name} or --stock-only."
+                    f"{cause}.", f"Choose among {offered}." if offered else f"Drop {option} or --stock-only."
                 )
             notes.append(f"{cause}, and was left out.")
         kept[name] = tuple(allowed)
@@ -112,6 +113,8 @@ class Space:
     def move(self, settings: Settings, name: str, value: Any) -> Settings:
         """Change one knob, and bring along those that depend on it."""
         moved = settings.but(**{name: value})
+        needed = BY_NAME[name].needs(moved).items()
+        moved = moved.but(**{other: v for other, v in needed if v in (self.listed(other, moved) or [v])})
         if name == "ranks":
             even = [batch for batch in self.values("batch", moved) if batch % value == 0]
             if even and (moved.batch % value or moved.rank_batch < SMALLEST_BATCH):

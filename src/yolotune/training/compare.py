@@ -12,15 +12,17 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 
-from yolotune.domain.trial import Check
+from yolotune.domain.trial import Check, CheckStatus
 from yolotune.knobs.declaration import FP32
 from yolotune.training.compat import models, state
 
 STEPS = 3  # the middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most
 MARGIN = 8  # times the control's deviation. A judgement, which `benchmarks/checks.py` puts to the test.
 _METRIC_STEP = 1e-4  # mAP moves in steps as detections swap places, which a control may happen not to show
+PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # far less than JPEG, or OpenCV 4 against 5, does to an image
 Deviation = tuple[float, float]
 """Over all tensors, and of the tensor at the lowest tenth. A fault in every gradient shows even in the steadiest."""
 
@@ -40,6 +42,34 @@ def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation:
         return math.inf, math.inf
     each = sorted(apart / size for apart, size in norms if size)
     return apart and apart / size, each[len(each) // 10] if len(each) >= 10 else 0.0
+
+
+def identical(ours: Any, plain: Any) -> bool:
+    """Of nested lists and dicts of arrays, tensors and plain values."""
+    if isinstance(plain, dict):
+        return (
+            isinstance(ours, dict) and ours.keys() == plain.keys() and all(identical(ours[k], plain[k]) for k in plain)
+        )
+    if isinstance(plain, list | tuple):
+        return isinstance(ours, list | tuple) and len(ours) == len(plain) and all(map(identical, ours, plain))
+    if torch.is_tensor(plain):
+        return bool(torch.is_tensor(ours) and ours.dtype == plain.dtype and torch.equal(ours, plain))
+    return bool(np.array_equal(ours, plain) if isinstance(plain, np.ndarray) else ours == plain)
+
+
+def pixels(ours: Sequence[Any], plain: Sequence[Any]) -> Check:
+    """Of images in levels from 0 to 255. The deviation is the share of values that are more than one level apart."""
+    if [each.shape for each in ours] != [each.shape for each in plain]:
+        return Check("pixels", "differs", None, PIXELS_OFF, "its images have another shape than plain Ultralytics'.")
+    errors = torch.cat([(one.float() - other).flatten() for one, other in zip(ours, plain, strict=True)])
+    off, bias = float((errors.abs() > 1.01).float().mean()), float(errors.mean())
+    figures = (
+        f"{1 - off:.2%} of its pixel values are within one level of plain Ultralytics', with a bias of {bias:.3f}."
+    )
+    status: CheckStatus = "close" if errors.any() else "equal"
+    return Check(
+        "pixels", status if off <= PIXELS_OFF and abs(bias) < PIXEL_BIAS else "differs", off, PIXELS_OFF, figures
+    )
 
 
 class Recorder:

@@ -59,6 +59,23 @@ class Leash:
                 self._ends.popleft().synchronize()
 
 
+class Courier:
+    """Copies to a GPU on a stream of its own, while the GPU is still busy with the step before."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def sent(self, *tensors: Any) -> list[Any]:
+        if self._stream is None:
+            return [tensor.to(self._device) for tensor in tensors]
+        with torch.cuda.stream(self._stream):
+            arrived = [tensor.to(self._device, non_blocking=True) for tensor in tensors]
+        (working := torch.cuda.current_stream(self._device)).wait_stream(self._stream)
+        for tensor in arrived:
+            tensor.record_stream(working)
+        return arrived
+
+
 def ready_to_send(numbers: Any, device: Any) -> Any:
     """A NumPy array as a float32 tensor that a `non_blocking` copy takes to the device without a wait."""
     tensor = torch.frombuffer(numbers.astype("float32").ravel(), dtype=torch.float32)

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from torch.utils.data import get_worker_info
 
-from yolotune.training.compat import datasets, loaders
+from yolotune.training.compat import datasets, decoding, loaders
 from yolotune.training.gate import Gate
 from yolotune.training.held import ValidationBatch
 
@@ -27,6 +27,10 @@ class TimedDataset:
             raise AttributeError(name)
         return getattr(self.inner, name)
 
+    @property
+    def untimed(self) -> Any:
+        return self.inner
+
     def __len__(self) -> int:
         return len(self.inner)
 
@@ -37,9 +41,10 @@ class TimedDataset:
             self._evict(index)
         start = time.perf_counter()
         if getattr(self.inner, "max_buffer_length", 0) > 1:
-            self.inner.load_image(index)  # lands in the mosaic buffer, where the next line finds it
+            with decoding.lending(self.inner):
+                self.inner.load_image(index)  # lands in the mosaic buffer, where the next line finds it
         loaded = time.perf_counter()
-        item = self.inner[index]
+        (item,) = datasets.items(self.inner, [index])
         item["_load"], item["_augment"] = loaded - start, time.perf_counter() - loaded
         return item
 

@@ -24,7 +24,7 @@ def batch_of(loader: Any, items: list[Any], size: int, first: int = 0) -> Any:
     """The items in turn, as the loader would deliver so many."""
     batch = loader.collate_fn([copy.deepcopy(items[(first + index) % len(items)]) for index in range(size)])
     if loader.pin_memory and torch.cuda.is_available():
-        return {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in batch.items()}
+        return {key: value.pin_memory() if hasattr(value, "pin_memory") else value for key, value in batch.items()}
     return batch
 
 

@@ -13,7 +13,7 @@ from ultralytics import YOLO
 from yolotune.domain.job import Job
 from yolotune.domain.protocol import BurstSpec
 from yolotune.knobs import ultralytics_args
-from yolotune.training import device
+from yolotune.training import device, workspace
 from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
 from yolotune.training.trainer import Hook, Plain
@@ -30,6 +30,9 @@ class Piece(Hook, abc.ABC):
     @abc.abstractmethod
     def steps_now(self) -> bool:
         """Whether the optimizer steps after this batch. Ultralytics' warm-up would have it step after every one."""
+
+    def created(self, trainer: Any) -> None:
+        workspace.mark_as_piece(trainer)
 
     def setup_train(self, trainer: Any, plain: Plain) -> Any:
         device.limit_memory(trainer.device, self.spec.gpu_bytes)

@@ -65,6 +65,10 @@ def size() -> int:
     return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
 
 
+def is_first() -> bool:
+    return size() == 1 or dist.get_rank() == 0
+
+
 @functools.cache
 def _voters() -> Any:
     return dist.new_group(backend="gloo")

@@ -1,5 +1,6 @@
 """A burst's datasets and loaders. They outlive its trainer, for as long as the settings that made them stay."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from yolotune import knobs
 from yolotune.domain.job import buffer_length
 from yolotune.domain.protocol import BurstSpec
 from yolotune.training import held
-from yolotune.training.compat import datasets, loaders
+from yolotune.training.compat import datasets, decoding, loaders
 from yolotune.training.feed import Feed, TimedDataset
 from yolotune.training.gate import Gate
 
@@ -29,6 +30,10 @@ class Supplies:
     def _build(self, spec: BurstSpec, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
         dataset, caching = datasets.build_cached(build)
         self.cache_seconds += caching
+        if loading := decoding.loading_of(dataset):
+            start = time.perf_counter()
+            loading.fill(spec.cached_share)
+            self.cache_seconds += time.perf_counter() - start
         images = spec.train_images if mode == "train" else spec.val_images
         if mode == "train":
             self.cache_per_image = caching / len(dataset)
@@ -41,9 +46,11 @@ class Supplies:
         return TimedDataset(dataset, spec.cold, self._gates[mode])
 
     def dataset(self, spec: BurstSpec, trainer: Any, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
-        key = spec.job.data, batch, trainer.args.cache  # AutoBatch builds one without the cache
+        # AutoBatch builds one without the cache.
+        key = spec.job.data, batch, trainer.args.cache, knobs.in_the_loader(spec.request.settings)
         if self._datasets.get(mode, (None,))[0] != key:
-            self._datasets.pop(mode, None)
+            if (earlier := self._datasets.pop(mode, None)) and earlier[0][-1] != key[-1]:
+                self._held = []
             self._datasets[mode] = key, self._build(spec, build, mode, batch)
         return self._datasets[mode][1]
 
@@ -53,7 +60,13 @@ class Supplies:
         """Its workers start when it is first asked for a batch."""
         settings = spec.request.settings
         named = (k.name for k in knobs.KNOBS if k.scope == "loader" and (mode != "train" or k.part != "validation"))
-        key = spec.job.data, batch, spec.request.stock and settings.workers, *map(settings.get, named)
+        key = (
+            spec.job.data,
+            batch,
+            spec.request.stock and settings.workers,
+            knobs.in_the_loader(settings),
+            *map(settings.get, named),
+        )
         if self._feeds.get(mode, (None,))[0] != key:
             if mode in self._feeds:
                 self._feeds.pop(mode)[1].close()

@@ -31,6 +31,9 @@ class _Recorded(Piece):
     ) -> None:
         super().__init__(spec)
         self._beat, self._plain, self._rounding, self._step_now = beat, plain, rounding, False
+        self.seen_images: list[Any] = []
+        self.images_to_train_on: list[Any] = []
+        """In place of its own, so that a level here and there cannot hide a fault in the step."""
 
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
         dataset = plain(path, mode, batch)
@@ -61,6 +64,9 @@ class _Recorded(Piece):
         batch = super().preprocess_batch(trainer, plain, batch)
         if hasattr(self, "recorder"):
             self.images = batch["img"]
+            self.seen_images.append(self.images.to("cpu", copy=True))
+            if self.images_to_train_on:
+                batch["img"] = self.images_to_train_on[len(self.seen_images) - 1].to(self.images)
             self.recorder.saw_batch(batch)
         return batch
 
@@ -101,8 +107,13 @@ def verify(spec: BurstSpec, folder: Path, beat: Callable[[], None]) -> list[Chec
     train(_without_our_changes(settings), plain := _Recorded(spec, beat))
     control = _Recorded(spec, beat, plain.recorder, _rounding(settings, plain))
     train(_without_our_changes(settings), control)
-    applied = train(settings, ours := _Recorded(spec, beat, plain.recorder))
+    ours = _Recorded(spec, beat, plain.recorder)
+    if any(load_class(each.code).changes_pixels for each in knobs.accelerations(settings)):
+        ours.images_to_train_on = plain.seen_images
+    applied = train(settings, ours)
     checks = compare.judge(ours.recorder, control.recorder)
+    if ours.images_to_train_on:
+        checks.insert(0, compare.pixels(*([255 * each for each in side.seen_images] for side in (ours, plain))))
     for use in applied.guard.usage():
         assert use.check
         checks.append(Check(use.name, "differs", reason=use.reason) if use.reason and use.check.passed else use.check)

@@ -9,6 +9,7 @@ from yolotune.training.gradients import Gradients, layout
 from yolotune.training.inventory import Inventory
 
 _ATTRIBUTE = "_yolotune_workspace"
+_PIECE = "_yolotune_piece"
 
 
 class Workspace:
@@ -61,3 +62,12 @@ def drop(trainer: Any) -> None:
     """Frees its memory, which a finished trainer would keep."""
     if workspace := vars(trainer).pop(_ATTRIBUTE, None):
         workspace.forget_recordings()
+
+
+def mark_as_piece(trainer: Any) -> None:
+    setattr(trainer, _PIECE, True)
+
+
+def is_piece(trainer: Any) -> bool:
+    """Whether it trains a burst or for `verify`, and not the real job."""
+    return hasattr(trainer, _PIECE)

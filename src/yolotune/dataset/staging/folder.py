@@ -12,7 +12,7 @@ from yolotune.dataset import listing
 from yolotune.dataset.staging.manifest import Manifest, Written
 from yolotune.domain.errors import InputError
 
-INCOMING, SET_ASIDE, UNFINISHED = ".incoming", "set-aside", ".unfinished"
+INCOMING, SET_ASIDE, UNFINISHED, LOCK = ".incoming", "set-aside", ".unfinished", ".lock"
 State = Literal["ours", "edited", "missing", "foreign"]
 
 

@@ -52,7 +52,7 @@ def _size(db: sqlite3.Connection, folder: Path) -> Sizing | None:
 
 
 @contextlib.contextmanager
-def _flock(folder: Path, shared: bool) -> Iterator[bool]:
+def folder_lock(folder: Path, shared: bool) -> Iterator[bool]:
     """A second lock, as POSIX drops SQLite's when its process so much as reads the file. Yields whether it is busy."""
     with contextlib.ExitStack() as held:
         busy = False
@@ -91,7 +91,7 @@ def reading(paths: Iterable[Path]) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         for folder in _copies(paths):
             held.enter_context(_opened(folder))
-            held.enter_context(_flock(folder, shared=True))
+            held.enter_context(folder_lock(folder, shared=True))
         yield
 
 
@@ -124,5 +124,5 @@ def _named_by_a_command(folder: Path) -> bool:
 
 
 def in_use(folder: Path) -> bool:
-    with _flock(folder, shared=False) as busy:
+    with folder_lock(folder, shared=False) as busy:
         return busy or _named_by_a_command(folder)

@@ -4,8 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import FP32
 from yolotune.training.compat import models, shadowed
+from yolotune.training.graphs import NotRecordable
+from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
 
 AS_PLANNED = ""
@@ -14,6 +17,14 @@ AS_PLANNED = ""
 
 class Unavailable(Exception):
     """It has turned out in a step that the acceleration is not for this job. The message says why."""
+
+
+def described(error: Exception) -> str:
+    if isinstance(error, Unavailable):
+        return str(error)
+    if isinstance(error, NotRecordable):
+        return f"the step cannot be recorded, because {error}."
+    return f"it raised {type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
 
 class Accelerator:
@@ -28,11 +39,19 @@ class Accelerator:
     recordable = False
     same_forward = False
     """It means to leave the network's forward pass as it is, bit for bit, and so gets a much finer check."""
+    changes_pixels = False
+    counted = "steps"
+    """Or "validations", or "checkpoints"."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.aside: str | None = None
         """Why it has left its latest work to plain Ultralytics, while it stays on for later steps."""
+
+    @staticmethod
+    def attach(dataset: Any, mode: str) -> Switch | None:
+        """Add its part to a dataset that has just been built, or raise `Unavailable`. The guard turns the switch."""
+        return None
 
     def remark(self) -> str | None:
         """Anything else that the user should be told once."""
@@ -50,17 +69,28 @@ class Accelerator:
         """The relative size of its rounding errors on such a batch. The control moves every weight by so much."""
         return FP32
 
+    def own_check(self) -> Check | None:
+        """A comparison of just what it changes, in place of that of whole steps. The caller gives it its name."""
+        return None
+
     def install(self) -> None:
         """Make any change that lasts between steps. Leave nothing on the model that cannot be copied or pickled."""
 
     def undo(self) -> None:
         """Must also work after `install` has raised."""
 
+    def finish(self) -> None:
+        """Training has ended, in whatever way."""
+
     def in_effect(self) -> bool:
         return True
 
     def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
         return plain(batch)
+
+    def plain_batch(self, batch: Any) -> Any:
+        """As plain Ultralytics has it. Workers may have prepared one for it before it was turned off."""
+        return batch
 
     def forward(self, plain: Plain, inputs: Any) -> Any:
         """`inputs` is the batch, or only its images where the trainer computes the loss apart."""
@@ -73,7 +103,7 @@ class Accelerator:
     def before_backward(self) -> None:
         """The trainer has taken note of the step's losses."""
 
-    def before_callbacks(self) -> None:
+    def before_callbacks(self, event: str) -> None:
         """The user's code is about to see the trainer."""
 
     def optimizer_step(self, plain: Plain) -> Any:

@@ -7,23 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import BF16, FP16, FP32
 from yolotune.training import compare, workspace
-from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, chain
-from yolotune.training.compat import datasets, models, state
+from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, chain, described
+from yolotune.training.compat import models, samples, state
 from yolotune.training.graphs import CaptureFailed, NotRecordable
 
 _SUMMED = 32  # rounding steps of fp32 by which a loss may differ when it is summed in another order
 _IMAGES = 2  # in each step: enough for BatchNorm, and little enough for any memory that holds the job
-
-
-def described(error: Exception) -> str:
-    if isinstance(error, Unavailable):
-        return str(error)
-    if isinstance(error, NotRecordable):
-        return f"the step cannot be recorded, because {error}."
-    return f"it raised {type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
 
 def failed(name: str, error: Exception) -> Check:
@@ -35,7 +29,7 @@ class _Rehearsal:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._start = trainer, state.Snapshot(trainer, everything=True)
         self._preprocess = functools.partial(models.own_preprocess, trainer)
-        self._raw = datasets.sample_batches(trainer.train_loader, compare.STEPS, _IMAGES)
+        self._raw = samples.batches(trainer.train_loader, compare.STEPS, _IMAGES)
         self.batches = [self._prepared(self._preprocess, raw) for raw in self._raw]
 
     def _prepared(self, preprocess: Any, raw: Any) -> Any:
@@ -83,6 +77,19 @@ def _summed_up(name: str, checks: Sequence[Check]) -> Check:
 
 def _loss_rounding(trainer: Any) -> float:
     return (BF16 if trainer.args.amp == "bf16" else FP16) if trainer.amp else _SUMMED * FP32
+
+
+def checked(trainer: Any, accelerators: Mapping[str, Accelerator]) -> list[Check]:
+    checks = {}
+    for name, accelerator in accelerators.items():
+        try:
+            with state.draws_undone(), torch.no_grad():
+                checks[name] = (own := accelerator.own_check()) and replace(own, name=name)
+        except Exception as error:
+            checks[name] = failed(name, error)
+    if by_steps := {name: type(accelerators[name]) for name, check in checks.items() if not check}:
+        checks |= {check.name: check for check in rehearse(trainer, by_steps)}
+    return [check for check in checks.values() if check]
 
 
 def rehearse(trainer: Any, kinds: Mapping[str, type[Accelerator]]) -> list[Check]:

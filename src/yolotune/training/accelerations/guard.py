@@ -11,18 +11,22 @@ from typing import Any
 from yolotune.domain.trial import Check, Usage
 from yolotune.knobs.declaration import Acceleration
 from yolotune.training import device, workspace
-from yolotune.training.accelerations import Accelerator, accelerated, chain
-from yolotune.training.accelerations.check import described, failed, rehearse
-from yolotune.training.compat import distributed, models, shadowed
+from yolotune.training.accelerations import Accelerator, accelerated, chain, described
+from yolotune.training.accelerations.check import checked, failed
+from yolotune.training.compat import distributed, loaders, models, shadowed
 from yolotune.training.compat.state import Snapshot
 from yolotune.training.graphs import CaptureFailed
+from yolotune.training.switch import Switch
 from yolotune.training.trainer import Hook, Plain, load_class
+
+_ATTACHED = "_yolotune_attached"  # on a dataset: each acceleration's switch, or why it has none
 
 
 @dataclass
 class _Entry:
     name: str
     accelerator: Accelerator
+    in_step: bool
     on: bool = False
     ran: int = 0
     fell_back: int = 0
@@ -52,7 +56,7 @@ class Guard(Hook):
         return [entry.name for entry in self._on if entry.accelerator.in_effect()]
 
     def usage(self) -> tuple[Usage, ...]:
-        return tuple(Usage(e.name, e.ran, e.fell_back, e.reason, e.check) for e in self._entries)
+        return tuple(Usage(e.name, e.ran, e.fell_back, e.reason, e.check, e.accelerator.counted) for e in self._entries)
 
     def take_usage(self) -> tuple[Usage, ...]:
         """The same, and the counts start anew."""
@@ -70,6 +74,41 @@ class Guard(Hook):
         self._patches.close()
         if self._trainer is not None:
             workspace.drop(self._trainer)
+        for accelerator in self._accelerators:
+            accelerator.finish()
+
+    def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
+        dataset, attached = plain(path, mode, batch), {}
+        for each in self._declared:
+            try:
+                attached[each.name] = load_class(each.code).attach(dataset, mode)
+            except Exception as error:
+                attached[each.name] = described(error)
+        if any(attached.values()):
+            setattr(dataset, _ATTACHED, attached)
+        for entry in self._on:  # after running out of memory, Ultralytics builds its loaders anew
+            if isinstance(switch := attached[entry.name], Switch):
+                switch.turn(True)
+        return dataset
+
+    def _attached(self, entry: _Entry) -> list[Switch | str | None]:
+        return [getattr(loader.dataset, _ATTACHED, {}).get(entry.name) for loader in loaders.of(self._trainer)]
+
+    def _turn(self, entry: _Entry, on: bool) -> None:
+        entry.on = False
+        if on:
+            entry.accelerator.install()
+        else:
+            entry.accelerator.undo()
+        entry.on = on
+        for switch in self._attached(entry):
+            if isinstance(switch, Switch):
+                switch.turn(on)
+
+    def _count_all(self, counted: str) -> None:
+        for entry in self._entries:
+            if entry.accelerator.counted == counted:
+                self._count(entry)
 
     def _count(self, entry: _Entry) -> None:
         aside = entry.accelerator.aside if entry.on else None
@@ -83,14 +122,15 @@ class Guard(Hook):
     def _start(self, trainer: Any) -> None:
         self._trainer = trainer
         workspace.of(trainer).inventory.refresh()
-        entries = (_Entry(each.name, load_class(each.code)(trainer)) for each in self._declared)
+        entries = (_Entry(each.name, load_class(each.code)(trainer), each.in_step) for each in self._declared)
         self._entries = [entry for entry in entries if not entry.accelerator.is_stock()]
         for entry in self._entries:
-            if reason := entry.accelerator.unavailable():
+            refusals = (each for each in self._attached(entry) if isinstance(each, str))
+            if reason := next(refusals, None) or entry.accelerator.unavailable():
                 entry.check = Check(entry.name, "unavailable", reason=reason)
         if self._checking and (available := [entry for entry in self._entries if not entry.check]):
             start = time.perf_counter()
-            checks = rehearse(trainer, {entry.name: type(entry.accelerator) for entry in available})
+            checks = checked(trainer, {entry.name: entry.accelerator for entry in available})
             self.check_seconds = time.perf_counter() - start
             for entry, check in zip(available, checks, strict=True):
                 entry.check = check
@@ -99,23 +139,21 @@ class Guard(Hook):
                 self._retire(entry, entry.check.reason)
                 continue
             try:
-                entry.accelerator.install()
-                entry.on = True
+                self._turn(entry, True)
             except Exception as error:
-                entry.accelerator.undo()
+                self._turn(entry, False)
                 self._retire(entry, described(error))
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
         self._patches.close()  # a callback may copy or save the model
         for accelerator in self._accelerators:
-            accelerator.before_callbacks()
+            accelerator.before_callbacks(event)
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_start":  # the user's callbacks have had their say on the model
             self._start(trainer)
         elif event == "on_train_batch_end":
-            for entry in self._entries:
-                self._count(entry)
+            self._count_all("steps")
             if self._on:
                 self._leash.hold(trainer.device)
         elif event == "on_train_end" and self._entries:
@@ -138,8 +176,7 @@ class Guard(Hook):
             traceback.clear_frames(error.__traceback__)  # they hold the step's activations
             for suspects in [[entry] for entry in active] + [active] * (len(active) > 1):
                 for entry in suspects:
-                    entry.on = False
-                    entry.accelerator.undo()
+                    self._turn(entry, False)
                 before.restore()
                 try:
                     result = (again or attempt)()
@@ -153,24 +190,28 @@ class Guard(Hook):
                         self._retire(entry, check.reason)
                     return result
                 for entry in suspects:
-                    entry.accelerator.install()
-                    entry.on = True
+                    self._turn(entry, True)
             raise
 
     def _part(self, trainer: Any, point: str, plain: Plain, everything: bool = False) -> Any:
-        if not self._on:
+        if not any(entry.in_step or entry.accelerator.wraps(point) for entry in self._on):
             return plain()
         return self._guarded(Snapshot(trainer, everything, point), lambda: chain(self._accelerators, point, plain)())
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
-        self._patches.close()
-        if not self._on:
+        def plainly(batch: Any) -> Any:
+            for entry in self._entries:
+                batch = entry.accelerator.plain_batch(batch)
             return plain(batch)
+
+        self._patches.close()
+        if not any(entry.in_step for entry in self._on):
+            return plainly(batch)
         before, raw = Snapshot(trainer, name="step"), batch
         if any(accelerator.wraps("preprocess_batch") for accelerator in self._accelerators):
-            batch = self._guarded(before, lambda: chain(self._accelerators, "preprocess_batch", plain)(dict(raw)))
+            batch = self._guarded(before, lambda: chain(self._accelerators, "preprocess_batch", plainly)(dict(raw)))
         else:
-            batch = plain(batch)
+            batch = plainly(batch)
         before.keep_random_state()
         self._guard_the_step(trainer, batch, before)
         return batch
@@ -223,12 +264,17 @@ class Guard(Hook):
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
         if distributed.validates_together(trainer):  # which one rank cannot repeat alone
-            return chain(self._accelerators, "validate", plain)()
-        return self._part(trainer, "validate", plain)
+            result = chain(self._accelerators, "validate", plain)()
+        else:
+            result = self._part(trainer, "validate", plain)
+        self._count_all("validations")
+        return result
 
     def final_eval(self, trainer: Any, plain: Plain) -> Any:
         self.close()
         return plain()
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
-        return self._part(trainer, "save_model", plain)
+        result = self._part(trainer, "save_model", plain)
+        self._count_all("checkpoints")
+        return result

@@ -1,7 +1,8 @@
 """Ultralytics' datasets: their per-image lists, their mosaic buffer and their caches."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ultralytics.data.base import BaseDataset
@@ -62,16 +63,21 @@ def forget_images(dataset: Any) -> None:
     getattr(dataset, "buffer", []).clear()
 
 
-def sample_batches(loader: Any, count: int, size: int) -> list[Any]:
-    """Small batches that leave the mosaic buffer as it was. Each is of one real batch, whose images share a shape."""
-    dataset, batch = loader.dataset, loader.batch_size
+@contextlib.contextmanager
+def buffer_kept(dataset: Any) -> Iterator[None]:
+    """Images that are loaded inside leave the mosaic buffer as it was."""
     kept = [(held, list(held)) for name in _BUFFER_LISTS if isinstance(held := getattr(dataset, name, None), list)]
-    starts = (number % (len(dataset) // batch) * batch for number in range(count))
     try:
-        return [loader.collate_fn([dataset[start + index] for index in range(min(size, batch))]) for start in starts]
+        yield
     finally:
         for held, items in kept:
             held[:] = items
+
+
+def items(dataset: Any, indices: list[int]) -> list[Any]:
+    """As a loader takes them."""
+    whole_batches = getattr(dataset, "__getitems__", None)
+    return list(whole_batches(indices) if whole_batches else (dataset[index] for index in indices))
 
 
 def image_files(dataset: Any, index: int) -> tuple[str, str]:

@@ -56,6 +56,23 @@ def _host_random_state() -> tuple[Any, ...]:
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
+def _set_host_random_state(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+
+
+@contextlib.contextmanager
+def draws_undone() -> Iterator[list[Any]]:
+    """The host's generators are put back afterwards. The list then holds the state that they had reached."""
+    before, reached = _host_random_state(), list[Any]()
+    try:
+        yield reached
+    finally:
+        reached += _host_random_state()
+        _set_host_random_state(before)
+
+
 class Snapshot:
     """The random state and BatchNorm's statistics. With `everything`, also all that an optimizer step changes.
 
@@ -99,9 +116,7 @@ class Snapshot:
         return not (python == then[0] and all(map(np.array_equal, numpy, then[1])) and same_torch)
 
     def restore_random_state(self) -> None:
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-        torch.set_rng_state(self._random[2])
+        _set_host_random_state(self._random)
         if self._device_random is not None:
             torch.cuda.set_rng_state(self._device_random, self._trainer.device)
 

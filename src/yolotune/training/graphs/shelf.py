@@ -21,7 +21,7 @@ the second optimizer step at 128."""
 def kernel_choices(device: Any) -> Hashable:
     """torch's switches that a recording freezes."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    cudnn = torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
+    cudnn = tuple(getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic"))
     return autocast, cudnn, _tf32(), torch.are_deterministic_algorithms_enabled()
 
 

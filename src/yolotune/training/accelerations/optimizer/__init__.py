@@ -112,7 +112,7 @@ class Optimizer(Accelerator):
     def before_backward(self) -> None:
         self._progress.add_step()
 
-    def before_callbacks(self) -> None:
+    def before_callbacks(self, event: str) -> None:
         self._progress.hand_back()
 
     def _averaged(self) -> list[tuple[optimizers.Slot, optimizers.Slot]]:

@@ -1,0 +1,44 @@
+"""Deletes a staged copy, as far as its files are still as staging wrote them."""
+
+import contextlib
+import os
+import sqlite3
+from pathlib import Path
+
+from filelock import FileLock
+
+from yolotune.dataset.staging import manifest, readers
+from yolotune.dataset.staging.folder import LOCK, Folder
+
+
+def _our_files(record: manifest.Manifest) -> list[str]:
+    return [os.fsdecode(path) for (path,) in record.db.execute("SELECT path FROM written")]
+
+
+def discard(root: Path) -> str | None:
+    """Says why anything is left."""
+    try:
+        with FileLock(root / LOCK, timeout=0), contextlib.closing(manifest.Manifest(root)) as record:
+            if record.version == 1:
+                return "an earlier yolotune made it, and did not note which files are its own; delete the folder"
+            if readers.in_use(root):
+                return "a job is using it"
+            record.note(complete=False)
+            record.commit()
+            folder, names = Folder(root, record, classify=False), _our_files(record)
+            for name in sorted(names, key=lambda name: os.sep in name):  # without data.yaml, no one trains on a part
+                if folder.state(name) == "ours":
+                    folder.remove(name)
+                    folder.remove_derived(os.path.splitext(name)[0] + ".npy")
+            for place in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
+                folder.remove_derived(f"{place}.cache")
+                folder.prune(str(place))
+            record.commit()
+    except (TimeoutError, sqlite3.Error) as error:
+        return "a job is using it" if "lock" in str(error) else f"its record cannot be read: {error}"
+    if {path.name for path in root.iterdir()} - {manifest.NAME, LOCK}:
+        return "it holds files that yolotune did not write"
+    for name in (manifest.NAME, LOCK):
+        (root / name).unlink(missing_ok=True)
+    root.rmdir()
+    return None

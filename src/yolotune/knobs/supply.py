@@ -1,0 +1,112 @@
+"""What feeds a busy device, and what shortens the pause between epochs."""
+
+import math
+from dataclasses import replace
+
+from yolotune.cost.images import Images, held_bytes, pack_room
+from yolotune.domain.job import Context
+from yolotune.domain.settings import Settings
+from yolotune.domain.units import size
+from yolotune.knobs.declaration import Acceleration, Knob, on_cuda, untried_on_a_gpu
+
+_CODE = "yolotune.training.accelerations"
+_AUGMENTING_LEFT = 0.3  # of its cost to a worker: the labels. From `benchmarks/loading.py`.
+_COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
+# Estimates from the bytes that the operators move; neither has been measured on a GPU.
+_RENDERING = 0.15  # of a step of YOLO11n, with its 2.6 million weights
+_RENDERING_BYTES, _RENDERED_PIXELS = 110, 16 * 640 * 640  # for each pixel, and the most at once
+
+
+def _has_boxes(context: Context, settings: Settings) -> bool:
+    return context.job.task != "classify"
+
+
+def _cached_share(context: Context, files: Images) -> float:
+    wanted, ram = context.data.images * held_bytes(context, files), context.machine.memory.available_bytes
+    return min(1.0, pack_room(context.image_cache_bytes, wanted, files.epoch_bytes, ram) / wanted)
+
+
+def _decoded_once(context: Context, settings: Settings, files: Images) -> Images:
+    share, held = _cached_share(context, files), held_bytes(context, files)
+    filling = share * context.data.images * files.load_seconds / context.machine.cpu.usable
+    return replace(
+        files,
+        read_seconds=(1 - share) * files.read_seconds,
+        decode_seconds=(1 - share) * files.decode_seconds + share * held / _COPY_BYTES_PER_SECOND,
+        storage_wait_seconds=(1 - share) * files.storage_wait_seconds,
+        epoch_bytes=(1 - share) * files.epoch_bytes,
+        setup_seconds=files.setup_seconds + filling,
+        filling_seconds=filling,
+        cached_share=share,
+    )
+
+
+def _can_cache(context: Context, settings: Settings) -> bool:
+    has_npy_files = 2 * context.data.npy_files > context.data.sampled  # which Ultralytics reads in the images' place
+    return _has_boxes(context, settings) and context.image_cache_bytes > 0 and not has_npy_files
+
+
+def _cache_note(context: Context, settings: Settings) -> str:
+    data = context.data
+    most = min(context.image_cache_bytes, data.images * data.channels * context.job.imgsz**2 * data.aspect_ratio)
+    return f"The plan keeps up to {size(most)} of decoded images on disk; `yolotune cache` lists and clears them."
+
+
+AUGMENT = Acceleration(
+    "augment",
+    f"{_CODE}.augment:Augment",
+    offered=lambda c, s: on_cuda(c, s) and _has_boxes(c, s) and "separate_pixels" in c.software.features,
+    moves_work=True,
+    speed=lambda c, s: 1 / (1 + _RENDERING * (2.6e6 / c.parameters) ** 0.8),
+    images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
+    device_bytes=lambda c, s: _RENDERING_BYTES * min(_RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
+    learning="With augment, a few pixel values differ from OpenCV's by a level; labels and random draws are the same.",
+    note=untried_on_a_gpu,
+)
+IMAGE_CACHE = Acceleration(
+    "image_cache",
+    f"{_CODE}.image_cache:ImageCache",
+    offered=_can_cache,
+    needs={"cache": "none"},
+    speed=lambda c, s: 1.0,
+    images=_decoded_once,
+    note=_cache_note,
+    in_step=False,
+)
+VALIDATION = Acceleration(
+    "validation",
+    f"{_CODE}.validation:Validation",
+    offered=_has_boxes,
+    speed=lambda c, s: 1.0,
+    validation_speed=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
+    images=lambda c, s, images: images,  # it keeps only validation's, which the rates leave out
+    note=untried_on_a_gpu,
+    in_step=False,
+)
+CHECKPOINT = Acceleration(
+    "checkpoint", f"{_CODE}.checkpoint:Checkpoint", speed=lambda c, s: 1.0, note=untried_on_a_gpu, in_step=False
+)
+
+
+def _validated_share(context: Context, settings: Settings) -> float:
+    """The first epoch and the last are validated too."""
+    every, epochs = settings.get("val_every") or 1, context.job.epochs
+    return min(1.0, (1 + math.ceil(epochs / every)) / epochs) if every > 1 else 1.0
+
+
+VAL_EVERY = Knob(
+    "val_every",
+    "validation",
+    "nothing",
+    "yolotune.training.appliers.schedule:ValEvery",
+    lambda c, s, o: [None],  # it changes what the user gets, so only they can ask for it
+    kind=int,
+    least=1,
+    validated_share=_validated_share,
+    prior_spread=0.0,
+    relieves={},
+    learning=lambda c, s: (
+        f"The weights learn the same, but best.pt and early stopping see only the first epoch, the last, and one in "
+        f"{s.get('val_every')}. In between, results.csv repeats the latest metrics."
+    ),
+)

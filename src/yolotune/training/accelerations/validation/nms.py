@@ -1,0 +1,169 @@
+"""Non-maximum suppression of a whole batch, with the result that Ultralytics gets image by image.
+
+Whether a box survives depends only on the boxes with higher scores. Validation keeps the first `max_det` survivors, so
+the search can stop there, and most of an image's 30,000 candidates are never looked at.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_CANDIDATES_AT_ONCE = 4_000_000  # sorting them takes about 60 bytes each
+_BLOCK = 512  # boxes of each image that are compared with each other at a time
+_ROUNDS = 6  # between two looks at whether a block has settled; most need about so many
+_FIRST_LOOK, _GROWTH = 3, 3  # times `max_det` candidates, and then so many times more
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Ultralytics' arguments, and its functions for corners and for the overlap of rotated boxes."""
+
+    conf_thres: float
+    iou_thres: float
+    classes: int
+    agnostic: bool
+    max_det: int
+    max_nms: int
+    max_wh: int
+    rotated: bool
+    to_corners: Callable[[Any], Any]
+    rotated_iou: Callable[[Any, Any], Any]
+
+
+def _first(mask: Any, most: int) -> Any:
+    """The places of each row's first true values, and after them any others."""
+    return mask.to(torch.uint8).sort(stable=True, descending=True).indices[:, :most]
+
+
+def _rows(table: Any, places: Any) -> Any:
+    return table[torch.arange(len(table), device=table.device)[:, None], places]
+
+
+def _cut(table: Any, counts: Any) -> list[Any]:
+    return [rows[:count] for rows, count in zip(table, counts.tolist(), strict=True)]
+
+
+def above_threshold(prediction: Any, conf_thres: float, max_det: int) -> list[Any]:
+    """For a head that needs no suppression."""
+    confident = prediction[..., 4] > conf_thres
+    return _cut(_rows(prediction, _first(confident, max_det)).float(), confident.sum(1))
+
+
+def _groups(counts: list[int], most: int) -> Iterator[slice]:
+    start = total = 0
+    for end, count in enumerate(counts):
+        if end > start and total + count > most:
+            yield slice(start, end)
+            start, total = end, 0
+        total += count
+    yield slice(start, len(counts))
+
+
+def _order_on_a_cpu(scores: Any, rules: Rules) -> Any:
+    """Of one image. Where Ultralytics uses a sort that shuffles equal scores, so does this."""
+    order = scores.float().argsort(stable=len(scores) <= rules.max_nms and not rules.rotated, descending=True)
+    if rules.rotated and len(scores) > rules.max_nms:
+        order = order[: rules.max_nms]
+        return order[scores[order].float().argsort(descending=True)]
+    return order
+
+
+def _ranked(scores: Any, over: Any, width: int, rules: Rules, together: bool) -> Any:
+    """Each image's candidates by falling score, as places in its row."""
+    image, place = over.nonzero().unbind(1)
+    if not len(place):
+        return place.new_zeros(len(scores), width)
+    if together:
+        order = scores[image, place].sort(stable=True, descending=True).indices
+        order = order[image[order].sort(stable=True).indices]
+    else:
+        order = _order_on_a_cpu(scores[image, place], rules)
+    counts = over.sum(1, keepdim=True)
+    wanted = counts.cumsum(0) - counts + torch.arange(width, device=scores.device)
+    return place[order[wanted.clamp(max=len(order) - 1)]]
+
+
+def _overlap(higher: Any, lower: Any, threshold: float) -> Any:
+    """Whether each pair's IoU is over the threshold, in the order of operations that torchvision has."""
+    (left, top, right, bottom), others = higher[:, :, None].unbind(-1), lower[:, None].unbind(-1)
+    shared = (torch.minimum(right, others[2]) - torch.maximum(left, others[0])).clamp_(min=0)
+    shared *= (torch.minimum(bottom, others[3]) - torch.maximum(top, others[1])).clamp_(min=0)
+    both = (right - left) * (bottom - top) + (others[2] - others[0]) * (others[3] - others[1])
+    return shared / both.sub_(shared) > threshold
+
+
+def _in_blocks(boxes: Any, counts: Any, rules: Rules) -> Any:
+    """All images at once. Within a block, the greedy rule is applied to its own result until nothing changes."""
+    kept = torch.arange(boxes.shape[1], device=boxes.device) < counts[:, None]
+    for start in range(0, boxes.shape[1], _BLOCK):
+        block, end = boxes[:, start : start + _BLOCK], start + _BLOCK
+        free, places = kept[:, start:end], _first(kept[:, :start], rules.max_det)
+        earlier = _overlap(_rows(boxes, places), block, rules.iou_thres) & kept.gather(1, places)[..., None]
+        keep = free = free & ~earlier.any(1)
+        clashes, settled = _overlap(block, block, rules.iou_thres).triu(1), False
+        while not settled:
+            for _ in range(_ROUNDS):
+                before, keep = keep, free & ~(clashes & keep[..., None]).any(1)
+            kept[:, start:end] = keep
+            enough = (kept[:, :end].sum(1) >= rules.max_det) | (counts <= end)
+            settled, finished = torch.stack([(keep == before).all(), enough.all()]).tolist()
+        if finished:
+            kept[:, end:] = False
+            break
+    return kept
+
+
+def _by_growing_starts(boxes: Any, counts: list[int], rules: Rules, survivors: Callable[[Any], Any]) -> Any:
+    """`survivors` gives the mask of one image's first boxes. Images that have too few get a longer look."""
+    kept, open_images = boxes.new_zeros(boxes.shape[:2], dtype=torch.bool), [i for i, n in enumerate(counts) if n]
+    for length in (_FIRST_LOOK * rules.max_det * _GROWTH**power for power in itertools.count()):
+        for image in open_images:
+            end = min(length, counts[image])
+            kept[image, :end] = survivors(boxes[image, :end])
+        found = kept.sum(1).tolist()
+        if not (open_images := [i for i in open_images if found[i] < rules.max_det and counts[i] > length]):
+            break
+    return kept
+
+
+def _greedy(boxes: Any, threshold: float) -> Any:
+    from torchvision.ops import nms
+
+    falling = torch.arange(len(boxes), 0, -1, dtype=boxes.dtype)
+    return torch.zeros(len(boxes), dtype=torch.bool).index_fill_(0, nms(boxes, falling, threshold), True)
+
+
+def _survivors(boxes: Any, counts: Any, known: list[int], rules: Rules, together: bool) -> Any:
+    if rules.rotated:  # here even a suppressed box suppresses others
+        return _by_growing_starts(
+            boxes, known, rules, lambda some: ~(rules.rotated_iou(some, some).triu_(1) > rules.iou_thres).any(0)
+        )
+    if together:
+        return _in_blocks(boxes, counts, rules)
+    return _by_growing_starts(boxes, known, rules, lambda some: _greedy(some, rules.iou_thres))
+
+
+def suppressed(prediction: Any, rules: Rules, together: bool) -> list[Any]:
+    """Each image's rows of box, score, class and extras. `together` does more arithmetic to spare a GPU its waits."""
+    anchors, classes = prediction.transpose(1, 2), rules.classes
+    scores = anchors[..., 4 : 4 + classes].flatten(1)
+    over = scores > rules.conf_thres
+    counts = over.sum(1)
+    known = counts.tolist()
+    width, groups = max(1, min(max(known), rules.max_nms)), _groups(known, _CANDIDATES_AT_ONCE * together)
+    places = torch.cat([_ranked(scores[group], over[group], width, rules, together) for group in groups])
+    anchor, label = places // classes, (places % classes)[..., None].float()
+    shown = _rows(anchors[..., :4] if rules.rotated else rules.to_corners(anchors[..., :4]), anchor).float()
+    apart = label * (0 if rules.agnostic else rules.max_wh)  # so that boxes of different classes never meet
+    if rules.rotated:
+        boxes = torch.cat([shown[..., :2] + apart, shown[..., 2:], _rows(anchors[..., -1:], anchor).float()], -1)
+    else:
+        boxes = shown + apart
+    kept = _survivors(boxes, counts.clamp(max=width), [min(n, width) for n in known], rules, together)
+    best = _first(kept, rules.max_det)
+    score, extras = scores.gather(1, places.gather(1, best)), _rows(anchors[..., 4 + classes :], anchor.gather(1, best))
+    table = torch.cat([_rows(shown, best), score[..., None].float(), _rows(label, best), extras.float()], -1)
+    return _cut(table, kept.sum(1))

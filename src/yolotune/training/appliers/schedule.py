@@ -1,0 +1,26 @@
+"""Applies the knob that says which epochs are validated."""
+
+from typing import Any
+
+from yolotune.training import ranks, workspace
+from yolotune.training.appliers import Applier
+from yolotune.training.trainer import Plain
+
+_EVERY = "_yolotune_val_every"
+
+
+class ValEvery(Applier):
+    def created(self, trainer: Any) -> None:
+        setattr(trainer, _EVERY, self.settings.get("val_every"))
+
+    def validate(self, trainer: Any, plain: Plain) -> Any:
+        """An epoch without a fitness is never the best, and never stops the run."""
+        number = trainer.epoch + 1
+        stopping = trainer.stop and ranks.size() == 1  # ranks validate together, and only the first may know
+        at_an_end = trainer.epoch == trainer.start_epoch or number >= trainer.epochs or stopping
+        if at_an_end or number % getattr(trainer, _EVERY) == 0 or workspace.is_piece(trainer):
+            return plain()
+        return trainer.metrics, None
+
+    def read_back(self, trainer: Any) -> Any:
+        return getattr(trainer, _EVERY, None)

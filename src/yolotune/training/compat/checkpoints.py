@@ -1,0 +1,96 @@
+"""Has Ultralytics' own `save_model` write a snapshot of the trainer, into a folder of our choice."""
+
+import copy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten
+from ultralytics.engine.trainer import BaseTrainer
+
+from yolotune.training import device
+from yolotune.training.compat import is_own
+
+
+def why_not_apart(trainer: Any) -> str | None:
+    base: Any = type(trainer).__base__
+    if not (is_own(base.save_model) and base.save_model is BaseTrainer.save_model):
+        return "the trainer saves its checkpoints in its own way."
+    return "a model that is being quantised cannot be copied." if "modelopt" in sys.modules else None
+
+
+def saving_into(trainer: Any, folder: Path) -> Any:
+    """A stand-in for the trainer, on which `save` writes the same files there."""
+    other = copy.copy(trainer)
+    other.wdir, other.last, other.best = folder, folder / trainer.last.name, folder / trainer.best.name
+    return other
+
+
+def save(stand_in: Any) -> None:
+    BaseTrainer.save_model(stand_in)
+
+
+def destination(trainer: Any, name: str) -> Path:
+    place: Path = {trainer.last.name: trainer.last, trainer.best.name: trainer.best}.get(name, trainer.wdir / name)
+    return place
+
+
+def _on_the_host(tensor: Any) -> Any:
+    moved = tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+    return torch.nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else moved
+
+
+def _spared_one_copy(model: Any) -> Any:
+    """Saving starts by copying the model, and this one is a copy already."""
+
+    def itself(memo: Any) -> Any:
+        del vars(model)["__deepcopy__"]
+        return model
+
+    vars(model)["__deepcopy__"] = itself
+    return model
+
+
+def snapshot(trainer: Any, folder: Path) -> Any | None:
+    """`saving_into`, with all that saving reads copied to the host in one wait. None if the weights are not finite.
+
+    Ultralytics then repairs them in place, or skips the checkpoint.
+    """
+    average, optimizer = trainer.ema.ema, trainer.optimizer.state_dict()
+    weights = [*average.parameters(), *average.buffers()]
+    attributes = [value for module in average.modules() for value in vars(module).values()]
+    tensors = (each for each in (*weights, *attributes, *tree_flatten(optimizer)[0]) if torch.is_tensor(each))
+    copies = {id(tensor): _on_the_host(tensor) for tensor in tensors}
+    device.synchronise(trainer.device)
+    if not torch.stack([copies[id(weight)].sum() for weight in weights]).isfinite().all():
+        return None
+    other, scaler = saving_into(trainer, folder), trainer.scaler.state_dict()
+    other.args, other.metrics, other.stopper = map(copy.copy, (trainer.args, trainer.metrics, trainer.stopper))
+    average, optimizer = copy.deepcopy((average, optimizer), copies)
+    other.ema = copy.copy(trainer.ema)
+    other.ema.ema = _spared_one_copy(average)
+    other.optimizer, other.scaler = (
+        SimpleNamespace(state_dict=lambda: optimizer),
+        SimpleNamespace(state_dict=scaler.copy),
+    )
+    return other
+
+
+def may_be_read(trainer: Any, event: str) -> bool:
+    """Whether the checkpoint's files may be opened from this event on."""
+    if event == "on_train_epoch_end" or (event == "on_fit_epoch_end" and trainer.stop):
+        return True  # by NaN recovery or the final validation, on any rank
+    for callback in trainer.callbacks.get(event, ()):
+        module = callback.__module__.rpartition(".")[2] if is_own(callback) else None
+        idle = module == "base" or (module == "platform" and not getattr(trainer, "platform", None))
+        if module is None or (event == "on_model_save" and not idle):
+            return True
+    return False
+
+
+def contents(file: Path) -> Any:
+    """All but the date, with the model as its tensors."""
+    stored = torch.load(file, map_location="cpu", weights_only=False)
+    return stored | {"date": None, "ema": stored["ema"].state_dict()}

@@ -1,0 +1,216 @@
+"""Runs a dataset's own transforms for their random draws and their labels, and only notes what they do to pixels."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from ultralytics.data import augment, base
+
+from yolotune.training.compat import decoding, is_own, replaced, shadowed
+from yolotune.training.pixels.recipe import FLIP, FORMAT, GREY, RECOLOUR, WARP, Box, Recipe, Tile
+
+_METHODS = ("__call__", "get_params", "apply_image", "apply_instances")
+_own = functools.lru_cache(256)(is_own)
+
+
+def why_not_deferred(dataset: Any) -> str | None:
+    if not isinstance(dataset, base.BaseDataset) or not is_own(dataset.__getitem__):
+        return f"{type(dataset).__name__} augments in its own way."
+    if not is_own(dataset.collate_fn):
+        return "the dataset builds its batches in its own way."
+    if "apply_image" not in vars(augment.RandomPerspective):
+        return "this Ultralytics release does not keep pixels apart from labels. A newer one does."
+    return None
+
+
+def plain_pixels(recipe: Recipe) -> Any:
+    """The very bytes that Ultralytics would have had at this point, in new memory."""
+    image = np.full((*recipe.canvas, recipe.shape[2]), GREY, np.uint8)
+    for tile in recipe.tiles:
+        image[tile.shown.slices()] = tile.pixels
+    labels = {"img": image}
+    if recipe.matrix is not None:
+        warp = augment.RandomPerspective(perspective=recipe.perspective)
+        labels = warp.apply_image(labels, {"M": recipe.matrix, "size": recipe.shape[1::-1]})
+    if recipe.gains is not None:
+        with replaced(np.random, "uniform", lambda *bounds: np.ones(3)):  # the gains have been drawn
+            labels = augment.RandomHSV(*recipe.gains).apply_image(labels)
+    image = labels["img"][tuple(slice(None, None, -1 if back else 1) for back in _reversals(recipe))]
+    return torch.from_numpy(image.transpose(2, 0, 1).copy()) if recipe.last_step == FORMAT else image.copy()
+
+
+def _reversals(recipe: Recipe) -> tuple[bool, bool, bool]:
+    return recipe.upside_down, recipe.mirrored, recipe.to_rgb
+
+
+def _with_pixels(labels: Any) -> Any:
+    if isinstance(labels, dict) and isinstance(labels.get("img"), Recipe):
+        labels["img"] = plain_pixels(labels["img"])
+    return labels
+
+
+def _recipe_for(labels: Any, step: int) -> Recipe:
+    """The image's recipe, if it can take this step, or else a new one that starts from the pixels."""
+    image = labels["img"]
+    if not (isinstance(image, Recipe) and (image.last_step < step or image.last_step == step == FLIP)):
+        labels["img"] = Recipe.of(_with_pixels(labels)["img"])
+    recipe: Recipe = labels["img"]
+    recipe.last_step = step
+    return recipe
+
+
+def _mosaic(mosaic: Any, labels: Any, params: Any) -> Any:
+    side, channels = 2 * mosaic.imgsz, _with_pixels(labels)["img"].shape[2]
+    tiles = [
+        Tile(part["labels_patch"]["img"], part["padh"], part["padw"], Box(*map(part.get, ("y1a", "x1a", "y2a", "x2a"))))
+        for part in params["layout"]
+    ]
+    labels["img"] = Recipe(tiles, (side, side), (side, side, channels))
+    return labels
+
+
+def _warp(warp: Any, labels: Any, params: Any) -> Any:
+    recipe, (width, height) = _recipe_for(labels, WARP), params["size"]
+    recipe.matrix, recipe.perspective = params["M"], bool(warp.perspective)
+    recipe.shape, labels["resized_shape"] = (height, width, recipe.shape[2]), (height, width)
+    return labels
+
+
+def _recolour(hsv: Any, labels: Any, params: Any) -> Any:
+    limits = hsv.hgain, hsv.sgain, hsv.vgain
+    if labels["img"].shape[2] == 3 and any(limits):
+        _recipe_for(labels, RECOLOUR).gains = limits * np.random.uniform(-1, 1, 3)
+    return labels
+
+
+def _flip(flip: Any, labels: Any, params: Any) -> Any:
+    if params["flip"]:
+        recipe = _recipe_for(labels, FLIP)
+        recipe.upside_down ^= params["direction"] == "vertical"
+        recipe.mirrored ^= params["direction"] == "horizontal"
+    return labels
+
+
+def _format(formatting: Any, labels: Any, params: Any) -> Any:
+    """It draws the channels' order for one pixel that holds their numbers."""
+    recipe = _recipe_for(labels, FORMAT)
+    numbered = np.arange(recipe.shape[2], dtype=np.uint8).reshape(1, 1, -1)
+    recipe.to_rgb = bool(type(formatting).apply_image(formatting, {"img": numbered}, params)["img"].numpy()[0, 0, 0])
+    return labels
+
+
+def _mix(mix: Any, labels: Any, params: Any) -> Any:
+    """Reached only for the samples that it changes."""
+    return type(mix).apply_image(mix, _with_pixels(labels), params)
+
+
+_IN_PLACE_OF_APPLY_IMAGE: dict[Any, Callable[[Any, Any, Any], Any]] = {
+    augment.Mosaic: _mosaic,
+    augment.RandomPerspective: _warp,
+    augment.RandomHSV: _recolour,
+    augment.RandomFlip: _flip,
+    augment.Format: _format,
+} | {getattr(augment, name, None): _mix for name in ("MixUp", "CutMix", "CopyPaste")}
+
+
+def _is_stock(transform: Any) -> bool:
+    methods = (getattr(type(transform), name, None) for name in _METHODS)
+    return all(_own(method) for method in methods if method) and vars(transform).keys().isdisjoint(_METHODS)
+
+
+def steps_of(transform: Any) -> Iterator[Any]:
+    if type(transform) is augment.Compose and _is_stock(transform):
+        for part in transform.transforms:
+            yield from steps_of(part)
+    else:
+        yield transform
+
+
+def _is_known(step: Any) -> bool:
+    known = type(step) in _IN_PLACE_OF_APPLY_IMAGE or type(step) is augment.Albumentations
+    return known and getattr(step, "n", 4) == 4 and _is_stock(step)
+
+
+def _is_bytes(labels: Any) -> bool:
+    image = labels.get("img") if isinstance(labels, dict) else None
+    return isinstance(image, Recipe) or (isinstance(image, np.ndarray) and (image.dtype, image.ndim) == (np.uint8, 3))
+
+
+class Deferring:
+    """Gives a dataset's items with a `Recipe` for their image. A transform that needs pixels gets Ultralytics' own."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._albumentations_keeps_arrays = False
+
+    def items(self, indices: list[int]) -> list[Any]:
+        dataset = self._dataset
+        steps = [(step, _is_known(step)) for step in steps_of(dataset.transforms)]
+        own_labels = is_own(dataset.get_image_and_label) and is_own(dataset.update_labels_info)
+        lend = own_labels and all(known for _, known in steps)
+        return [self._item(index, steps, lend) for index in indices]
+
+    def _item(self, index: int, steps: list[tuple[Any, bool]], lend: bool) -> Any:
+        with decoding.lending(self._dataset, lend):
+            labels = self._dataset.get_image_and_label(index)
+        for step, known in steps:
+            if not (known and _is_bytes(labels)):
+                labels = step(_with_pixels(labels))
+                continue
+            is_mosaic = type(step) is augment.Mosaic
+            if not (is_mosaic or isinstance(labels["img"], Recipe)):
+                labels["img"] = Recipe.of(labels["img"])  # so that nothing can write to a lent image
+            if type(step) is augment.Albumentations:
+                labels = self._through_albumentations(step, labels)
+                continue
+            noting = functools.partial(_IN_PLACE_OF_APPLY_IMAGE[type(step)], step)
+            with shadowed(step, "apply_image", noting), decoding.lending(self._dataset, lend and is_mosaic):
+                labels = step(labels)
+        return labels
+
+    def _through_albumentations(self, step: Any, labels: Any) -> Any:
+        """It gets a blank array, which is filled as soon as one of its transforms has chosen to run.
+
+        That needs it to pass the array on as it is, which is first seen on real pixels.
+        """
+        if step.transform is None:
+            return step(labels)
+        recipe, parts = labels["img"], getattr(step.transform, "transforms", [None])
+        if step.contains_spatial or not all(map(_asks_before_it_runs, parts)):
+            return step(_with_pixels(labels))
+        filled, ran = not self._albumentations_keeps_arrays, False
+        array = labels["img"] = plain_pixels(recipe) if filled else np.empty(recipe.shape, np.uint8)
+
+        def choosing(plain: Callable[..., bool], *args: Any, **options: Any) -> bool:
+            nonlocal filled, ran
+            if chosen := plain(*args, **options):
+                if not filled:
+                    array[...] = plain_pixels(recipe)
+                filled = ran = True
+            return chosen
+
+        with contextlib.ExitStack() as watching:
+            for part in parts:
+                watching.enter_context(shadowed(part, "should_apply", functools.partial(choosing, part.should_apply)))
+            labels = step(labels)
+        if not ran and labels["img"] is array:
+            labels["img"], self._albumentations_keeps_arrays = recipe, True
+        return labels
+
+
+def _asks_before_it_runs(part: Any) -> bool:
+    return hasattr(part, "should_apply") and type(part).__call__.__module__.startswith("albumentations.")
+
+
+@contextlib.contextmanager
+def undisturbed(dataset: Any) -> Iterator[None]:
+    """Albumentations has random generators of its own, which items taken inside do not move."""
+    steps = steps_of(getattr(dataset, "transforms", None))
+    with contextlib.ExitStack() as copies:
+        for step in (step for step in steps if isinstance(step, augment.Albumentations)):
+            copies.enter_context(replaced(step, "transform", copy.deepcopy(getattr(step, "transform", None))))
+        yield

@@ -1,0 +1,89 @@
+"""What augmentation has decided to do to one image."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+GREY = 114  # Ultralytics' colour for whatever no image covers
+STEPS = PASTE, WARP, RECOLOUR, FLIP, FORMAT = range(5)
+"""In the only order that a recipe can hold them. Only flips can come twice."""
+_MARGIN = 2  # pixels that interpolation and its rounding may reach beyond a corner
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return max(0, self.bottom - self.top), max(0, self.right - self.left)
+
+    def within(self, other: "Box") -> "Box":
+        return Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+
+    def slices(self, top: int = 0, left: int = 0) -> tuple[slice, slice]:
+        """Into an array whose corner lies there."""
+        return slice(self.top - top, self.bottom - top), slice(self.left - left, self.right - left)
+
+
+class Tile(NamedTuple):
+    """The part of an image that shows on the canvas."""
+
+    image: Any
+    top: int
+    left: int
+    """Where the image's own corner lies on the canvas."""
+    shown: Box
+
+    @property
+    def pixels(self) -> Any:
+        return self.image[self.shown.slices(self.top, self.left)]
+
+
+@dataclass
+class Recipe:
+    """It stands in for the image in Ultralytics' label code, which asks only for its shape."""
+
+    tiles: list[Tile]
+    canvas: tuple[int, int]
+    shape: tuple[int, int, int]
+    last_step: int = PASTE
+    matrix: Any = None
+    """From the canvas to the image."""
+    perspective: bool = False
+    gains: Any = None
+    """Of hue, saturation and value."""
+    upside_down: bool = False
+    mirrored: bool = False
+    to_rgb: bool = False
+
+    @classmethod
+    def of(cls, image: Any) -> "Recipe":
+        return cls([Tile(image, 0, 0, Box(0, 0, *image.shape[:2]))], image.shape[:2], image.shape)
+
+    def to_canvas(self) -> Any:
+        """The matrix from a pixel of the finished image to its place on the canvas."""
+        height, width, _ = self.shape
+        inverse = np.eye(3) if self.matrix is None else np.linalg.inv(self.matrix.astype(float))
+        flips = np.eye(3)
+        if self.mirrored:
+            flips[0] = -1, 0, width - 1
+        if self.upside_down:
+            flips[1] = 0, -1, height - 1
+        return inverse @ flips
+
+    def visible_tiles(self) -> list[Tile]:
+        """Cut to what the finished image can show."""
+        height, width, _ = self.shape
+        x, y, depth = (self.to_canvas() @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]).tolist()
+        if min(depth) <= 0:  # the horizon is in the image
+            return self.tiles
+        x, y = ([value / divisor for value, divisor in zip(axis, depth, strict=True)] for axis in (x, y))
+        reach = _MARGIN + math.ceil(max(max(x) - min(x), max(y) - min(y)) / min(height, width))
+        seen = Box(int(min(y)) - reach, int(min(x)) - reach, int(max(y)) + reach, int(max(x)) + reach)
+        cut = (tile._replace(shown=tile.shown.within(seen)) for tile in self.tiles)
+        return [tile for tile in cut if all(tile.shown.shape)]

@@ -1,0 +1,122 @@
+"""A checkpoint is written beside the next epoch, and whoever reads it finds it whole and current."""
+
+import errno
+import threading
+
+import pytest
+import torch
+
+from tests.support import TINY
+from tests.whole_runs import Diary, train
+from yolotune.domain.errors import YolotuneError
+from yolotune.training import compare
+from yolotune.training.accelerations import checkpoint
+from yolotune.training.compat import checkpoints
+
+pytestmark = pytest.mark.trainer
+
+
+def epoch_in(file):
+    return torch.load(file, weights_only=False)["epoch"]
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """A write ends only when someone waits for it."""
+    awaited, write, finish = threading.Semaphore(0), checkpoint._write, checkpoint.Checkpoint.finish
+
+    def wait(self):
+        if self._writing:
+            awaited.release()
+        finish(self)
+
+    monkeypatch.setattr(checkpoint, "_write", lambda *args: awaited.acquire(timeout=60) and write(*args))
+    monkeypatch.setattr(checkpoint.Checkpoint, "finish", wait)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+def test_training_goes_on_meanwhile_and_the_files_are_the_same(own_data, tmp_path, slow_disk, monkeypatch, optimizer):
+    job, seen, note = {"optimizer": optimizer, "save_period": 1, "val": True}, [], Diary.after_callbacks
+    plain = train(TINY, own_data, tmp_path, name="a", **job).trainer.wdir.rename(tmp_path / "plain")
+
+    def look(self, trainer, event):
+        note(self, trainer, event)
+        if event == "on_train_batch_end":
+            seen.append(epoch_in(trainer.last) if trainer.last.exists() else None)
+
+    monkeypatch.setattr(Diary, "after_callbacks", look)
+    (tmp_path / "a/results.csv").unlink()
+    ours = train(TINY, own_data, tmp_path, ["checkpoint"], check=True, name="a", **job)
+    assert seen == [None] * 16 + [0] * 8 and ours.usage["checkpoint"].ran == 3
+    assert {file.name for file in ours.trainer.save_dir.rglob("*")} - {"weights", "args.yaml", "results.csv"} == {
+        file.name for file in plain.iterdir()
+    }
+    for file in plain.iterdir():
+        both = [checkpoints.contents(each) for each in (ours.trainer.wdir / file.name, file)]
+        assert both[0]["train_results"].pop("time") != both[1]["train_results"].pop("time")
+        assert (
+            compare.identical(*both)
+            and abs((ours.trainer.wdir / file.name).stat().st_size - file.stat().st_size) < 2000
+        )
+
+
+@pytest.mark.parametrize("event", ["on_model_save", "on_fit_epoch_end", "on_train_batch_start"])
+def test_a_callback_finds_the_latest(own_data, tmp_path, slow_disk, event):
+    seen = set()
+
+    def read(trainer):
+        if trainer.epoch or "batch" not in event:
+            seen.add(trainer.epoch - epoch_in(trainer.wdir / "last.pt"))
+
+    train(TINY, own_data, tmp_path, ["checkpoint"], callbacks={event: read})
+    assert seen == {int("batch" in event)}
+
+
+def test_nan_recovery_and_a_broken_average_go_as_in_plain_training(own_data, tmp_path, slow_disk, monkeypatch):
+    note = Diary.after_callbacks
+
+    def poison(self, trainer, event):
+        note(self, trainer, event)
+        if event == "on_train_batch_end" and len(self.steps) == 16:
+            trainer.loss = trainer.loss * float("nan")
+        if event == "on_train_epoch_end" and trainer.epoch == 2:
+            next(trainer.ema.ema.parameters()).data[0] = float("inf")
+
+    monkeypatch.setattr(Diary, "after_callbacks", poison)
+    plain, ours = (train(TINY, own_data, tmp_path, each, name=f"n{len(each)}") for each in ((), ["checkpoint"]))
+    assert compare.identical(*([step["weights"] for step in run.steps] for run in (ours, plain)))
+    assert compare.identical(*(checkpoints.contents(run.trainer.last)["ema"] for run in (ours, plain)))
+    assert ours.usage["checkpoint"].fell_back == 1
+
+
+def test_a_failed_write_is_reported_and_leaves_the_last_checkpoint_whole(own_data, tmp_path, monkeypatch):
+    def fill_the_disk(stand_in, save=checkpoints.save):
+        if stand_in.epoch == 0:
+            return save(stand_in)
+        stand_in.last.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoints, "save", fill_the_disk)
+    with pytest.raises(YolotuneError, match=r"epoch 2 could not be written .* No space left.*\n?.*Make room"):
+        train(TINY, own_data, tmp_path, ["checkpoint"], name="a")
+    weights = tmp_path / "a/weights"
+    assert epoch_in(weights / "last.pt") == 0 and {file.name for file in weights.iterdir()} == {"last.pt", "best.pt"}
+
+
+def test_an_interrupted_run_finishes_its_write(own_data, tmp_path, slow_disk, monkeypatch):
+    def interrupt(self, trainer, event):
+        if event == "on_train_batch_end" and trainer.epoch == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Diary, "after_callbacks", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(TINY, own_data, tmp_path, ["checkpoint"], name="a")
+    assert epoch_in(tmp_path / "a/weights/last.pt") == 0
+
+
+def test_after_a_fault_of_ours_plain_ultralytics_saves(own_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "_put_in_place", None)
+    saved = []
+    callbacks = {"on_model_save": lambda trainer: saved.append(epoch_in(trainer.last))}
+    ours = train(TINY, own_data, tmp_path, ["checkpoint"], callbacks=callbacks)
+    assert saved == [0, 1, 2] and ours.usage["checkpoint"].fell_back == 2 and "epoch 1 failed" in ours.said[0]
