@@ -22,6 +22,7 @@ from yolotune.search.space import Space, baseline_settings
 FOLDER = jobs.HERE / "grids"
 GRID_SHARE = 0.15
 REPEATS = 2
+_KNOBS_ALONE = {"accelerations": ((),)}  # the bundle would double every grid
 CLOSE = 1.2  # a leader takes at most this many times as long as the best
 
 
@@ -33,7 +34,7 @@ class Grid:
 
     @property
     def lists(self):
-        return {name: tuple(values) for name, values in self.values.items()}
+        return {name: tuple(values) for name, values in self.values.items()} | _KNOBS_ALONE
 
     def by_settings(self):
         grouped = defaultdict(list)
@@ -124,7 +125,7 @@ def _rounds(name, ready, grid, count):
 def record(name, reference, leader_rounds):
     """The best of many settings timed twice is mostly the luckiest, so the leaders are timed again."""
     with ready_to_time(reference.job, Options(), Progress()) as ready:
-        grid = every_setting(ready.context, reference.grid)
+        grid = every_setting(ready.context, reference.grid | _KNOBS_ALONE)
         grid += [rule_of_thumb(ready.context, batch) for batch in reference.grid["batch"]]
         grid = list(dict.fromkeys(grid))
         random.Random(0).shuffle(grid)

@@ -61,7 +61,7 @@ def host_seconds(images, names, imgsz):
     start = spent()
     for batch in (batch for _ in range(2) for batch in loader):
         if "augment" in names:
-            batch["img"].gathered()
+            batch["img"].gathered(device._resident)
     seconds = (spent() - start) / 2 / len(loader.dataset)
     loaders.close(loader)
     return seconds

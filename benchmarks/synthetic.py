@@ -153,6 +153,8 @@ class Synthetic:
             u(0.05, 0.5),
             u(1.1, 1.6),
         )  # with graphs: of a step's launches; of its memory
+        # The share of augmenting that `augment` leaves to a worker, and what it adds to YOLO11n's step.
+        self.labelling, self.rendering, self.validating = u(0.15, 0.4), u(0.05, 0.3), u(0.5, 1) if gpu else u(0.85, 1)
         self._processes, self._trials = Processes(self.context), []
 
     def failure(self, s):
@@ -164,6 +166,14 @@ class Synthetic:
         """The whole job."""
         return max(self.memory.shares(s).values()) <= 1 - headroom
 
+    def packed(self, s):
+        """The share of the images that `image_cache` holds."""
+        data, decoded = self.context.data, 2.25 * self.context.job.imgsz**2
+        in_ram = (
+            self.context.machine.memory.available_bytes / 2 if s.staged or data.mean_file_bytes < decoded else math.inf
+        )
+        return min(1, min(32 * GIB, in_ram) / decoded / data.images) * ("image_cache" in s.accelerations)
+
     def costs(self, s):
         cpu = self.context.machine.cpu
         speed = math.prod(factor for (knob, value), factor in self.effects.items() if getattr(s, knob) == value)
@@ -174,12 +184,19 @@ class Synthetic:
             speed /= self.serial + (1 - self.serial) / min(threads, 1.15 * cpu.usable_physical / s.ranks)
             speed /= max(1, threads * s.ranks / cpu.usable) ** 1.3
         launching = self.step * (self.replaying if s.kind == "cuda" and "graph" in s.accelerations else 1)
-        device = _slowest((self.image / speed, launching / s.rank_batch), self.overlap)
+        computing = self.image / speed
+        if "augment" in s.accelerations:
+            computing, augment = (
+                computing * (1 + self.rendering * 2.6e6 / self.context.parameters),
+                augment * self.labelling,
+            )
+        device = _slowest((computing, launching / s.rank_batch), self.overlap)
         device *= (1 + self.exchange * math.log2(s.ranks)) / s.ranks
         load = (
             self.decode
             * (self.context.staged_share * 1.6 if s.staged else 1)
             * {"none": 1, "disk": 0.2, "ram": 0}[s.cache]
+            * (1 - 0.97 * self.packed(s))
         )
         return Costs(device, 0.0, device * threads * s.ranks + (0 if s.workers else load + augment), load, augment)
 
@@ -197,11 +214,16 @@ class Synthetic:
     def trial(self, s, noise=1.0):
         data, costs, per_image = self.context.data, self.costs(s), self.per_image(s) * noise
         loading = costs.load / min(self.context.machine.cpu.usable, max(1, s.val_pool("detect")[0]) * s.ranks)
-        val = data.val_images * noise * max(0.35 * costs.device, loading)
+        val = (
+            data.val_images
+            * noise
+            * max(0.35 * costs.device * (self.validating if "validation" in s.accelerations else 1), loading)
+        )
+        val /= s.get("val_every") or 1
         one_off = (
             data.images
             * self.decode
-            * ((s.cache != "none" and not s.staged) + s.staged)
+            * (s.staged or s.cache != "none" or self.packed(s))
             / min(8, self.context.machine.cpu.usable)
         )
         return Trial(

@@ -139,7 +139,7 @@ def test_verify_catches_each_planted_fault_and_clears_the_rest(own_data, tmp_pat
 @pytest.mark.parametrize(("name", "quantity"), FAULTS.items())
 def test_the_whole_training_is_compared_too(own_data, tmp_path, monkeypatch, name, quantity):
     """Here the check at the start has missed the fault."""
-    monkeypatch.setattr(guard, "rehearse", lambda trainer, kinds: [guard.Check(name, "equal")])
+    monkeypatch.setattr(guard, "checked", lambda trainer, kinds: [guard.Check(name, "equal")])
     assert verified(own_data, tmp_path, accelerations=(name,), channels_last=None)[quantity].status == "differs"
 
 
@@ -155,12 +155,12 @@ def test_the_command_passes_a_sound_plan_and_touches_nothing(plan, own_data, tmp
         "batchnorm",
         "weights",
         "averages",
-        "validation",
+        "metrics",
         "bf16",
         "channels_last",
     }
     assert checks.pop("batches")["status"] == "equal" and "ranks=2, staged=True" in printed["notes"][-1]
-    assert checks.pop("validation")["status"] in {"equal", "close"}
+    assert checks.pop("metrics")["status"] in {"equal", "close"}
     assert all(0 < check["deviation"] <= check["tolerance"] and check["status"] == "close" for check in checks.values())
     assert tree(own_data.parent) == before and not (tmp_path / "runs").exists()
 

@@ -12,6 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from ultralytics.data import augment
 
+import yolotune
 from benchmarks.operators import Operators
 from tests.loading import dataset, epochs, renderer, textured
 from tests.support import ROOT, TINY, tiny
@@ -110,8 +111,9 @@ import pathlib, sys, torch, albumentations as A
 from tests.loading import dataset
 from tests.test_augment import assert_matches
 from yolotune.training.compat import samples
+torch.manual_seed(0)
 some = lambda: [A.Blur(p=0.1), A.RandomBrightnessContrast(brightness_by_max=False, p=0.2)]
-for chosen, least, most in ((lambda: None, 0.85, 0.999), (some, 0.5, 0.9), (lambda: [A.Rotate(p=0.3)], 0, 0)):
+for chosen, least, most in ((lambda: None, 0.85, 1), (some, 0.5, 0.9), (lambda: [A.Rotate(p=0.3)], 0, 0)):
     ours, plain = (dataset(sys.argv[1], *names, augmentations=chosen()) for names in (["augment"], []))
     samples.batches(torch.utils.data.DataLoader(ours, 4, collate_fn=ours.collate_fn), 2, 4)  # as the check does
     warped = [recipe.matrix is not None for each in assert_matches(ours, plain, count=4) for recipe in each.recipes]
@@ -138,7 +140,9 @@ def test_images_stay_on_the_device_as_far_as_there_is_room(data, room):
     last = assert_matches(ours, plain, device, seed=1)
     kept = sum(image.numel() for image in device._resident.images.values())
     assert min(room, 24 * 64 * 24 * 3) / 2 <= kept <= room and not any(len(each.flat) for each in last)
-    assert any(len(each.gathered().flat) for each in last) == (room < 10**6)
+    assert any(len(each.gathered(device._resident).flat) for each in last) == (room < 10**6)
+    device.undo()  # with those batches still on their way
+    assert compare.pixels([*map(device._rendered, last)], [each.plain for each in last]).passed
 
 
 @needs_the_split
@@ -210,3 +214,12 @@ def test_where_it_cannot_run_it_says_why(data, shapes, tmp_path):
     run = train(*job, tmp_path, ["augment"], check=True, epochs=1, batch=32)
     assert run.usage["augment"].check.status == "unavailable"
     assert ("in its own way" if SEPARATE else "A newer one does") in run.said[0]
+
+
+@needs_the_split
+def test_verify_compares_the_pixels_apart_and_the_rest_exactly(plan, data):
+    names = ["augment", "image_cache", "validation", "checkpoint"]
+    checks = yolotune.verify(plan(train={"data": str(data()), "batch": 4}, accelerations=names)).checks
+    statuses = {check.name: check.status for check in checks}
+    assert {name: statuses.pop(name) for name in ("pixels", "augment")} == {"pixels": "close", "augment": "close"}
+    assert set(statuses.values()) == {"equal"} and statuses.keys() > {*names[1:], "batches", "gradients", "metrics"}

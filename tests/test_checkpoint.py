@@ -120,3 +120,23 @@ def test_after_a_fault_of_ours_plain_ultralytics_saves(own_data, tmp_path, monke
     callbacks = {"on_model_save": lambda trainer: saved.append(epoch_in(trainer.last))}
     ours = train(TINY, own_data, tmp_path, ["checkpoint"], callbacks=callbacks)
     assert saved == [0, 1, 2] and ours.usage["checkpoint"].fell_back == 2 and "epoch 1 failed" in ours.said[0]
+
+
+def test_a_callback_that_saves_finds_its_file_and_a_link_stays_a_link(own_data, tmp_path, slow_disk):
+    def save(trainer):
+        trainer.save_model()
+        saved.append(epoch_in(trainer.last))
+
+    saved, elsewhere = [], tmp_path / "elsewhere.pt"
+    callbacks = {"on_train_epoch_end": save, "on_train_start": lambda trainer: trainer.last.symlink_to(elsewhere)}
+    ours = train(TINY, own_data, tmp_path, ["checkpoint"], callbacks=callbacks)
+    assert saved == [0, 1, 2] and ours.trainer.last.is_symlink() and epoch_in(elsewhere) == 2
+
+
+def test_a_folder_that_cannot_rename_is_found_at_the_start(own_data, tmp_path, monkeypatch):
+    def refuse(file, target):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(checkpoint.Path, "replace", refuse)
+    ours = train(TINY, own_data, tmp_path, ["checkpoint"], check=True, epochs=1)
+    assert ours.usage["checkpoint"].check.status == "unavailable" and epoch_in(ours.trainer.last) == 0

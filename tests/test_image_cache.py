@@ -24,6 +24,7 @@ from tests.whole_runs import train
 from yolotune import storage
 from yolotune.dataset import packs
 from yolotune.dataset.pack import Pack, Source
+from yolotune.domain.machine import Storage
 from yolotune.domain.settings import Settings
 from yolotune.training import compare
 from yolotune.training.compat import decoding
@@ -194,7 +195,15 @@ def test_a_growing_pack_keeps_few_files_open(tmp_path):
     for number in range(40):
         put(pack, number)
         held.append(pack.get(source(number), bytearray(pack.checked_bytes)).image)
-    assert psutil.Process().num_fds() - before <= 9 and all(map(np.array_equal, held, map(image, range(40))))
+    assert psutil.Process().num_fds() - before <= 8 and all(map(np.array_equal, held, map(image, range(40))))
+
+
+def test_a_full_pack_whose_sources_changed_starts_anew(tmp_path):
+    for version in (0, 1, 1):
+        pack = Pack(tmp_path / "a.pack", 2000, 0, slots=32)
+        for number in range(8):
+            put(pack, number, version)
+    assert 2 < len(served(pack, dict.fromkeys(range(8), 1))) < 8
 
 
 def test_a_stored_pack_opens(tmp_path):
@@ -233,6 +242,9 @@ def test_where_it_cannot_run_it_says_why(data, tmp_path, monkeypatch):
         return train(TINY, data, tmp_path, ["image_cache"], check=True, epochs=1, **args).usage["image_cache"].reason
 
     assert "cache=ram already" in reason(cache="ram")
+    with monkeypatch.context() as patch:
+        patch.setattr(decoding, "probe_storage", lambda folder: Storage(kind="network"))
+        assert "on network storage" in reason()
     (tmp_path / "file").touch()
     monkeypatch.setenv("YOLOTUNE_CACHE", str(tmp_path / "file"))
     assert "YOLOTUNE_CACHE names another" in reason()
@@ -251,7 +263,9 @@ def test_the_command_lists_and_clears_only_what_is_ours_and_idle(cli, data, tmp_
     for name in ("copy", "used"):
         assert cli("stage", data, "--imgsz", 64, "--out", home / "staged" / name).code == 0
     train(TINY, home / "staged/copy/data.yaml", tmp_path, epochs=1, cache="disk")
-    theirs = [home / name for name in ("images/train/a.jpg", "staged/used/labels/notes.md", "sweeps/mine/a", "demo-x")]
+    theirs = [
+        home / name for name in ("images/train/a.jpg", "staged/used/labels/notes.md", f"sweeps/{'a' * 32}/a", "demo-x")
+    ]
     for file in [*theirs, home / "sweeps" / ("0" * 16) / "journal.jsonl"]:
         file.parent.mkdir(parents=True, exist_ok=True), file.write_text("text")
     source_files = tree(data.parent)

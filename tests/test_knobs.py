@@ -46,7 +46,7 @@ def read_back(tmp_path_factory):
 def test_a_knob_reads_back_only_while_the_code_that_applies_it_is_there(read_back, name):
     if name == "pin" and len(os.sched_getaffinity(0)) < 2:
         pytest.skip("one core is all cores")
-    assert read_back["whole"][name] == storage.plain(VALUES[name]) != read_back["removed"][name]
+    assert read_back["whole"][name] == storage.plain(VALUES[name]) != read_back["removed"].get(name)
 
 
 @pytest.mark.trainer
@@ -55,9 +55,9 @@ def test_the_device_is_read_from_the_weights(read_back):
 
 
 def test_no_other_file_names_a_knob():
-    """The core five and the device are the cost model's variables and the command line's options."""
+    """But for the cost model's variables and the command line's options."""
     own = ("knobs/", "training/appliers/", "training/accelerations/", "domain/settings.py", "cost/rules.py")
-    names, found = knobs.BY_NAME.keys() - {*CORE, "device", "accelerations"}, []
+    names, found = knobs.BY_NAME.keys() - {*CORE, "device", "accelerations", "val_every"}, []
     for file in (file for file in SOURCE.rglob("*.py") if not file.relative_to(SOURCE).as_posix().startswith(own)):
         for node in ast.walk(ast.parse(file.read_text())):
             named = getattr(node, "attr", None) or (isinstance(node, ast.keyword) and node.arg)

@@ -189,13 +189,44 @@ def test_a_sweep_on_a_gpu_tries_the_bundle_and_survives_its_crash(captures):
 
     def measure(request):
         crashed = Trial(request.settings, "crash", 9.0, request.purpose)
-        return crashed if request.settings.accelerations and not captures else machine.measure(request)
+        return crashed if "graph" in request.settings.accelerations and not captures else machine.measure(request)
 
     result = swept(machine.context, measure, candidates={"batch": (16,)})
-    assert result.plan.settings.accelerations == ("graph", "loss", "optimizer") * captures
-    assert not result.config.settings.accelerations and result.plan.verdict == "faster"
-    assert sum("not yet on a GPU" in note for note in notes.on_result(result)) == captures
+    assert ("graph" in result.plan.settings.accelerations) == captures and not result.config.settings.accelerations
+    assert any(trial.ok and "loss" in trial.requested.accelerations for trial in result.trials)
+    assert not captures or result.plan.verdict == "faster"
+    assert sum("not yet on a GPU" in note for note in notes.on_result(result)) == bool(
+        result.plan.settings.accelerations
+    )
     assert [trial.status for trial in result.trials].count("crash") <= 2
+
+
+@pytest.mark.parametrize(("cores", "image_seconds", "wanted"), [(2, 1e-3, True), (32, 8e-3, False)])
+def test_augment_is_chosen_where_the_loader_limits_and_not_where_the_gpu_does(cores, image_seconds, wanted):
+    cpu = replace(healthy().machine.cpu, usable=cores, logical=cores, physical=cores, affinity=tuple(range(cores)))
+    machine = Synthetic(1, context=healthy(machine__cpu=cpu))
+    machine.image, machine.rendering, machine.noise.spread = image_seconds, 0.2, 0.01
+    assert ("augment" in swept(machine.context, machine.measure).plan.settings.accelerations) == wanted
+
+
+def test_a_cache_of_decoded_images_is_never_tried_beside_ultralytics_own():
+    context = healthy(job__args={"cache": "ram"}, dataset__train_images=4000)
+    tried = [trial.requested for trial in swept(context).trials]
+    assert {settings.cache for settings in tried if "image_cache" in settings.accelerations} == {"none"}
+    tried = [trial.requested for trial in swept(context, candidates={"cache": ("ram",)}).trials]
+    assert any(s.accelerations for s in tried) and not any("image_cache" in s.accelerations for s in tried)
+
+
+def test_validating_less_often_is_suggested_with_its_gain_and_applied_only_on_request():
+    context = healthy(dataset__val_images=30_000)
+    result = swept(context)
+    (note,) = (note for note in notes.on_result(result) if "--val-every 5" in note)
+    assert "estimated 1." in note and not any(trial.requested.get("val_every") for trial in result.trials)
+    asked = swept(context, candidates={"val_every": (5,)})
+    assert (asked.plan.settings.get("val_every"), asked.config.settings.get("val_every")) == (5, None)
+    said = " ".join(notes.on_result(asked))
+    assert "best.pt and early stopping see only" in said and "--val-every" not in said
+    assert not any("--val-every" in note for note in notes.on_result(swept(healthy(dataset__val_images=100))))
 
 
 def test_the_graphs_memory_counts_in_the_footprint():
@@ -222,7 +253,9 @@ def test_shared_memory_on_cuda_is_projected_a_little_above_the_recorded_peaks():
 
 
 def test_glibc_is_tried_where_a_gpu_waits_for_its_loader():
-    assert "glibc" in {trial.requested.allocator for trial in searched(healthy(machine__cpu__usable=4)).trials}
+    assert "glibc" in {
+        trial.requested.allocator for trial in searched(healthy(machine__cpu__usable=4), accelerations=()).trials
+    }
 
 
 def test_the_time_that_screening_keeps_for_confirmation_is_spent_on_it():

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from ultralytics.models.yolo.detect import DetectionValidator
 
 from benchmarks.operators import Conversions, Operators
-from tests.support import TINY, needs_model, tiny
+from tests.support import TINY, needs_model, run, tiny
 from tests.whole_runs import train
+from yolotune.dataset import packs
 from yolotune.dataset.demo import generate
 from yolotune.training import compare
 from yolotune.training.accelerations.validation import Validation, matching, nms, probe
@@ -75,10 +76,10 @@ def test_nms_keeps_the_same_boxes_in_the_same_order(together, rotated, data):
         assert compare.identical(suppressing(together)(call()), call().plain())
 
 
-@given(st.integers(0, 99), st.sampled_from([1, 5, 300]))
-def test_an_end_to_end_head_keeps_the_same_rows(seed, most):
+@given(st.integers(0, 99), st.sampled_from([1, 5, 300]), st.sampled_from([torch.float32, torch.float16]))
+def test_an_end_to_end_head_keeps_the_same_rows(seed, most, kind):
     rows = torch.rand(3, 20, 8, generator=torch.Generator().manual_seed(seed)) ** 9
-    call = validation.NmsCall.of(rows, 0.001, 0.7, multi_label=True, end2end=True, max_det=most)
+    call = validation.NmsCall.of(rows.to(kind), 0.001, 0.7, multi_label=True, end2end=True, max_det=most)
     assert compare.identical(suppressing(True)(call), call.plain())
 
 
@@ -179,3 +180,17 @@ def test_the_option_reaches_the_plan_and_says_what_it_changes(cli, shapes):
     words = ["sweep", shapes(), "--model", TINY, "--imgsz", 64, "--device", "cpu", "--preset", "smoke"]
     assert "not a value of --val-every" in cli(*words, "--val-every", 0).err
     assert "--val-every 4 cannot run" in cli(*words, "--val-every", 4, "--stock-only").err
+
+
+def test_val_every_validates_an_epoch_that_diverged_and_ranks_agree(own_data, plan, tmp_path):
+    def diverge(trainer):
+        trainer.loss = trainer.loss * (float("nan") if len(validated) == 1 and trainer.epoch == 1 else 1)
+
+    validated, every = [], {"more": (("val_every", 9),)}
+    callbacks = {"on_train_epoch_end": diverge, "on_val_end": validated.append}
+    train(TINY, own_data, tmp_path, callbacks=callbacks, settings=every, val=True)
+    assert len(validated) == 3
+    names = ["image_cache", "validation", "checkpoint", "augment"]
+    said = run("train", plan(train={"epochs": 4}, ranks=2, val_every=9, accelerations=names), cwd=tmp_path).stderr
+    assert "validation ran for 2 validations" in said and "checkpoint ran for 4 checkpoints" in said
+    assert "image_cache ran for 8 steps" in said and len(list(packs.home().iterdir())) == 1

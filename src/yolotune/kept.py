@@ -14,6 +14,7 @@ from yolotune.dataset import packs
 from yolotune.dataset.staging import manifest
 from yolotune.dataset.staging.discard import discard
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import TASKS
 from yolotune.domain.result import Cache, Kept
 
 
@@ -25,7 +26,7 @@ def _delete(path: Path) -> None:
 
 
 class _Kind(NamedTuple):
-    pattern: str
+    patterns: Sequence[str]
     signs: tuple[str, ...]
     """The files that show a folder to be ours."""
     remove: Callable[[Path], str | None] = _delete
@@ -33,11 +34,11 @@ class _Kind(NamedTuple):
 
 _DIGEST = "[0-9a-f]" * 16
 KINDS = {
-    "images": _Kind("images/*", (packs.FILE,), lambda folder: None if packs.remove(folder) else "a job is using it"),
-    "staged": _Kind("staged/*", (manifest.NAME,), discard),
-    "sweeps": _Kind(f"sweeps/{_DIGEST}*", ()),
-    "winners": _Kind(f"winners/{_DIGEST}*.json", ()),
-    "demo": _Kind("demo-*", ("complete",)),
+    "images": _Kind(["images/*"], (packs.FILE,), lambda folder: None if packs.remove(folder) else "a job is using it"),
+    "staged": _Kind(["staged/*"], (manifest.NAME,), discard),
+    "sweeps": _Kind([f"sweeps/{_DIGEST}"], ()),
+    "winners": _Kind([f"winners/{_DIGEST}.json"], ()),
+    "demo": _Kind([f"demo-{task}" for task in TASKS], ("complete",)),
 }
 
 
@@ -69,7 +70,8 @@ def kept(kinds: Sequence[str] = (), clear: bool = False) -> Cache:
     entries = [
         _measured(name, path)
         for name, kind in KINDS.items()
-        for path in sorted(home.glob(kind.pattern) if name in (kinds or KINDS) else ())
+        if name in (kinds or KINDS)
+        for path in sorted(path for pattern in kind.patterns for path in home.glob(pattern))
         if path.exists() and not path.is_symlink() and all((path / sign).is_file() for sign in kind.signs)
     ]
     return Cache(str(home), tuple(map(_cleared, entries) if clear else entries))

@@ -31,7 +31,7 @@ def staging_home(named: str | Path | None = None) -> Path:
 def _image_cache_bytes() -> int:
     disk, bound = probe_storage(storage.cache_dir()), image_cache_bound()
     spare = bound if disk.free_bytes is None else max(0, disk.free_bytes - PACK_SPARE_DISK)
-    return min(bound, spare) if disk.writable else 0
+    return min(bound, spare) if disk.writable and not disk.remote else 0
 
 
 def prepare(

@@ -13,7 +13,9 @@ def cache(
         list[str] | None,
         Argument(metavar="[KIND]...", help="Of images, staged, sweeps, winners and demo; all by default."),
     ] = None,
-    clear: Annotated[bool, Option("--clear", help="Delete them, except what a job is using.")] = False,
+    clear: Annotated[
+        bool, Option("--clear", help="Delete them, except images and staged copies that a job is using.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """List, or clear, what yolotune keeps: decoded images, staged copies and the records of sweeps."""

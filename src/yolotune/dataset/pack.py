@@ -92,12 +92,12 @@ class Pack:
         self._opened()
 
     def _forget_the_file(self) -> None:
-        self._file: FileIO | None = None
+        self._files: list[FileIO] = []
         self._owner, self._mapping = 0, memoryview(b"")
         self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in {"_file", "_owner", "_mapping", "_mappings"}}
+        return {k: v for k, v in vars(self).items() if k not in {"_files", "_owner", "_mapping", "_mappings"}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -106,16 +106,17 @@ class Pack:
     def _lock(self, timeout: float) -> Any:
         return FileLock(self.path.with_suffix(".lock")).acquire(timeout, poll_interval=0.002)
 
-    def _opened(self) -> FileIO:
-        """Once in each process, since a forked one would share the file's position."""
-        if self._file is None or self._owner != os.getpid():
-            file = FileIO(self.path, "r+")
-            weakref.finalize(self, file.close)
-            if file.read(_HEADER.size)[16:32] != self.identity:
-                file.close()
+    def _opened(self, to_map: bool = False) -> FileIO:
+        """Anew in each process, since a forked one would share the file's position. On Windows, mapping moves it."""
+        if self._owner != os.getpid():
+            files = [FileIO(self.path, mode) for mode in ("r+", "r")]
+            closers = [weakref.finalize(self, file.close) for file in files]
+            if any(file.read(_HEADER.size)[16:32] != self.identity for file in files):
+                for close in closers:
+                    close()
                 raise FileNotFoundError(f"{self.path} has been replaced")
-            self._file, self._owner = file, os.getpid()
-        return self._file
+            self._files, self._owner = files, os.getpid()
+        return self._files[to_map]
 
     def _read(self, offset: int, count: int) -> bytes:
         self._opened().seek(offset)
@@ -142,7 +143,7 @@ class Pack:
     def image_at(self, offset: int, shape: tuple[int, ...]) -> Mapped:
         """Any thread may call this."""
         if offset + math.prod(shape) > len(mapping := self._mapping):
-            self._mappings.add(grown := mmap.mmap(self._opened().fileno(), 0, access=mmap.ACCESS_READ))
+            self._mappings.add(grown := mmap.mmap(self._opened(to_map=True).fileno(), 0, access=mmap.ACCESS_READ))
             mapping = self._mapping = memoryview(grown)
         image = Mapped(shape, np.uint8, mapping, offset)
         image.offset = offset
@@ -161,6 +162,7 @@ class Pack:
                 image: Any = np.frombuffer(self._read(start, end - start), np.uint8).reshape(shape)
             else:
                 image = self.image_at(start, shape)
+                _ask_for_pages(self._mapping.obj, start, end)
             checksum = head[_RECORD.size : _RECORD.size + 4]
             if checked[slot] == checksum[0] | 1 or checksum == _checksum(head[: _RECORD.size], image):
                 checked[slot] = checksum[0] | 1
@@ -191,13 +193,18 @@ class Pack:
     def _append(self, slot: int, source: Source, head: bytes, image: Any, replaces: bool) -> None:
         offset, count = -(-self.size // _RECORD_BYTES) * _RECORD_BYTES, _RECORD_BYTES + image.nbytes
         if offset + count > self._most or shutil.disk_usage(self.path.parent).free - count < self._spare:
+            if replaces:  # or a full pack would never be renewed, however many of its sources have changed
+                self._count_as_outdated(self.size)
             raise OSError("no room")
         self._write(offset, head)
         self._write(offset + _RECORD_BYTES, image.reshape(-1).data)
         self._write(_HEADER.size + slot * _SLOT.size, _SLOT.pack(source.key[:8], offset))
         if replaces:
-            *facts, outdated = _HEADER.unpack(self._read(0, _HEADER.size))
-            self._write(0, _HEADER.pack(*facts, outdated + count))
+            self._count_as_outdated(count)
+
+    def _count_as_outdated(self, count: int) -> None:
+        *facts, outdated = _HEADER.unpack(self._read(0, _HEADER.size))
+        self._write(0, _HEADER.pack(*facts, outdated + count))
 
     def read_ahead(self, most: float) -> None:
         """In the file's order, which a disk serves many times faster than the order of training."""
@@ -205,6 +212,13 @@ class Pack:
             chunk = bytearray(1 << 22)
             while file.tell() < most and file.readinto(chunk):
                 pass
+
+
+def _ask_for_pages(mapping: Any, start: int, end: int) -> None:
+    """So that the workers read what is not in RAM side by side, and not the trainer one after the other."""
+    if hasattr(mmap, "MADV_WILLNEED") and end <= len(mapping):
+        start -= start % mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_WILLNEED, start, end - start)
 
 
 def _checksum(head: bytes, image: Any) -> bytes:

@@ -125,7 +125,11 @@ class Storage:
 
     @property
     def slow(self) -> bool:
-        return self.kind in {"spinning", "network", "fuse", "cloud"}
+        return self.kind == "spinning" or self.remote
+
+    @property
+    def remote(self) -> bool:
+        return self.kind in {"network", "fuse", "cloud"}
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,9 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         return list(dict.fromkeys([(), *(tuple(each.name for each in choice) for choice in choices)]))
 
     def still_possible(context: Context, settings: Settings, moved: str) -> tuple[str, ...]:
-        return tuple(
-            each.name
-            for each in chosen(settings)
-            if each.offered(context, settings) and all(settings.get(name) == v for name, v in each.needs.items())
-        )
+        needs = ((each.name, knob, value) for each in chosen(settings) for knob, value in each.needs.items())
+        lost = {name for name, knob, value in needs if moved in {knob, "accelerations"} and settings.get(knob) != value}
+        return tuple(name for name in settings.accelerations if name not in lost)
 
     def images(context: Context, settings: Settings, found: Images) -> Images:
         for each in chosen(settings):
@@ -52,7 +50,7 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         follows=still_possible,
         needs=lambda s: {name: value for each in chosen(s) for name, value in each.needs.items()},
         per_device=True,
-        always_compared=lambda settings: not settings.accelerations,
+        always_compared=lambda settings: settings.kind == "cuda" and not settings.accelerations,
         images=images,
         validation_speed=lambda c, s: math.prod(each.validation_speed(c, s) for each in chosen(s)),
         speed=lambda c, s: math.prod(each.speed(c, s) for each in chosen(s)),

@@ -155,6 +155,8 @@ class Acceleration:
     note: Of[str | None] = lambda context, settings: None
     in_step: bool = True
     """False where it has no part in a training step, which then needs no copy to fall back on."""
+    can_end_the_process: bool = False
+    """Some of its failures cannot be undone, so after a crash the bundle is tried without it."""
     bypasses_autograd: bool = False
     """DDP never sees its gradients, so the ranks exchange them themselves, once for each optimizer step."""
 

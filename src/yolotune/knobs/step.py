@@ -31,6 +31,8 @@ GRAPH = Acceleration(
         _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
     ),
     note=untried_on_a_gpu,
+    needs={"compile": False},
+    can_end_the_process=True,
     bypasses_autograd=True,
 )
 LOSS = Acceleration("loss", f"{_CODE}.loss:Loss", offered=on_cuda, speed=lambda c, s: 1.03, note=untried_on_a_gpu)

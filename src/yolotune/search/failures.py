@@ -51,6 +51,10 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         blamed = min((bad.differences(other) for other in passed), key=len, default={})
         new = {name for name, value in blamed.items() if all(other.get(name) != value for other in passed)}
         suspect = next((knob for knob in knobs.remedies(failed.status) if knob.name in new), None)
+        unproven = set(bad.accelerations).difference(*(other.accelerations for other in passed))
+        if failed.status == "crash" and passed and unproven:  # far likelier to be the cause than a count of workers
+            switches = (name for name in new - {"accelerations"} if knobs.BY_NAME[name].least is None)
+            return unproven <= {*settings.accelerations} and all(settings.get(n) == blamed[n] for n in switches)
         if failed.status == "timeout" and suspect:  # a second hang would cost too much, so the likeliest cause goes
             ours, theirs = settings.get(suspect.name), blamed[suspect.name]
             most = max(other.get(suspect.name) or 0 for other in passed) if suspect.least is not None else None

@@ -74,8 +74,14 @@ class Ledger:
         """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted."""
         trial = self._measure_once(settings, purpose, process, rival)
         passed = tuple(use.name for use in trial.accelerations if use.name in settings.accelerations and not use.reason)
-        if trial.status == "altered" and () != passed != settings.accelerations and self.cost(settings) < self.left:
-            self.run(settings.but(accelerations=passed))  # one that fell back must not take the bundle with it
+        if trial.status == "crash":
+            passed = tuple(a.name for a in knobs.accelerations(settings) if not (a.can_end_the_process or a.setting))
+        if (
+            trial.status in {"altered", "crash"}
+            and () != passed != settings.accelerations
+            and self.cost(settings) < self.left
+        ):
+            self.run(settings.but(accelerations=passed))  # one that failed must not take the bundle with it
         if trial.ok and purpose == "screen":
             first = self.timings[0].requested
             while not any(t.sitting == trial.sitting for t in self.timed(first)) and self.cost(first) < self.left:

@@ -164,7 +164,7 @@ def severity(check: Check) -> float:
 
 
 def _judged(name: str, ours: list[Deviation], control: list[Deviation], rounding: float, statistic: int) -> Check:
-    least = max(rounding, _METRIC_STEP * (name == "validation"))
+    least = max(rounding, _METRIC_STEP * (name == "metrics"))
     spread = max((step[statistic] for step in control if math.isfinite(step[statistic])), default=0.0)
     tolerance = 0.0 if name == "batches" else MARGIN * max(least, spread)
     values = [step[statistic] for step in ours]

@@ -77,7 +77,7 @@ class _Recorded(Piece):
     def validate(self, trainer: Any, plain: Plain) -> Any:
         self.recorder.align(trainer.ema.ema)
         metrics = plain()[0]
-        self.recorder.saw("validation", [torch.tensor([float(metrics[key]) for key in sorted(metrics)])])
+        self.recorder.saw("metrics", [torch.tensor([float(metrics[key]) for key in sorted(metrics)])])
         for loader in loaders.of(trainer):
             loaders.close(loader)
         raise Finished

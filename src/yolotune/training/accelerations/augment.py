@@ -86,6 +86,8 @@ class Augment(Accelerator):
         return pixels
 
     def undo(self) -> None:
+        if self._resident:
+            self._resident.let_go()
         self._resident = None
 
     finish = undo
@@ -99,7 +101,7 @@ class Augment(Accelerator):
     def _rendered(self, images: Any) -> Any:
         if not isinstance(images, Unrendered):
             return images
-        gathered, resident = images.gathered(), self._resident
+        gathered, resident = images.gathered(self._resident), self._resident
         own, of_the_pack = self._courier.sent(images.flat, gathered.flat)
 
         def on_the_device(number: int, part: int, tile: Tile) -> Tile:

@@ -1,9 +1,10 @@
 """Takes one snapshot, and writes the checkpoint from it while the next epoch starts."""
 
-import errno
+import contextlib
 import os
 import shutil
 import tempfile
+import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,11 +14,12 @@ from yolotune import storage
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.trial import Check
 from yolotune.training import compare, ranks, workspace
-from yolotune.training.accelerations import AS_PLANNED, Accelerator, described
+from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable, described
 from yolotune.training.compat import checkpoints
 from yolotune.training.trainer import Plain
 
 _UNFINISHED = ".yolotune-saving"
+_TRIES, _PAUSE = 50, 0.1
 _WRITES: "weakref.WeakSet[Future[None]]" = weakref.WeakSet()
 
 
@@ -32,26 +34,32 @@ if hasattr(os, "register_at_fork"):
 
 
 def _put_in_place(file: Path, target: Path) -> None:
+    target = target.resolve()
+    if target.parent != file.parent.parent.resolve():  # a link, perhaps to another disk
+        file = Path(shutil.move(file, target.with_name(f"{_UNFINISHED}-{target.name}")))
     with file.open("rb+") as written:
         os.fsync(written.fileno())
-    try:
-        file.replace(target.resolve())
-    except OSError as error:  # Windows replaces no file that is open, and a link may lead to another disk
-        if error.errno not in {errno.EACCES, errno.EXDEV}:
-            raise
-        shutil.copyfile(file, target)
+    for _ in range(_TRIES):
+        with contextlib.suppress(PermissionError):  # Windows replaces no file that is open
+            file.replace(target)
+            return
+        time.sleep(_PAUSE)
+    shutil.copyfile(file, target)  # as plain Ultralytics would, and better than ending the run
 
 
 def _write(trainer: Any, snapshot: Any) -> None:
     """best.pt comes before last.pt, so that a run that is killed in between repeats the epoch."""
-    try:
-        shutil.rmtree(snapshot.wdir, ignore_errors=True)
-        snapshot.wdir.mkdir(parents=True)
-        checkpoints.save(snapshot)
-        for file in sorted(snapshot.wdir.iterdir(), key=lambda file: file == snapshot.last):
+    trainer.wdir.mkdir(parents=True, exist_ok=True)
+    for left_by_a_kill in trainer.wdir.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    with _own_folder(trainer) as folder:
+        checkpoints.save(stand_in := checkpoints.saving_into(snapshot, Path(folder)))
+        for file in sorted(stand_in.wdir.iterdir(), key=lambda file: file == stand_in.last):
             _put_in_place(file, checkpoints.destination(trainer, file.name))
-    finally:
-        shutil.rmtree(snapshot.wdir, ignore_errors=True)
+
+
+def _own_folder(trainer: Any) -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(dir=trainer.wdir, prefix=_UNFINISHED, ignore_cleanup_errors=True)
 
 
 class Checkpoint(Accelerator):
@@ -60,33 +68,42 @@ class Checkpoint(Accelerator):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._writing: Future[None] | None = None
-        self._epoch = 0
+        self._snapshot: Any = None
 
     def unavailable(self) -> str | None:
         return checkpoints.why_not_apart(self.trainer)
 
+    def _saved_both_ways(self, folder: Path) -> list[Any]:
+        plain, saved = checkpoints.saving_into(self.trainer, folder), []
+        plain.epoch, plain.read_results_csv = 0, dict
+        plain.fitness, plain.save_period = float("inf"), -1  # so that it writes one file
+        checkpoints.save(plain)
+        saved.append(checkpoints.contents(plain.last))
+        if snapshot := checkpoints.snapshot(plain):
+            _write(plain, snapshot)
+            saved.append(checkpoints.contents(plain.last))
+        return saved
+
     def own_check(self) -> Check:
         if ranks.is_first():
-            with tempfile.TemporaryDirectory(dir=self.trainer.save_dir, prefix=_UNFINISHED) as folder:
-                plain = checkpoints.saving_into(self.trainer, Path(folder))
-                plain.epoch, plain.read_results_csv = 0, dict
-                saved = []
-                for stand_in in filter(None, (checkpoints.snapshot(plain, plain.wdir), plain)):
-                    stand_in.fitness, stand_in.save_period = float("inf"), -1  # so that it writes one file
-                    checkpoints.save(stand_in)
-                    saved.append(checkpoints.contents(plain.last))
+            try:
+                self.trainer.wdir.mkdir(parents=True, exist_ok=True)
+                with _own_folder(self.trainer) as folder:
+                    saved = self._saved_both_ways(Path(folder))
+            except OSError as error:
+                raise Unavailable(f"files in {self.trainer.wdir} cannot be replaced in one step: {error}.") from None
             if not compare.identical(saved[0], saved[-1]):
                 return Check("", "differs", reason="its checkpoint differs from plain Ultralytics'.")
         return Check("", "equal", 0.0, 0.0)
 
     def save_model(self, plain: Plain) -> Any:
-        trainer = self.trainer
-        snapshot = None if self.aside else checkpoints.snapshot(trainer, trainer.wdir / _UNFINISHED)
-        self.aside = self.aside or (None if snapshot else AS_PLANNED)
-        if not snapshot:
+        self.finish()
+        self._snapshot = None if self.aside else checkpoints.snapshot(self.trainer)
+        self.aside = self.aside or (None if self._snapshot else AS_PLANNED)
+        if not self._snapshot:
             return plain()
         threads = ThreadPoolExecutor(1)
-        self._writing, self._epoch = threads.submit(_write, trainer, snapshot), trainer.epoch + 1
+        self._writing = threads.submit(_write, self.trainer, self._snapshot)
         _WRITES.add(self._writing)
         threads.shutdown(wait=False)
         return True
@@ -99,19 +116,18 @@ class Checkpoint(Accelerator):
             self.finish()
 
     def finish(self) -> None:
-        writing, self._writing = self._writing, None
+        """After a failure that was not the disk's, the snapshot is saved as plain Ultralytics saves."""
+        (writing, snapshot), self._writing, self._snapshot = (self._writing, self._snapshot), None, None
         if not (error := writing and writing.exception()):
             return
         if isinstance(error, OSError):
             raise YolotuneError(
-                f"The checkpoint of epoch {self._epoch} could not be written in {self.trainer.wdir}: "
-                f"{error.strerror or error}. Earlier ones are whole.",
+                f"The checkpoint of epoch {snapshot.epoch + 1} could not be written in {self.trainer.wdir}: "
+                f"{error.strerror or error}. The one before it is still there.",
                 f"{storage.remedy(error)} Then go on with resume=True.",
             )
         assert isinstance(error, Exception)
-        self.aside = f"writing the checkpoint of epoch {self._epoch} failed: {described(error)}"
-        if self.trainer.epoch + 1 == self._epoch:  # the trainer has not moved on, so nothing is lost
-            checkpoints.save(self.trainer)
+        self.aside = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
+        checkpoints.save(snapshot)
 
-    def undo(self) -> None:
-        self.finish()
+    undo = finish

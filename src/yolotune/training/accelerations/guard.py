@@ -42,6 +42,7 @@ class Guard(Hook):
         self._patches = contextlib.ExitStack()
         self._trainer: Any = None
         self._leash = device.Leash()
+        self._in_callbacks = False
         self.check_seconds = 0.0
 
     @property
@@ -148,8 +149,10 @@ class Guard(Hook):
         self._patches.close()  # a callback may copy or save the model
         for accelerator in self._accelerators:
             accelerator.before_callbacks(event)
+        self._in_callbacks = True
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
+        self._in_callbacks = False
         if event == "on_train_start":  # the user's callbacks have had their say on the model
             self._start(trainer)
         elif event == "on_train_batch_end":
@@ -276,5 +279,9 @@ class Guard(Hook):
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
         result = self._part(trainer, "save_model", plain)
+        if self._in_callbacks:  # the user's code goes on to read the file
+            for accelerator in self._accelerators:
+                if accelerator.wraps("save_model"):
+                    accelerator.finish()
         self._count_all("checkpoints")
         return result

@@ -4,6 +4,7 @@ from typing import Any
 
 from yolotune.training import ranks, workspace
 from yolotune.training.appliers import Applier
+from yolotune.training.compat import loaders
 from yolotune.training.trainer import Plain
 
 _EVERY = "_yolotune_val_every"
@@ -16,9 +17,10 @@ class ValEvery(Applier):
     def validate(self, trainer: Any, plain: Plain) -> Any:
         """An epoch without a fitness is never the best, and never stops the run."""
         number = trainer.epoch + 1
-        stopping = trainer.stop and ranks.size() == 1  # ranks validate together, and only the first may know
-        at_an_end = trainer.epoch == trainer.start_epoch or number >= trainer.epochs or stopping
-        if at_an_end or number % getattr(trainer, _EVERY) == 0 or workspace.is_piece(trainer):
+        at_an_end = trainer.epoch == trainer.start_epoch or number >= trainer.epochs or trainer.stop
+        diverged = not trainer.loss.isfinite()  # some releases recover from that only if the fitness shows it too
+        due = bool(at_an_end or diverged or number % getattr(trainer, _EVERY) == 0 or workspace.is_piece(trainer))
+        if ranks.slowest(due)[0] if loaders.is_sharded(trainer.test_loader) else due:  # each rank has its own clock
             return plain()
         return trainer.metrics, None
 

@@ -53,10 +53,10 @@ def _spared_one_copy(model: Any) -> Any:
     return model
 
 
-def snapshot(trainer: Any, folder: Path) -> Any | None:
-    """`saving_into`, with all that saving reads copied to the host in one wait. None if the weights are not finite.
+def snapshot(trainer: Any) -> Any | None:
+    """A stand-in for the trainer, with all that saving reads copied to the host in one wait.
 
-    Ultralytics then repairs them in place, or skips the checkpoint.
+    None if the weights are not finite: Ultralytics then repairs them in place, or skips the checkpoint.
     """
     average, optimizer = trainer.ema.ema, trainer.optimizer.state_dict()
     weights = [*average.parameters(), *average.buffers()]
@@ -66,7 +66,7 @@ def snapshot(trainer: Any, folder: Path) -> Any | None:
     device.synchronise(trainer.device)
     if not torch.stack([copies[id(weight)].sum() for weight in weights]).isfinite().all():
         return None
-    other, scaler = saving_into(trainer, folder), trainer.scaler.state_dict()
+    other, scaler = copy.copy(trainer), trainer.scaler.state_dict()
     other.args, other.metrics, other.stopper = map(copy.copy, (trainer.args, trainer.metrics, trainer.stopper))
     average, optimizer = copy.deepcopy((average, optimizer), copies)
     other.ema = copy.copy(trainer.ema)
@@ -85,7 +85,11 @@ def may_be_read(trainer: Any, event: str) -> bool:
     for callback in trainer.callbacks.get(event, ()):
         module = callback.__module__.rpartition(".")[2] if is_own(callback) else None
         idle = module == "base" or (module == "platform" and not getattr(trainer, "platform", None))
-        if module is None or (event == "on_model_save" and not idle):
+        if (
+            module is None
+            or (event == "on_model_save" and not idle)
+            or (module, event) == ("comet", "on_fit_epoch_end")
+        ):
             return True
     return False
 

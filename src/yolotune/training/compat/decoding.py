@@ -19,6 +19,7 @@ from yolotune.dataset import packs
 from yolotune.dataset.pack import Pack, Source
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.memory import probe_memory
+from yolotune.probe.storage import probe_storage
 from yolotune.training.compat import datasets, is_own, replaced
 from yolotune.training.switch import SharedBytes, Switch
 
@@ -45,6 +46,8 @@ class OpenPack:
     by_folder: ClassVar["weakref.WeakValueDictionary[Path, OpenPack]"] = weakref.WeakValueDictionary()
 
     def __init__(self, dataset: Any, folder: Path) -> None:
+        if (disk := probe_storage(folder)).remote:
+            raise OSError(f"{folder} is on {disk.kind} storage, where another machine may write to it unseen")
         files = dataset.im_files[:: max(1, len(dataset.im_files) // 32)]
         self.wanted = len(dataset) * dataset.channels * max(np.ravel(dataset.imgsz)) ** 2
         self.ram = probe_memory(Cgroups(), os.environ).available_bytes
@@ -55,6 +58,7 @@ class OpenPack:
 
     @classmethod
     def of(cls, dataset: Any) -> "OpenPack":
+        _real_folder.cache_clear()  # a link may have been moved since this process's last run
         decoders = f"{ultralytics.__version__} {cv2.__version__} {PIL.__version__}"
         folder = packs.folder_for(Path(_real_path(dataset.im_files[0])), dataset.imgsz, decoders)
         return cls.by_folder.get(folder) or cls.by_folder.setdefault(folder, cls(dataset, folder))

@@ -155,7 +155,8 @@ class Deferring:
         return [self._item(index, steps, lend) for index in indices]
 
     def _item(self, index: int, steps: list[tuple[Any, bool]], lend: bool) -> Any:
-        with decoding.lending(self._dataset, lend):
+        lending = functools.partial(decoding.lending, self._dataset, lend)
+        with lending():
             labels = self._dataset.get_image_and_label(index)
         for step, known in steps:
             if not (known and _is_bytes(labels)):
@@ -168,7 +169,7 @@ class Deferring:
                 labels = self._through_albumentations(step, labels)
                 continue
             noting = functools.partial(_IN_PLACE_OF_APPLY_IMAGE[type(step)], step)
-            with shadowed(step, "apply_image", noting), decoding.lending(self._dataset, lend and is_mosaic):
+            with shadowed(step, "apply_image", noting), lending() if is_mosaic else contextlib.nullcontext():
                 labels = step(labels)
         return labels
 

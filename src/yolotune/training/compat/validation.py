@@ -77,6 +77,12 @@ class NmsCall:
         return given["multi_label"] and given["classes"] is None and not (given.get("labels") or given["return_idxs"])
 
 
+@functools.cache
+def end_to_end_type(given: Any) -> Any:
+    """Newer releases widen half precision, and older ones keep it."""
+    return _STOCK_NMS(torch.ones(1, 1, 6, dtype=given), end2end=True)[0].dtype
+
+
 def nms_by(ours: Callable[[NmsCall], Any]) -> contextlib.AbstractContextManager[None]:
     def suppress(*args: Any, **options: Any) -> Any:
         call = NmsCall.of(*args, **options)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -53,7 +52,7 @@ def _empty(count: int, pinned: bool = False) -> Any:
         return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))
     if pinned:
         return torch.empty(count, dtype=torch.uint8, pin_memory=True)
-    return torch.from_numpy(np.empty(count, np.uint8))  # `torch.empty` would fill it, to be deterministic
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(count))  # which deterministic mode does not fill
 
 
 class Gathered(NamedTuple):
@@ -61,6 +60,7 @@ class Gathered(NamedTuple):
 
     flat: Any
     tiles: dict[tuple[int, int], Tile]
+    resident: Resident | None
 
 
 class Unrendered:
@@ -88,28 +88,28 @@ class Unrendered:
         assert self.pack_folder
         return OpenPack.by_folder[self.pack_folder].pack.image_at(place.offset, place.shape)
 
-    def gathered(self, pinned: bool = False) -> Gathered:
+    def gathered(self, resident: Resident | None, pinned: bool = False) -> Gathered:
         """Whole images while the device has room to keep them, and otherwise only the parts that show."""
-        if self._gathered is None:
-            parcel, tiles, resident = _Parcel(), {}, Resident.of(self.pack_folder)
-            whole: dict[int, Place] = {}
-            for number, recipe in enumerate(self.recipes):
-                for part, tile in enumerate(recipe.tiles):
-                    if not tile.image.packed or (resident and tile.image.offset in resident.images):
-                        continue
-                    if tile.image.offset in whole:
-                        tiles[number, part] = tile._replace(image=whole[tile.image.offset])
-                        continue
-                    keep = bool(resident and resident.has_room)
-                    tiles[number, part] = parcel.add(tile._replace(image=self._on_the_host(tile.image)), keep)
-                    whole |= {tile.image.offset: tiles[number, part].image} if keep else {}
-            self._gathered = Gathered(parcel.written_to(_empty(parcel.size, pinned)), tiles)
+        if self._gathered and self._gathered.resident is resident:
+            return self._gathered
+        parcel, tiles, keep = _Parcel(), {}, bool(resident and resident.has_room)
+        whole: dict[int, Place] = {}
+        for number, recipe in enumerate(self.recipes):
+            for part, tile in enumerate(recipe.tiles):
+                if not tile.image.packed or (resident and tile.image.offset in resident.images):
+                    continue
+                if tile.image.offset in whole:
+                    tiles[number, part] = tile._replace(image=whole[tile.image.offset])
+                    continue
+                tiles[number, part] = parcel.add(tile._replace(image=self._on_the_host(tile.image)), keep)
+                whole |= {tile.image.offset: tiles[number, part].image} if keep else {}
+        self._gathered = Gathered(parcel.written_to(_empty(parcel.size, pinned)), tiles, resident)
         return self._gathered
 
     def pin_memory(self) -> "Unrendered":
         """The loader calls this in a thread of its own, so that the trainer's is spared the copying."""
         self.flat = self.flat.pin_memory()
-        self.gathered(pinned=True)
+        self.gathered(Resident.of(self.pack_folder), pinned=True)
         return self
 
     @functools.cached_property

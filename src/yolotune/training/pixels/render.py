@@ -56,7 +56,9 @@ def _numbers(recipe: Recipe, frame: Box) -> list[float]:
     """Nine of the matrix; the hue's shift, the gains of saturation and value; and three flags."""
     to_frame = np.array([[1, 0, -frame.left], [0, 1, -frame.top], [0, 0, 1]]) @ recipe.to_canvas()
     hue, saturation, value = (0, 0, 0) if recipe.gains is None else recipe.gains
-    saturation, value = 1 + saturation - 1, 1 + value - 1  # as far as Ultralytics' float64 factors keep them
+    hue, saturation, value = (
+        1 + gain - 1 for gain in (hue, saturation, value)
+    )  # as far as Ultralytics' sums keep them
     flags = recipe.gains is not None, recipe.to_rgb, _only_shifts(recipe)
     return [*to_frame.ravel(), math.floor(180 * hue), saturation, value, *flags]
 

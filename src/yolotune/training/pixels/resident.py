@@ -31,7 +31,7 @@ class Resident:
         """By their offsets in the pack."""
         self.has_room, self._room = room > 0, room
         self._unused: Any = torch.empty(0)
-        self._by_pack[pack_folder] = self
+        self._folder, self._by_pack[pack_folder] = pack_folder, self
 
     @classmethod
     def of(cls, pack_folder: Path | None) -> "Resident | None":
@@ -48,3 +48,8 @@ class Resident:
             self._unused, self._room = image.new_empty(count), self._room - count
         place, self._unused = self._unused[: image.numel()], self._unused[image.numel() :]
         self.images[offset] = place.view(image.shape).copy_(image)
+
+    def let_go(self) -> None:
+        """Queued batches still refer to this, and must not keep its memory."""
+        self.images, self._unused, self.has_room = {}, torch.empty(0), False
+        self._by_pack.pop(self._folder, None)

@@ -45,7 +45,8 @@ class Validation(Accelerator):
     def _suppressed(self, call: validation.NmsCall) -> Any:
         given = call.arguments
         if call.is_end_to_end:
-            return nms.above_threshold(call.prediction, given["conf_thres"], given["max_det"])
+            rows = nms.above_threshold(call.prediction, given["conf_thres"], given["max_det"])
+            return [each.to(validation.end_to_end_type(each.dtype)) for each in rows]
         names = "conf_thres", "iou_thres", "agnostic", "max_det", "max_nms", "max_wh", "rotated"
         rules = nms.Rules(
             **{name: given[name] for name in names},

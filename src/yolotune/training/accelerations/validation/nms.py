@@ -49,7 +49,7 @@ def _cut(table: Any, counts: Any) -> list[Any]:
 def above_threshold(prediction: Any, conf_thres: float, max_det: int) -> list[Any]:
     """For a head that needs no suppression."""
     confident = prediction[..., 4] > conf_thres
-    return _cut(_rows(prediction, _first(confident, max_det)).float(), confident.sum(1))
+    return _cut(_rows(prediction, _first(confident, max_det)), confident.sum(1))
 
 
 def _groups(counts: list[int], most: int) -> Iterator[slice]:
