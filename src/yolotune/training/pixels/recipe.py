@@ -66,15 +66,8 @@ class Recipe:
         return cls([Tile(image, 0, 0, Box(0, 0, *image.shape[:2]))], image.shape[:2], image.shape)
 
     def to_canvas(self) -> Any:
-        """The matrix from a pixel of the finished image to its place on the canvas."""
-        height, width, _ = self.shape
-        inverse = np.eye(3) if self.matrix is None else np.linalg.inv(self.matrix.astype(float))
-        flips = np.eye(3)
-        if self.mirrored:
-            flips[0] = -1, 0, width - 1
-        if self.upside_down:
-            flips[1] = 0, -1, height - 1
-        return inverse @ flips
+        """The matrix from a pixel of the image, before its flips, to its place on the canvas."""
+        return np.eye(3) if self.matrix is None else np.linalg.inv(self.matrix.astype(float))
 
     def visible_tiles(self) -> list[Tile]:
         """Cut to what the finished image can show."""

@@ -14,7 +14,7 @@ from yolotune.training.pixels.recipe import GREY, Box, Recipe
 
 _PIXELS_AT_ONCE = 16 * 640 * 640  # which takes up to 110 bytes each
 _FIXED_POINT = 4096  # OpenCV turns bytes into hue and saturation with 12 binary places
-_WARP_STEPS = 32  # in a pixel, where it warps in fixed point
+_WARP_STEPS, _TERM_STEPS = 32, 1024  # in a pixel, where it warps in fixed point: of a place, and of its two terms
 
 
 @functools.cache
@@ -52,22 +52,28 @@ def _only_shifts(recipe: Recipe) -> bool:
     return recipe.matrix is not None and not (2 * recipe.matrix % 1).any()
 
 
-def _numbers(recipe: Recipe, frame: Box) -> list[float]:
-    """Nine of the matrix; the hue's shift, the gains of saturation and value; and three flags."""
-    to_frame = np.array([[1, 0, -frame.left], [0, 1, -frame.top], [0, 0, 1]]) @ recipe.to_canvas()
-    hue, saturation, value = (0, 0, 0) if recipe.gains is None else recipe.gains
-    hue, saturation, value = (
-        1 + gain - 1 for gain in (hue, saturation, value)
-    )  # as far as Ultralytics' sums keep them
-    flags = recipe.gains is not None, recipe.to_rgb, _only_shifts(recipe)
-    return [*to_frame.ravel(), math.floor(180 * hue), saturation, value, *flags]
+def _numbers(recipe: Recipe) -> list[float]:
+    """The hue's shift, the gains of saturation and value, and three flags."""
+    gains = (0, 0, 0) if recipe.gains is None else recipe.gains
+    hue, saturation, value = (1 + gain - 1 for gain in gains)  # as far as Ultralytics' sums keep them
+    return [math.floor(180 * hue), saturation, value, recipe.gains is not None, recipe.to_rgb, _only_shifts(recipe)]
 
 
-def _warped(canvases: Any, matrices: Any, height: int, width: int, perspective: bool) -> Any:
-    """A matrix product would be rounded to TF32 where the job allows that."""
-    x, y = (torch.arange(side, dtype=torch.float32, device=canvases.device) for side in (width, height))
-    by_x, by_y, constant = matrices[:, None, None, : 2 + perspective].unbind(-1)
-    places = torch.addcmul(constant, by_y, y[:, None, None]) + by_x * x[:, None]
+def _terms(recipe: Recipe, frame: Box) -> Any:
+    """The columns', then the rows'. A pixel's place in the frame is its column's term plus its row's."""
+    (height, width, _), (by_x, by_y, constant) = recipe.shape, recipe.to_canvas().T[..., None]
+    columns = by_x * np.arange(width)[:: -1 if recipe.mirrored else 1]
+    rows = by_y * np.arange(height)[:: -1 if recipe.upside_down else 1] + constant
+    terms = np.hstack([columns, rows])
+    if _warps_in_steps() and not recipe.perspective:
+        terms = np.rint(terms * _TERM_STEPS) / _TERM_STEPS
+    terms[:2] -= np.array([[frame.left], [frame.top]]) * terms[2]
+    return terms.ravel()
+
+
+def _warped(canvases: Any, terms: Any, width: int, perspective: bool) -> Any:
+    terms = terms[:, : 2 + perspective].transpose(1, 2).contiguous()
+    places = terms[:, None, :width] + terms[:, width:, None]
     if perspective:
         places = (places[..., :2] / places[..., 2:]).nan_to_num_(-1, -1, -1)
     if _warps_in_steps():
@@ -114,13 +120,17 @@ def _rounded(images: Any, shifts_only: Sequence[bool], flags: Any) -> Any:
 
 
 def _rendered(recipes: Sequence[Recipe], device: Any) -> Any:
-    (height, width, _), frames = recipes[0].shape, [_frame(recipe) for recipe in recipes]
-    host = np.concatenate([_added_before_truncating(width), *map(_numbers, recipes, frames)])
-    sent = ready_to_send(host, device).to(device, non_blocking=device.type == "cuda")
-    rounding, numbers = sent[:width], sent[width:].view(len(recipes), -1)
-    *gains, recolour, reverse, shifted = numbers[:, 9:, None, None].split(1, 1)
+    width, frames = recipes[0].shape[1], [_frame(recipe) for recipe in recipes]
+    parts = (
+        _added_before_truncating(width),
+        np.ravel([*map(_numbers, recipes)]),
+        np.ravel([*map(_terms, recipes, frames)]),
+    )
+    sent = ready_to_send(np.concatenate(parts), device).to(device, non_blocking=device.type == "cuda")
+    rounding, numbers, terms = sent.split([len(part) for part in parts])
+    *gains, recolour, reverse, shifted = numbers.view(len(recipes), -1, 1, 1).split(1, 1)
     perspective = any(recipe.perspective for recipe in recipes)
-    images = _warped(_canvases(recipes, frames, device), numbers[:, :9].view(-1, 3, 3), height, width, perspective)
+    images = _warped(_canvases(recipes, frames, device), terms.view(len(recipes), 3, -1), width, perspective)
     images = _rounded(images, [_only_shifts(recipe) for recipe in recipes], shifted)
     recoloured = [recipe.gains is not None for recipe in recipes]
     images = _where(recoloured, recolour, lambda x: _recoloured(x, gains, rounding), images).to(torch.uint8)
