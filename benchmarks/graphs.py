@@ -1,4 +1,4 @@
-"""On a CUDA machine, offline and within ten minutes: `verify`, then real epochs at batch 16 with and without graphs.
+"""On a CUDA machine, offline and within ten minutes: `verify`, then real epochs with and without accelerations.
 
 Each run's second epoch is timed, with its validation and checkpoint. The runs share one process, so that CUDA starts
 once, and come in order of importance: the clock ends the last ones. Results go to benchmarks/grids/gpu as they come.
@@ -7,6 +7,7 @@ once, and come in order of importance: the clock ends the last ones. Results go 
 import argparse
 import contextlib
 import gc
+import itertools
 import json
 import os
 import sys
@@ -14,41 +15,82 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
+
 import yolotune
 from benchmarks import gpu, jobs, real
 from benchmarks.operators import ALL
 from yolotune.dataset.demo import generate
 from yolotune.domain.settings import Settings
 from yolotune.inputs.arguments import build_job
-from yolotune.probe import probe_machine
+from yolotune.probe import nvml, probe_machine
+from yolotune.probe.telemetry import Sampler
 from yolotune.training.lifeline import exit_with_children
 
 HEADLINE, OTHERS = "yolo11n.yaml", ("yolo26n.yaml", "yolo11m.yaml", "yolo11n-seg.yaml")
-RIVALS = {"batch=-1": {"batch": -1}, "compile=True": {"compile": True}}
-TARGET = 3.0
+EVERY = (*ALL, "augment", "image_cache", "validation", "checkpoint")
+PLAIN = {"plain": {}, "batch=-1": {"batch": -1}, "compile=True": {"compile": True}, "plain on 2 cores": {}}
+OURS = {
+    "graphs": {"accelerations": ALL, "cache": "ram"},
+    "all": {},
+    "all at batch 64": {"batch": 64},
+    "all on 2 cores": {"workers": 2},
+}
+TARGETS = [
+    ("graphs", "plain", 3),
+    ("all", "plain", 5),
+    ("all at batch 64", "batch=-1", 1.5),
+    ("all on 2 cores", "plain on 2 cores", 3),
+]
+BUSY = 85
 
 
 class Timed(BaseException):
     pass
 
 
-def second_epoch(model, train):
+@contextlib.contextmanager
+def on_two_cores():
+    """All of this process's threads, and so the workers that they start."""
+
+    def hold(cores):
+        for thread in psutil.Process().threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores)
+
+    before = os.sched_getaffinity(0)
+    hold(sorted(before)[:2])
+    yield
+    hold(before)
+
+
+def second_epoch(model, train, gpus):
+    """Its seconds, and how busy the GPU was in it."""
     from ultralytics import YOLO
 
     from yolotune.training.compat import loaders
 
     def note(trainer):
-        starts.append(time.perf_counter())
+        starts.append(time.time())
         if len(starts) == 3:
             for loader in loaders.of(trainer):
                 loaders.close(loader)
             raise Timed
 
-    network, starts = YOLO(model), []
+    def sample():
+        while not ended.wait(0.1):
+            sampler.sample()
+
+    network, starts, ended = YOLO(model), [], threading.Event()
     network.add_callback("on_train_epoch_start", note)
-    with contextlib.suppress(Timed):
+    with nvml.session(), contextlib.suppress(Timed), contextlib.ExitStack() as after:
+        sampler = Sampler(gpus)
+        (sampling := threading.Thread(target=sample)).start()
+        after.callback(sampling.join)
+        after.callback(ended.set)
         train(network)
-    return starts[2] - starts[1]
+    seen = sampler.during(*starts[1:])
+    return starts[2] - starts[1], seen and seen.utilisation
 
 
 def parse():
@@ -75,41 +117,52 @@ def main():
     clock = threading.Timer(60 * given.minutes, lambda: (print("The time is up.", flush=True), exit_with_children(0)))
     clock.daemon = True
     clock.start()
-    amp = "fp16" if given.device != "cpu" else "off"
-    loader = {"workers": min(16, machine.cpu.usable), "cache": "ram"}
-    settings = Settings(batch=16, device=given.device, amp=amp, accelerations=ALL, **loader)
+    amp, busy = "fp16" if given.device != "cpu" else "off", {}
+    settings = Settings(min(16, machine.cpu.usable), 16, device=given.device, amp=amp, accelerations=EVERY)
 
-    def job_of(model):
-        count, task = given.images // (1 if model == HEADLINE else 4), "segment" if "-seg" in model else "detect"
+    def job_of(model, name):
+        count = given.images // (1 if model == HEADLINE and "2 cores" not in name else 4)
+        task = "segment" if "-seg" in model else "detect"
         if given.coco and task == "detect":
             data = jobs.repeated_coco(given.coco, work, count)
         else:
             data = generate(work / f"graphs-{task}-{count}", task, count, max(2, count // 16), given.imgsz)
         return build_job(data, {"model": model, "imgsz": given.imgsz, "device": given.device})
 
-    def plan_of(model):
-        return real.write_plan(work / "graphs.plan.yaml", job_of(model), settings)[-1]
+    def plan_of(model, name):
+        return real.write_plan(work / "graphs.plan.yaml", job_of(model, name), settings.but(**OURS[name]))[-1]
 
     def run(model, name):
-        args, job = {"project": str(work / "runs"), "plots": False}, job_of(model)
-        plain = args | {"data": job.data, "imgsz": job.imgsz, "device": job.device} | RIVALS.get(name, {})
-        train = (lambda m: yolotune.train(plan_of(model), m, **args)) if name == "ours" else lambda m: m.train(**plain)
-        mine = epochs.setdefault(model, {})
-        mine[name] = second_epoch(model, train)
-        print(f"{model}, {name}: {mine[name]:.2f} s an epoch, {mine['plain'] / mine[name]:.2f}× plain", flush=True)
-        record.write_text(json.dumps({"machine": machine.label, "settings": str(settings), "epoch_seconds": epochs}))
+        def train(network):
+            if name in OURS:
+                return yolotune.train(plan_of(model, name), network, **args)
+            return network.train(data=job.data, imgsz=job.imgsz, device=job.device, **args, **PLAIN[name])
+
+        args, job, mine = (
+            {"project": str(work / "runs"), "plots": False},
+            job_of(model, name),
+            epochs.setdefault(model, {}),
+        )
+        with on_two_cores() if "2 cores" in name else contextlib.nullcontext():
+            mine[name], share = second_epoch(model, train, [g for g in machine.gpus if str(g.index) == given.device])
+        busy.setdefault(model, {})[name] = share
+        print(f"{model}, {name}: {mine[name]:.2f} s an epoch", *[f"({share}% busy)"] * (share is not None), flush=True)
+        record.write_text(json.dumps({"machine": machine.label, "epoch_seconds": epochs, "busy_percent": busy}))
         gc.collect()
 
-    checks = yolotune.verify(plan_of(HEADLINE)).checks
+    checks = yolotune.verify(plan_of(HEADLINE, "all")).checks
     print("verify:", ", ".join(f"{check.name} {check.status} {check.reason}".strip() for check in checks), flush=True)
-    for model in (HEADLINE, *OTHERS):
-        run(model, "plain")
-        run(model, "ours")
-    reached = epochs[HEADLINE]["plain"] / epochs[HEADLINE]["ours"] >= TARGET
-    print(f"The target of {TARGET:.0f}× is {'met' if reached else 'missed'}.", flush=True)
-    for model in (HEADLINE, *OTHERS):
-        for name in RIVALS:
-            run(model, name)
+    for ours, plain, target in TARGETS:
+        for name in (name for name in (plain, ours) if name not in epochs.get(HEADLINE, {})):
+            run(HEADLINE, name)
+        ratio = epochs[HEADLINE][plain] / epochs[HEADLINE][ours]
+        print(f"{ours} is {ratio:.2f}× {plain}: the target of {target}× is {'met' if ratio >= target else 'missed'}.")
+    if (share := busy[HEADLINE]["all"]) is not None:
+        print(f"The target of {BUSY}% busy is {'met' if share >= BUSY else 'missed'}.", flush=True)
+    for names in (("plain", "all"), ("batch=-1",), ("compile=True",)):
+        for model, name in itertools.product((HEADLINE, *OTHERS), names):
+            if name not in epochs.get(model, {}):
+                run(model, name)
     sys.exit(0 if all(check.passed for check in checks) else 1)
 
 

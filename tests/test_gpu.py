@@ -112,3 +112,16 @@ def test_with_graphs_cuda_reports_no_wait(shapes, tmp_path, optimizer):
     job = {"device": "0", "optimizer": optimizer}
     plain, ours = (operators.count("yolo26n.yaml", shapes(), tmp_path, each, **job) for each in ((), operators.ALL))
     assert operators.steady(plain)[1] > 10 and operators.steady(ours)[1] == 0, ours[-2]
+
+
+@pytest.mark.parametrize("model", ["yolo11n", "yolo11n-seg", "yolo11n-obb", "yolo26n-pose"])
+def test_what_feeds_the_gpu_passes_verify_and_trains(plan, shapes, tmp_path, model):
+    names = ["augment", "image_cache", "validation", "checkpoint"]
+    job = {"model": f"{model}.yaml", "data": str(shapes(operators.task_of(model))), "imgsz": 160, "device": "0"}
+    file = plan(
+        train=job | {"batch": 4, "epochs": 3, "conf": 1e-6}, **BASE.as_dict() | {"accelerations": names, "batch": 4}
+    )
+    checks = yolotune.verify(file).checks
+    assert {check.name for check in checks if check.passed} >= {*names, "pixels", "metrics"}, checks
+    said = run("train", file, cwd=tmp_path).stderr
+    assert said.count("fell back for 0") == 4, said
