@@ -157,3 +157,11 @@ def plan(tmp_path, own_data):
         return file
 
     return write
+
+
+@pytest.fixture(scope="session")
+def trained_before(tmp_path_factory):
+    """On older releases, a process's first training draws other random numbers than its later ones."""
+    from tests.whole_runs import train
+
+    train(TINY, data := generate(tmp_path_factory.mktemp("first"), "detect", 4, 4, 96), data.parent, epochs=1)

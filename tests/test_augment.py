@@ -25,7 +25,7 @@ from yolotune.training.pixels import render
 from yolotune.training.pixels.batch import Unrendered
 from yolotune.training.pixels.resident import Resident
 
-pytestmark = pytest.mark.trainer
+pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 SEPARATE = "separate_pixels" in features.names()
 needs_the_split = pytest.mark.skipif(not SEPARATE, reason="this release does not keep pixels apart from labels")
 WILD = {"degrees": 45, "shear": 10, "perspective": 0.001, "flipud": 0.5, "bgr": 0.5, "scale": 0.9, "translate": 0.4}

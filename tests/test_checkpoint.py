@@ -13,7 +13,7 @@ from yolotune.training import compare
 from yolotune.training.accelerations import checkpoint
 from yolotune.training.compat import checkpoints
 
-pytestmark = pytest.mark.trainer
+pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 
 
 def epoch_in(file):
@@ -30,7 +30,11 @@ def slow_disk(monkeypatch):
             awaited.release()
         finish(self)
 
-    monkeypatch.setattr(checkpoint, "_write", lambda *args: awaited.acquire(timeout=60) and write(*args))
+    def when_awaited(*args):
+        assert threading.current_thread() is threading.main_thread() or awaited.acquire(timeout=60)
+        write(*args)
+
+    monkeypatch.setattr(checkpoint, "_write", when_awaited)
     monkeypatch.setattr(checkpoint.Checkpoint, "finish", wait)
 
 
@@ -124,13 +128,14 @@ def test_after_a_fault_of_ours_plain_ultralytics_saves(own_data, tmp_path, monke
 
 def test_a_callback_that_saves_finds_its_file_and_a_link_stays_a_link(own_data, tmp_path, slow_disk):
     def save(trainer):
-        trainer.save_model()
-        saved.append(epoch_in(trainer.last))
+        if trainer.epoch:  # older releases cannot save before there are results
+            trainer.save_model()
+            saved.append(epoch_in(trainer.last))
 
     saved, elsewhere = [], tmp_path / "elsewhere.pt"
     callbacks = {"on_train_epoch_end": save, "on_train_start": lambda trainer: trainer.last.symlink_to(elsewhere)}
     ours = train(TINY, own_data, tmp_path, ["checkpoint"], callbacks=callbacks)
-    assert saved == [0, 1, 2] and ours.trainer.last.is_symlink() and epoch_in(elsewhere) == 2
+    assert saved == [1, 2] and ours.trainer.last.is_symlink() and epoch_in(elsewhere) == 2
 
 
 def test_a_folder_that_cannot_rename_is_found_at_the_start(own_data, tmp_path, monkeypatch):

@@ -322,6 +322,7 @@ def cuda(monkeypatch):
 
 def test_a_capture_lets_the_loaders_thread_pin_memory_and_collects_no_garbage(cuda):
     pool = cuda_graphs.GraphPool("cuda:0")
+    gc.enable()  # which older releases leave off
     assert pool.record(gc.isenabled) == (False, cuda.CUDAGraph().replay) and gc.isenabled()
     assert cuda.graph.call_args.kwargs == {"capture_error_mode": "thread_local"}
     cuda.memory_reserved.side_effect, cuda.memory_allocated.return_value = lambda device: 450, 100

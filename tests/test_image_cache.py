@@ -29,7 +29,7 @@ from yolotune.domain.settings import Settings
 from yolotune.training import compare
 from yolotune.training.compat import decoding
 
-pytestmark = pytest.mark.trainer
+pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 INF = float("inf")
 
 

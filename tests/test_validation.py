@@ -19,7 +19,7 @@ from yolotune.training import compare
 from yolotune.training.accelerations.validation import Validation, matching, nms, probe
 from yolotune.training.compat import validation
 
-pytestmark = pytest.mark.trainer
+pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 LEARNING = {"optimizer": "AdamW", "lr0": 0.01, "batch": 8, "nbs": 8, "mosaic": 0, "warmup_epochs": 0, "hsv_h": 0}
 
 

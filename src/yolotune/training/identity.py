@@ -48,11 +48,10 @@ class Identity(Hook):
         self._record, self._args, self._held = record, args, held
 
     def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
-        """Older releases would go back to the checkpoint's folder, data, workers and cache."""
+        """Older releases would go back to the checkpoint's folder, data, workers and cache, and ignore `save_dir`."""
         plain(overrides)
-        if trainer.resume:
-            for key in self._args.keys() & {*ADJUSTABLE, "data", "save_dir"}:
-                setattr(trainer.args, key, self._args[key])
+        for key in self._args.keys() & {"save_dir", *((*ADJUSTABLE, "data") if trainer.resume else ())}:
+            setattr(trainer.args, key, self._args[key])
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
         """Before each checkpoint, so that no checkpoint is without its record."""

@@ -229,7 +229,8 @@ class Guard(Hook):
                 return accelerated(trainer, self._accelerators, plain_forward, plain_loss, inputs)
 
         def our_loss(*args: Any) -> Any:
-            return chain(self._accelerators, "loss", plain_loss)(*args)
+            with shadowed(trainer.model, "forward", plain_forward):  # a user's loss may run the network again
+                return chain(self._accelerators, "loss", plain_loss)(*args)
 
         def whole_loss() -> Any:
             return models.loss_of(trainer, batch, our_forward, our_loss)

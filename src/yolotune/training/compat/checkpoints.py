@@ -13,6 +13,8 @@ from ultralytics.engine.trainer import BaseTrainer
 from yolotune.training import device
 from yolotune.training.compat import is_own
 
+_SESSIONS = {"platform": "platform", "hub": "hub_session"}  # these trackers do nothing while the trainer has none
+
 
 def why_not_apart(trainer: Any) -> str | None:
     base: Any = type(trainer).__base__
@@ -84,7 +86,7 @@ def may_be_read(trainer: Any, event: str) -> bool:
         return True  # by NaN recovery or the final validation, on any rank
     for callback in trainer.callbacks.get(event, ()):
         module = callback.__module__.rpartition(".")[2] if is_own(callback) else None
-        idle = module == "base" or (module == "platform" and not getattr(trainer, "platform", None))
+        idle = module == "base" or (module in _SESSIONS and not getattr(trainer, _SESSIONS[module], None))
         if (
             module is None
             or (event == "on_model_save" and not idle)

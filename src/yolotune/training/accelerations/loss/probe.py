@@ -63,6 +63,10 @@ def _hard_batch(criterion: Criterion, like: Mapping[str, Any], grid: Grid, rng: 
     boxes = rng.uniform(0.2, 0.8, (_IMAGES, _LABELS, 5 if criterion.task == "obb" else 4))
     boxes[:, : len(_SIDES), 2:4] = np.outer(_SIDES, [1 / grid.width, 1.1 / grid.height])
     boxes[:, -1] = boxes[:, -2]
+    if criterion.task == "obb":  # barely wide enough to count, and on an anchor
+        boxes[:, len(_SIDES)] = np.array([[12, 20, 2.1, 24, 0], [20, 12, 24, 2.1, 0]]) / (
+            [grid.width, grid.height] * 2 + [1]
+        )
     return labelled(criterion, like, np.arange(_IMAGES).repeat(_LABELS), np.vstack(boxes), _IMAGES, rng)
 
 

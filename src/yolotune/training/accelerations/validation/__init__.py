@@ -69,7 +69,7 @@ class Validation(Accelerator):
             ours.enter_context(
                 validation.nms_by(lambda call: self._or_plainly(lambda: self._suppressed(call), call.plain))
             )
-            if self._waits_cost and validation.makes_small_masks(validator):
+            if "update_metrics" in vars(validator) and validation.makes_small_masks(validator):  # only ours takes them
                 ours.enter_context(shadowed(validator, "process", matching.masks_of))
             return plain(predictions)
 

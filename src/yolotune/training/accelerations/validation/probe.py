@@ -24,5 +24,5 @@ def near(labels: dict[str, Any]) -> dict[str, Any]:
     for key in {"bboxes", "keypoints"} & labels.keys():
         guesses[key] = torch.cat([labels[key] * off for off in (1.02, 1.0, 1.1)])
     if "masks" in labels:
-        guesses["masks"] = torch.cat([labels["masks"].roll(off, -1) for off in (1, 0, 2)]).byte()
+        guesses["masks"] = torch.cat([labels["masks"].roll(off, -1) for off in (1, 0, 2)])
     return guesses
