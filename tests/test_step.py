@@ -21,7 +21,7 @@ from yolotune.training.accelerations.loss import Loss
 from yolotune.training.accelerations.optimizer import progress
 from yolotune.training.compat import losses
 
-pytestmark = pytest.mark.trainer
+pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 ROUNDING = 1e-3  # relative, in any one step. The faults planted below make ten times as much or more.
 BF16_ROUNDING = 0.05  # MuSGD orthogonalises in bf16
 
@@ -29,9 +29,7 @@ BF16_ROUNDING = 0.05  # MuSGD orthogonalises in bf16
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """Five whole batches and half a batch."""
-    data = generate(tmp_path_factory.mktemp("data"), "detect", 22, 4, 96)
-    train(TINY, data, data.parent, epochs=1)  # on older releases, a process's first training draws other random numbers
-    return data
+    return generate(tmp_path_factory.mktemp("data"), "detect", 22, 4, 96)
 
 
 # A CPU without bf16 multiplies such matrices a hundred times more slowly. There, both sides only round to it once.

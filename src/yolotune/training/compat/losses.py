@@ -1,5 +1,6 @@
 """Ultralytics' losses: which ones we know, what each is made of, and the elementwise helpers that we call."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from ultralytics.nn.tasks import BaseModel
 from ultralytics.utils import loss, metrics, ops, tal
 
-from yolotune.training.compat import is_own
+from yolotune.training.compat import is_own, shadowed
 
 bbox_iou, probiou, corners, make_anchors = metrics.bbox_iou, metrics.probiou, ops.xywhr2xyxyxyxy, tal.make_anchors
 
@@ -150,6 +151,19 @@ class Criterion:
         """A side below the first number is widened to the second. Releases differ, the newest coming first."""
         finest, next_finest = self.strides[0], getattr(self.first.assigner, "stride_val", self.strides[:2][-1])
         return [(next_finest, next_finest), (finest, next_finest), (0.0, 0.0)]
+
+    @contextlib.contextmanager
+    def counting_candidates(self) -> Iterator[list[int]]:
+        """The pairs of a label and an anchor that the first branch's assigner considers in each call."""
+        counts, assigner = list[int](), self.first.assigner
+        plain = assigner.select_candidates_in_gts
+
+        def counting(*args: Any, **options: Any) -> Any:
+            counts.append(int((inside := plain(*args, **options)).sum()))
+            return inside
+
+        with shadowed(assigner, "select_candidates_in_gts", counting):
+            yield counts
 
     def as_logged(self, items: Any) -> Any:
         names = getattr(self.first, "loss_names", None)

@@ -17,7 +17,7 @@ TOLERANCE = (
     1e-3  # relative. Rounding makes under 1e-5 on a CPU, and TF32 more; one anchor assigned otherwise, over 1e-2.
 )
 _IMAGES, _LABELS = 2, 9
-_SIDES = (3, 7, 12, 15, 30)  # pixels, on both sides of each release's rule for tiny boxes
+_SIDES = (3, 7, 9, 12, 30)  # pixels, on both sides of each release's rule for tiny boxes
 
 
 def random_like(predictions: Any, images: int, bins: int, rng: Any) -> Any:
@@ -64,7 +64,7 @@ def _hard_batch(criterion: Criterion, like: Mapping[str, Any], grid: Grid, rng: 
     boxes[:, : len(_SIDES), 2:4] = np.outer(_SIDES, [1 / grid.width, 1.1 / grid.height])
     boxes[:, -1] = boxes[:, -2]
     if criterion.task == "obb":  # barely wide enough to count, and on an anchor
-        boxes[:, len(_SIDES)] = np.array([[12, 20, 2.1, 24, 0], [20, 12, 24, 2.1, 0]]) / (
+        boxes[:, len(_SIDES)] = np.array([[12.3, 20.3, 2.1, 25, 0], [20.3, 12.3, 25, 2.1, 0]]) / (
             [grid.width, grid.height] * 2 + [1]
         )
     return labelled(criterion, like, np.arange(_IMAGES).repeat(_LABELS), np.vstack(boxes), _IMAGES, rng)
@@ -103,9 +103,15 @@ def tiny_box_rule(criterion: Criterion, like: Any, batch: Mapping[str, Any], gri
     with torch.autocast(grid.size.device.type, enabled=False):
         predictions = random_like(like, _IMAGES, criterion.first.reg_max, rng)
         batch = _hard_batch(criterion, batch, grid, rng)
-        theirs = outcome(criterion, predictions, *criterion.stock(predictions, dict(batch)))
+        try:
+            with criterion.counting_candidates() as candidates:
+                theirs = outcome(criterion, predictions, *criterion.stock(predictions, dict(batch)))
+        except KeyError:  # it reads more of a batch than ours does
+            return None
         for tiny in criterion.tiny_box_rules():
             loss = ours(criterion, tiny, predictions, batch)
-            if deviation(outcome(criterion, predictions, *loss.run(*loss.inputs(loss.needs))), theirs) <= TOLERANCE:
+            apart = deviation(outcome(criterion, predictions, *loss.run(*loss.inputs(loss.needs))), theirs)
+            # An anchor that only one rule offers may happen not to be taken, so the offers are counted too.
+            if apart <= TOLERANCE and int(loss.candidates.sum()) == candidates[0]:
                 return tiny
     return None

@@ -31,6 +31,7 @@ class WholeLoss:
         wanted = {name: values for name, values in lists.items() if name != "keypoints" or criterion.task == "pose"}
         self._labels = Labels(wanted, self._images, grid, tiny, mask_shape)
         self.needs = self._labels.needs
+        self.candidates: Any = None
         self.assignments: list[assign.Assignment] = []
 
     def _maps(self, capacity: Capacity) -> dict[str, Any]:
@@ -88,6 +89,7 @@ class WholeLoss:
         inside = assign.inside(rows, self.grid)
         if criterion.assigns_by == "keypoints":
             inside = keypoints.on_fitting_levels(criterion.first.assigner, inside, rows, self.grid)
+        self.candidates = inside
         pairs, terms, self.assignments = assign.Pairs(inside, rows, self._capacity.pairs), [], []
         for branch, predicted in zip(criterion.branches, heads, strict=True):
             self.assignments.append(assigned := self._assign(branch, predicted, maps, rows, pairs))
