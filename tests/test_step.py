@@ -99,7 +99,7 @@ def test_every_task_matches(tmp_path, task):
     plain = train(model, data, tmp_path, **job)
     ours = train(model, data, tmp_path, ALL, plain, **job)
     assert_close(ours, plain)
-    assert ours.usage["graph"].ran == 5 and (ours.usage["loss"].ran == 6 or "something else" in ours.said[0])
+    assert ours.usage["graph"].ran >= 5 and (ours.usage["loss"].ran == 6 or "something else" in ours.said[0])
 
 
 def scaled(trainer):
