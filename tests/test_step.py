@@ -62,9 +62,10 @@ def eventful():
             trainer.freeze_layer_names.append("model.0.")  # which stops that layer's BatchNorm statistics
 
     def at_epoch_end(trainer):
-        if trainer.epoch == 1 and not poisoned:
+        trainer.fitness = None
+        if trainer.epoch == 1 and not poisoned and hasattr(trainer, "_handle_nan_recovery"):
             poisoned.append(trainer.loss)
-            trainer.loss = trainer.loss * torch.nan if hasattr(trainer, "_handle_nan_recovery") else trainer.loss
+            trainer.loss, trainer.fitness = trainer.loss * torch.nan, torch.nan  # some releases want both
 
     return {"on_train_epoch_start": at_epoch_start, "on_train_epoch_end": at_epoch_end}
 
@@ -153,9 +154,7 @@ def test_the_optimizer_steps_aside_for_what_a_user_adds_later(data, tmp_path, ch
 
 
 def test_the_optimizer_steps_aside_for_a_step_or_an_optimizer_that_it_does_not_know(data, tmp_path, monkeypatch):
-    assert "RMSProp" in train(TINY, data, tmp_path, ["optimizer"], optimizer="RMSProp", epochs=1).said[0].replace(
-        "prop", "Prop"
-    )
+    assert "NAdam" in train(TINY, data, tmp_path, ["optimizer"], optimizer="NAdam", epochs=1).said[0]
     stock = BaseTrainer.optimizer_step
     monkeypatch.setattr(BaseTrainer, "optimizer_step", functools.wraps(stock)(lambda self: stock(self)))
     assert "an optimizer step of its own" in train(TINY, data, tmp_path, ["optimizer"], epochs=1).said[0]
