@@ -30,6 +30,7 @@ NEWEST = tuple(map(int, __version__.split(".")[:3])) >= (8, 4, 190)
 def network_of(model, classes=3, points=(5, 3)):
     needs_model(model)
     stock = YOLO(model).model
+    torch.manual_seed(0)
     more = {"data_kpt_shape": points} if "pose" in model else {}
     network = type(stock)(model, nc=classes, verbose=False, **more).train()
     return network, network(torch.rand(2, 3, HEIGHT, WIDTH))
@@ -72,6 +73,14 @@ def flattened(predictions):
             tensor.copy_(tensor.flatten(2)[..., :1].expand_as(tensor.flatten(2)).reshape(tensor.shape).clone())
 
 
+@pytest.fixture
+def ties_stay_ties(monkeypatch):
+    """On a CPU these round a tensor's last few values differently from the rest, which breaks ties by their place."""
+    for name in ("pow", "sigmoid"):
+        plain = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, *args, plain=plain: plain(x.double(), *args).to(x.dtype))
+
+
 def assert_same(criterion, tiny, predictions, batch, spare=(0, 0), tolerance=1e-4):
     seen = []
     hooks = [b.assigner.register_forward_hook(lambda m, given, out: seen.append(out)) for b in criterion.branches]
@@ -99,7 +108,7 @@ def assert_same(criterion, tiny, predictions, batch, spare=(0, 0), tolerance=1e-
     [{}, {"classes": 1, "points": (17, 3), "overlap": False}, {"weighted": True, "points": (4, 2), "mask_ratio": 2}],
     ids=["usual", "one class", "class weights"],
 )
-def test_assignments_are_the_same_and_gradients_equal_to_rounding(model, kind):
+def test_assignments_are_the_same_and_gradients_equal_to_rounding(model, kind, ties_stay_ties):
     criterion, like, maps, tiny = known(model, **kind)
 
     @settings(max_examples=20)
