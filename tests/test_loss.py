@@ -138,6 +138,11 @@ def test_it_never_waits_for_the_device_and_survives_nan(model):
     assert results[0][2].isnan() or results[0][1].isnan()
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def accelerator(model=TINY):
     network = YOLO(model).model.train()
     network.args = get_cfg()
@@ -191,7 +196,9 @@ def test_it_steps_aside_for_a_fork_that_has_edited_a_formula(monkeypatch):
         ours.loss(None, batch_of(3))
 
 
-def test_a_changed_assigner_is_followed():
+@pytest.mark.parametrize("seed", [0, 18, 33])  # the last two have boxes that releases widen differently
+def test_a_changed_assigner_is_followed(seed):
+    torch.manual_seed(seed)
     (ours, network), batch = accelerator(), batch_of(3)
     before = ours.loss(None, batch)[0]
     network.criterion.assigner.topk = network.criterion.assigner.topk2 = 2

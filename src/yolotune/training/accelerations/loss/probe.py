@@ -17,7 +17,7 @@ TOLERANCE = (
     1e-3  # relative. Rounding makes under 1e-5 on a CPU, and TF32 more; one anchor assigned otherwise, over 1e-2.
 )
 _IMAGES, _LABELS = 2, 9
-_SIDES = (3, 7, 9, 12, 30)  # pixels, on both sides of each release's rule for tiny boxes
+_SIDES = (3, 7, 12, 15, 30)  # pixels, on both sides of each release's rule for tiny boxes
 
 
 def random_like(predictions: Any, images: int, bins: int, rng: Any) -> Any:
@@ -63,6 +63,8 @@ def _hard_batch(criterion: Criterion, like: Mapping[str, Any], grid: Grid, rng: 
     boxes = rng.uniform(0.2, 0.8, (_IMAGES, _LABELS, 5 if criterion.task == "obb" else 4))
     boxes[:, : len(_SIDES), 2:4] = np.outer(_SIDES, [1 / grid.width, 1.1 / grid.height])
     boxes[:, -1] = boxes[:, -2]
+    # Just over one cell, with one anchor inside. A rule that widens it to two cells adds three more.
+    boxes[:, -3, :4] = np.array([1.75, 1.75, 1.1, 1.1]) * criterion.strides[0] / ([grid.width, grid.height] * 2)
     if criterion.task == "obb":  # barely wide enough to count, and on an anchor
         boxes[:, len(_SIDES)] = np.array([[12.3, 20.3, 2.1, 25, 0], [20.3, 12.3, 25, 2.1, 0]]) / (
             [grid.width, grid.height] * 2 + [1]
