@@ -20,7 +20,7 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
     bundled = [each for each in accelerations if each.setting is None]
 
     def chosen(settings: Settings) -> list[Acceleration]:
-        return [each for each in bundled if each.name in settings.accelerations] if settings.accelerations else []
+        return [each for each in bundled if each.is_on(settings)]
 
     def values(context: Context, settings: Settings, options: Options) -> list[tuple[str, ...]]:
         offered = [each for each in bundled if options.allows(each.name) and each.offered(context, settings)]

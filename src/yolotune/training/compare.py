@@ -22,7 +22,7 @@ from yolotune.training.compat import models, state
 STEPS = 3  # the middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most
 MARGIN = 8  # times the control's deviation. A judgement, which `benchmarks/checks.py` puts to the test.
 _METRIC_STEP = 1e-4  # mAP moves in steps as detections swap places, which a control may happen not to show
-PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # far less than JPEG, or OpenCV 4 against 5, does to an image
+PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # judgements, which `benchmarks/loading.py` puts to the test
 Deviation = tuple[float, float]
 """Over all tensors, and of the tensor at the lowest tenth. A fault in every gradient shows even in the steadiest."""
 

@@ -49,11 +49,9 @@ class OpenPack:
         if (disk := probe_storage(folder)).remote:
             raise OSError(f"{folder} is on {disk.kind} storage, where another machine may write to it unseen")
         files = dataset.im_files[:: max(1, len(dataset.im_files) // 32)]
-        self.wanted = len(dataset) * dataset.channels * max(np.ravel(dataset.imgsz)) ** 2
+        wanted = len(dataset) * dataset.channels * max(np.ravel(dataset.imgsz)) ** 2
         self.ram = probe_memory(Cgroups(), os.environ).available_bytes
-        self.pack: Pack = packs.open_pack(
-            folder, self.wanted, len(dataset) * fmean(map(os.path.getsize, files)), self.ram
-        )
+        self.pack: Pack = packs.open_pack(folder, wanted, len(dataset) * fmean(map(os.path.getsize, files)), self.ram)
         self.checked = SharedBytes(self.pack.checked_bytes)
 
     @classmethod

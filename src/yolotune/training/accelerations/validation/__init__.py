@@ -126,6 +126,8 @@ class Validation(Accelerator):
                 "boxes after NMS": self._suppresses_the_same(),
                 "matches": not on_the_host or self._matches_the_same(),
             }
-            if reason := self.aside or ", ".join(name for name, equal in same.items() if not equal):
-                return Check("", "differs", reason=self.aside or f"its {reason} differ from plain Ultralytics'.")
+            if self.aside:
+                return Check("", "differs", reason=self.aside)
+            if wrong := ", ".join(name for name, equal in same.items() if not equal):
+                return Check("", "differs", reason=f"its {wrong} differ from plain Ultralytics'.")
         return Check("", "equal", 0.0, 0.0)
