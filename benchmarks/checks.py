@@ -53,7 +53,7 @@ def main():
         for seed in range(given.seeds):
             model = YOLO(name)
             model.add_callback("on_train_start", rehearse)
-            trainer = Applied(Settings()).trainer(models.trainer_class(model, None))
+            trainer = Applied(Settings()).trainer(models.stock_trainer(model))
             try:
                 model.train(trainer, data=data, imgsz=imgsz, seed=seed, device="cpu", plots=False, project=data.parent)
             except Checked:

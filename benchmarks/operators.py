@@ -105,7 +105,7 @@ def count(model, data, folder, accelerations=(), **args):
         mock.patch.object(progress, "READ_EVERY", math.inf),
     ):
         network = YOLO(model)
-        trainer = applied.trainer(models.trainer_class(network, None), Counting())
+        trainer = applied.trainer(models.stock_trainer(network), Counting())
         network.train(
             trainer=trainer, data=str(data), project=str(folder), plots=False, val=False, close_mosaic=0, **args
         )

@@ -74,7 +74,7 @@ def test_the_rank_reaches_every_module_that_copied_it():
 def test_a_stretched_dataset_has_the_buffer_of_a_large_one(own_data):
     train = dataset(own_data, "train", 8)
     assert train.max_buffer_length == buffer_length(32, 8)
-    datasets.stretch(train, 500, 8)
+    datasets.stretched(train, 500, 8, own=False)
     for index in range(200):
         train[index]
     assert len(train) == 500 and sum(image is not None for image in train.ims) == 63
@@ -86,7 +86,7 @@ def test_a_stretched_validation_set_still_stacks_into_batches(own_data):
     for index, image in enumerate((own_data.parent / "images" / "val").glob("*.jpg")):
         Image.new("RGB", (20 + 20 * index, 90)).save(image)
     val = dataset(own_data, "val", 3)
-    datasets.stretch(val, 30, 3)
+    datasets.stretched(val, 30, 3, own=False)
     assert [len(batch["img"]) for batch in build.build_dataloader(val, 3, 0, shuffle=False)] == [3] * 10
 
 

@@ -74,7 +74,7 @@ def train(model, data, folder, accelerations=(), leader=None, callbacks=(), chec
     settings = Settings(batch=args["batch"], accelerations=tuple(accelerations), **settings or {})
     applied = Applied(settings, check=check, say=diary.said.append)
     with applied.process():
-        network.train(trainer=applied.trainer(models.trainer_class(network, None), diary), **args)
+        network.train(trainer=applied.trainer(models.stock_trainer(network), diary), **args)
     diary.usage, diary.trainer = {use.name: use for use in applied.guard.usage()}, network.trainer
     return diary
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from yolotune.domain.errors import InputError, YolotuneError
     from yolotune.estimate import doctor, recommend
     from yolotune.launch import apply, train
+    from yolotune.script.intercept import enable
     from yolotune.sweep import SweepFailed, SweepInterrupted, sweep
     from yolotune.verification import verify
 
@@ -20,6 +21,7 @@ _HOMES = {
     "YolotuneError": "domain.errors",
     "doctor": "estimate",
     "recommend": "estimate",
+    "enable": "script.intercept",
     "apply": "launch",
     "train": "launch",
     "SweepFailed": "sweep",
@@ -28,8 +30,8 @@ _HOMES = {
     "verify": "verification",
 }
 __all__ = [
-    "InputError", "SweepFailed", "SweepInterrupted", "YolotuneError", "__version__", "apply", "doctor", "recommend",
-    "sweep", "train", "verify",
+    "InputError", "SweepFailed", "SweepInterrupted", "YolotuneError", "__version__", "apply", "doctor", "enable",
+    "recommend", "sweep", "train", "verify",
 ]  # fmt: skip
 
 

@@ -49,7 +49,7 @@ def described_machine(
 def recommend(
     data: str | Path | None = None,
     *,
-    model: str | Path | None = None,
+    model: Any = None,
     imgsz: int | None = None,
     epochs: int | None = None,
     device: str | int | Sequence[int] | None = None,
@@ -77,7 +77,7 @@ def recommend(
 def doctor(
     data: str | Path | None = None,
     *,
-    model: str | Path | None = None,
+    model: Any = None,
     imgsz: int | None = None,
     epochs: int | None = None,
     device: str | int | Sequence[int] | None = None,

@@ -36,7 +36,9 @@ _DIGEST = "[0-9a-f]" * 16
 KINDS = {
     "images": _Kind(["images/*"], (packs.FILE,), lambda folder: None if packs.remove(folder) else "a job is using it"),
     "staged": _Kind(["staged/*"], (manifest.NAME,), discard),
+    "unpacked": _Kind([f"unpacked/{_DIGEST}"], ()),
     "sweeps": _Kind([f"sweeps/{_DIGEST}"], ()),
+    "plans": _Kind([f"plans/{_DIGEST}"], ()),
     "winners": _Kind([f"winners/{_DIGEST}.json"], ()),
     "demo": _Kind([f"demo-{task}" for task in TASKS], ("complete",)),
 }

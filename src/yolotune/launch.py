@@ -5,13 +5,15 @@ import functools
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from yolotune import knobs
+from yolotune import fetching, knobs
 from yolotune.advice import drift
 from yolotune.dataset import layout as layouts
+from yolotune.dataset import packed
 from yolotune.dataset.staging import readers
 from yolotune.domain import objects
 from yolotune.domain.errors import InputError
@@ -22,15 +24,19 @@ from yolotune.domain.result import Plan
 from yolotune.inputs import paths
 from yolotune.inputs.arguments import job_of
 from yolotune.inputs.resolve import Resolved, on_machine, resolve
-from yolotune.inputs.saved import read_stored
-from yolotune.prepare import staging_home
+from yolotune.prepare import is_model_object, staging_home, trainer_name
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
+from yolotune.report import files
+from yolotune.report.files import Source
 from yolotune.report.staging import staging_progress, staging_summary
 from yolotune.report.words import printable
 
+if TYPE_CHECKING:
+    from yolotune.training.run import Run
 
-def _say(message: str) -> None:
+
+def say(message: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(f"yolotune: {printable(message)}", file=sys.stderr, flush=True)
 
@@ -43,14 +49,14 @@ def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine
     name = replace(job, data=paths.canonical("data", str(layout.data))).copy_name(str(layout.root))
     for number in itertools.count(1):
         out = staging_home(home) / (name if number == 1 else f"{name}-{number}")
-        _say(f"Staging the dataset in {out}")
+        say(f"Staging the dataset in {out}")
         try:
             with staging_progress() as progress:
                 staged = stage(layout, job, out, machine.cpu.usable, progress=progress, hold=held)
             break
         except (readers.CopyInUse, OtherSource) as error:
-            _say(error.cause)
-    _say(staging_summary(staged, out))
+            say(error.cause)
+    say(staging_summary(staged, out))
     return staged.data
 
 
@@ -68,6 +74,9 @@ def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> Any:
     job = job_of(plan.train)
     staging = plan.settings and knobs.images(Context(machine, job), plan.settings).own_copy
     path = Path(str(job.data)).expanduser()
+    if not staging and (packed.is_archive(path) or packed.is_ndjson(path)):
+        return plan.train["data"]
+    fetching.dataset(job, download=False)
     held.enter_context(readers.reading([path]))
     try:
         layout = layouts.of_job(job)
@@ -77,7 +86,7 @@ def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> Any:
         return plan.train["data"]
     held.enter_context(readers.reading(layout.places))
     if warning := drift.copy_too_small(readers.shrunk_to(layout.places), job):
-        _say(f"Warning: {warning}")
+        say(f"Warning: {warning}")
     return _staged(job, layout, plan.stage_dir, machine, held) if staging else str(layout.data)
 
 
@@ -88,7 +97,7 @@ def _report(resolved: Resolved, source: object, machine: Machine) -> None:
     job = replace(job_of(plan.train | spelt), trainer=plan.trainer)
     differences = drift.differences(measured, job, machine, probe_software(), bool(plan.train.get("resume")))
     for line in (*resolved.lines(source), *differences):
-        _say(line)
+        say(line)
 
 
 def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
@@ -99,17 +108,13 @@ def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
     return replace(resolved, plan=replace(resolved.plan, train=found | {"model": found["model"] or args["model"]}))
 
 
-def train(file: str | Path, model: Any = None, *, stage_dir: str | Path | None = None, **args: Any) -> Any:
-    """Train with a config or a plan, and return what `YOLO.train` returns.
-
-    `model` is a name, a path or your own `YOLO` object, whose callbacks then run. `args` override the file's.
-    """
-    if isinstance(model, str | Path):
-        args, model = args | {"model": str(model)}, None
-    elif model is not None:
-        args["model"] = str(model.ckpt_path or model.cfg)
-    file = Path(file).expanduser()
-    stored, machine = read_stored(file, _say), probe_machine()
+@contextlib.contextmanager
+def _prepared(
+    source: Source, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
+) -> Iterator["Run"]:
+    stored, name = files.stored(source, say)
+    file, machine = Path(name), probe_machine()
+    stored = replace(stored, trainer=trainer_name(trainer) or stored.trainer)
     asked = resolve(replace(stored, stage_dir=str(stage_dir) if stage_dir else stored.stage_dir), args)
     with contextlib.ExitStack() as held:
         if asked.plan.train.get("resume"):
@@ -119,11 +124,11 @@ def train(file: str | Path, model: Any = None, *, stage_dir: str | Path | None =
         else:
             resolved, record = _with_inputs_found(asked, own_model=model is not None), None
         resolved = on_machine(resolved, machine, os.environ)
-        _report(resolved, "the run" if record else file, machine)
+        _report(resolved, "the run" if record else name, machine)
         plan = replace(resolved.plan, train=resolved.plan.train | {"data": _data(resolved.plan, machine, held)})
 
         from yolotune.training import resume
-        from yolotune.training.run import Run, run_training
+        from yolotune.training.run import Run
 
         record = replace(
             record or resume.new_record(file, stored, resolved),
@@ -132,10 +137,53 @@ def train(file: str | Path, model: Any = None, *, stage_dir: str | Path | None =
             stage_dir=plan.stage_dir and str(staging_home(plan.stage_dir)),
             unsaved=objects.unsaved(plan.train),
         )
-        return run_training(Run(plan, rank_cores(machine, plan.settings) if plan.settings else (), record), model, _say)
+        yield Run(plan, rank_cores(machine, plan.settings) if plan.settings else (), record)
 
 
-def apply(file: str | Path, model: Any) -> None:
-    """From now on, `model.train(...)` trains with this config or plan."""
-    read_stored(file := Path(file).expanduser().absolute())
-    model.train = functools.partial(train, file, model)
+def train(
+    file: Source, model: Any = None, *, stage_dir: str | Path | None = None, trainer: Any = None, **args: Any
+) -> Any:
+    """Train with a config, a plan or a sweep's result, and return what `YOLO.train` returns.
+
+    `model` is a name, a path or your own `YOLO` object, whose callbacks then run. `trainer` is your own class, or
+    `module:Class`. `args` override the file's.
+    """
+    if isinstance(model, str | Path):
+        args, model = args | {"model": str(model)}, None
+    elif model is not None:
+        args["model"] = str(model.ckpt_path or model.cfg)
+    with _prepared(file, model, trainer, stage_dir, args) as run:
+        from yolotune.training.run import run_training
+
+        return run_training(run, model, say, trainer if isinstance(trainer, type) else None)
+
+
+def _tune(source: Source, model: Any, use_ray: bool = False, *args: Any, **options: Any) -> Any:
+    from yolotune.training import tuning
+    from yolotune.training.compat import environment, tuner
+    from yolotune.training.run import as_our_own
+
+    given = tuner.trial_arguments(options) | {"model": str(model.ckpt_path or model.cfg), "resume": False}
+    with _prepared(source, model, None, None, given) as run, as_our_own():
+        job = {
+            key: value for key, value in environment.accepted(run.plan.train).items() if key not in {"model", "resume"}
+        }
+        if use_ray:
+            say("Ray starts its own processes, so only the plan's Ultralytics arguments apply.")
+        changes = replace(run, plan=replace(run.plan, train={}), record=None)
+        with tuning.trials_under(changes, options.get("space") or ()):
+            return type(model).tune(model, use_ray, *args, **options | job)
+
+
+def apply(file: Source, model: Any) -> None:
+    """From now on, `model.train(...)` and `model.tune(...)` train with this config, plan or result."""
+    if not is_model_object(model):
+        raise InputError(f"{model!r} is not a YOLO object.", "Call it as yolotune.apply(plan, model).")
+    file = Path(file).expanduser().absolute() if isinstance(file, str | Path) else file
+    files.stored(file, lambda message: None)
+    model.train = functools.partial(_train_as_method, file, model)
+    model.tune = functools.partial(_tune, file, model)
+
+
+def _train_as_method(source: Source, model: Any, trainer: Any = None, **args: Any) -> Any:
+    return train(source, model, trainer=trainer, **args)

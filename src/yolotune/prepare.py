@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from yolotune import storage
+from yolotune import fetching, storage
 from yolotune.cost.images import PACK_SPARE_DISK
 from yolotune.dataset.layout import of_job
 from yolotune.dataset.sample import Sample, describe
@@ -17,11 +17,20 @@ from yolotune.probe.software import probe_software
 from yolotune.probe.storage import probe_storage
 
 
+def is_model_object(model: object) -> bool:
+    return hasattr(model, "task_map")
+
+
 def job_arguments(args: dict[str, Any], **named: Any) -> dict[str, Any]:
     """The options `--model`, `--imgsz` and their like win over the same `key=value`."""
-    return args | {
-        key: str(value) if isinstance(value, Path) else value for key, value in named.items() if value is not None
-    }
+    given = args | {key: str(v) if isinstance(v, Path) else v for key, v in named.items() if v is not None}
+    if is_model_object(model := given.get("model")):
+        given |= {"model": models.name_of(model), "task": model.task}  # type: ignore[union-attr]
+    return given
+
+
+def trainer_name(trainer: str | type | None) -> str | None:
+    return f"{trainer.__module__}:{trainer.__name__}" if isinstance(trainer, type) else trainer
 
 
 def staging_home(named: str | Path | None = None) -> Path:
@@ -41,15 +50,18 @@ def prepare(
     context = Context(machine, job, None, models.estimate_parameters(job.model), probe_software())
     if job.data is None:
         return context, None
+    fetching.dataset(job, download=False)
     sample = describe(of_job(job), job, seconds)
     staging = probe_storage(staging_home(stage_dir))
     if source := sample.layout.overlap(Path(staging.path) / "copy"):
         if stage_dir:
             raise InputError(f"--stage-dir overlaps the dataset at {source}.", "Choose a folder outside the dataset.")
         staging = dataclasses.replace(staging, writable=False)
+    if job.own_dataset:
+        staging = dataclasses.replace(staging, writable=False)
     return dataclasses.replace(
         context,
-        job=dataclasses.replace(job, data=str(sample.layout.data)),
+        job=dataclasses.replace(job, data=str(sample.layout.packed or sample.layout.data)),
         dataset=sample.dataset,
         storage=probe_storage(Path(sample.train[0].path).parent),
         staging=staging,

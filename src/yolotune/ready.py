@@ -2,30 +2,28 @@
 
 import contextlib
 import dataclasses
+import json
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from yolotune import storage
+from yolotune import fetching, storage
 from yolotune.advice import notes
-from yolotune.dataset.layout import NotDownloaded, resolve
+from yolotune.dataset.layout import resolve
 from yolotune.dataset.staging import readers
-from yolotune.domain.errors import YolotuneError
-from yolotune.domain.job import Context, Job
+from yolotune.domain.job import Carried, Context, Job
 from yolotune.domain.machine import Machine
 from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
-from yolotune.domain.protocol import Survey
-from yolotune.inputs import models, paths
-from yolotune.measure.children import Children, sealed_environment
+from yolotune.domain.protocol import CARRIED, FENCED, Survey
+from yolotune.inputs import installed, models, paths
+from yolotune.measure.children import Children
 from yolotune.measure.journal import journal_key
 from yolotune.measure.scratch import device_locks, scratch_folder
 from yolotune.measure.supervisor import Supervisor, child_task
-from yolotune.prepare import prepare
+from yolotune.prepare import is_model_object, prepare
 from yolotune.probe import probe_machine
 from yolotune.probe.gpu import in_cuda_order, probe_gpus
 from yolotune.report.progress import Progress
@@ -55,17 +53,16 @@ def _missing_weights(job: Job) -> dict[str, str]:
     return {key: name for key, name in published.items() if models.on_this_machine(name).endswith(".yaml")}
 
 
-def _download(job: Job, scratch: Path) -> None:
-    wanted = [("weights", name) for name in _missing_weights(job).values()]
-    try:
-        resolve(str(job.data), job.task, job.arg("split"))
-    except NotDownloaded:
-        wanted.append(("classes" if job.task == "classify" else "dataset", str(job.data)))
-    for kind, name in wanted:
-        command = [sys.executable, "-m", "yolotune.training.fetch", kind, name]
-        failed = subprocess.run(command, env=sealed_environment(scratch), stdout=2).returncode
-        if failed and kind != "weights":
-            raise YolotuneError(f"Ultralytics could not download {name}.", "Check the network, or fetch it yourself.")
+def carried_for(model: object, trainer: str | type | None, job: Job) -> Carried | None:
+    """Only a program that has imported Ultralytics can give objects, so torch is loaded already."""
+    if not (is_model_object(model) or isinstance(trainer, type) or str(trainer).startswith("__main__:")):
+        return None
+    from yolotune.training.own import carry
+
+    own_trainer = trainer if isinstance(trainer, type) else carry.trainer_class(trainer)
+    return carry.pack(
+        model if is_model_object(model) else carry.model_for(models.on_this_machine(job.model), None), own_trainer
+    )
 
 
 def _as_torch_sees_it(machine: Machine, survey: Survey) -> Machine:
@@ -78,6 +75,14 @@ def _as_torch_sees_it(machine: Machine, survey: Survey) -> Machine:
     )
 
 
+def _as_surveyed(job: Job, survey: Survey) -> Job:
+    """Keys of a data.yaml that only the user's code reads may name files of any kind."""
+    own = survey.own_dataset or (
+        survey.own_code and bool(resolve(str(job.data), survey.task, job.arg("split")).own_keys)
+    )
+    return dataclasses.replace(job, task=survey.task, own_dataset=own)
+
+
 def _lock_names(context: Context) -> list[str]:
     gpus = context.gpus(choose_device(context.machine, context.job.device))
     return [f"gpu-{storage.digest(gpu.uuid or gpu.index)}" for gpu in gpus] or [
@@ -87,25 +92,43 @@ def _lock_names(context: Context) -> list[str]:
 
 @contextlib.contextmanager
 def ready_to_time(
-    job: Job, options: Options, progress: Progress, download: bool = False, stage_dir: str | Path | None = None
+    job: Job,
+    options: Options,
+    progress: Progress,
+    download: bool = False,
+    stage_dir: str | Path | None = None,
+    carried: Carried | None = None,
 ) -> Iterator[ReadyJob]:
     with contextlib.ExitStack() as held:
         scratch = held.enter_context(scratch_folder())
         children = held.enter_context(contextlib.closing(Children(scratch)))  # torch loads meanwhile
+        if carried:
+            (scratch / CARRIED).write_bytes(carried.content)
+        if carried or not models.is_plain(job.model):  # a text model may lie in the user's folder
+            (scratch / FENCED).write_text("[]")
         start = time.monotonic()
         if download:
-            _download(job, scratch)
+            for name in _missing_weights(job).values():
+                fetching.weights(name)
+        fetching.dataset(job, download)
         waited, machine = time.monotonic() - start, probe_machine()
         weights = {key: models.on_this_machine(name) for key, name in _weights(job).items()}
 
         def surveyed() -> Survey:
             return storage.load(Survey, child_task(children, machine, "survey", {"job": job, "weights": weights}))
 
-        # Only its weights tell the task of a user's own model, and the task decides how the dataset is read.
-        survey = surveyed() if os.path.isabs(job.model) else None
-        job = dataclasses.replace(job, task=survey.task) if survey else job
+        # The model's task and the user's code decide how the dataset is read.
+        survey = (
+            surveyed() if carried or job.trainer or not models.is_plain(job.model) or installed.is_a_copy() else None
+        )
+        job = _as_surveyed(job, survey) if survey else job
         context, sample = prepare(job, machine, stage_dir=stage_dir)
         assert sample
+        (scratch / FENCED).unlink(missing_ok=True)
+        if carried or job.own_dataset:
+            (scratch / FENCED).write_text(
+                json.dumps([str(place) for place in (sample.layout.root, *sample.layout.places)])
+            )
         held.enter_context(readers.reading(sample.layout.places))
         survey = survey or surveyed()
         context = dataclasses.replace(
@@ -117,7 +140,7 @@ def ready_to_time(
                 context.software, cuda_available=bool(survey.gpus), import_seconds=survey.import_seconds
             ),
         )
-        untrained = {name: weights[key] for key, name in _missing_weights(job).items()}
+        untrained = {name: weights[key] for key, name in _missing_weights(job).items() if not carried or key != "model"}
         remarks = [*sample.layout.notes, *notes.on_setup(context, survey, machine, untrained)]
         start = time.monotonic()
         with device_locks(_lock_names(context), progress.say):
@@ -126,7 +149,7 @@ def ready_to_time(
                 context = dataclasses.replace(context, machine=_as_torch_sees_it(probe_machine(), survey))
             own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
             loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
-            home = storage.cache_dir() / "sweeps" / journal_key(context, loaded)
+            home = storage.cache_dir() / "sweeps" / journal_key(context, loaded, carried.digest if carried else "")
             supervisor = Supervisor(
                 context, sample, survey.model, options, children, scratch, home, progress.tick, survey.other_weights
             )

@@ -11,6 +11,7 @@ import math
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -127,8 +128,8 @@ def check_schema(data: dict[str, Any], source: str) -> None:
         )
 
 
-def pack(path: Path, value: Any) -> None:
-    """For a child process of ours. A job's arguments may be objects, of classes that the user's script defines."""
+def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemented) -> bytes:
+    """For a child process of ours. It may hold objects of classes that the user's script defines."""
     import cloudpickle
 
     of_the_script: list[Any] = []
@@ -137,23 +138,31 @@ def pack(path: Path, value: Any) -> None:
         def reducer_override(self, each: Any) -> Any:
             if isinstance(each, type | FunctionType) and each.__module__ == "__main__":
                 of_the_script.append(each)
-            return super().reducer_override(each)
+            return super().reducer_override(each) if (reduced := reduce(each)) is NotImplemented else reduced
 
     try:
         # The list comes second, and so is whole by the time that it is written.
         Noting(content := io.BytesIO()).dump((value, of_the_script))
     except Exception as error:
         raise InputError(
-            f"An argument cannot be passed to another process: {error}.", "Give an object that can be pickled."
+            f"A part of the job cannot be passed to another process: {error}.", "Give an object that can be pickled."
         ) from None
-    path.write_bytes(pickle.dumps(([os.path.abspath(folder) for folder in sys.path], content.getvalue())))
+    return pickle.dumps(([os.path.abspath(folder) for folder in sys.path], content.getvalue()))
 
 
-def unpack(path: Path) -> Any:
-    """The script's classes get their names back, under which some releases pickle them into each checkpoint."""
-    folders, content = pickle.loads(path.read_bytes())
-    sys.path.extend(folder for folder in folders if folder not in sys.path)
+def unpacked(content: bytes) -> Any:
+    """Modules are found as the sender found them. The script's classes get their names back, for checkpoints."""
+    folders, content = pickle.loads(content)
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
     value, of_the_script = pickle.loads(content)
     for each in of_the_script:
         vars(sys.modules["__main__"]).setdefault(each.__qualname__, each)
     return value
+
+
+def pack(path: Path, value: Any) -> None:
+    path.write_bytes(packed(value))
+
+
+def unpack(path: Path) -> Any:
+    return unpacked(path.read_bytes())

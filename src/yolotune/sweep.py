@@ -3,13 +3,14 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from yolotune.advice import doctor, notes
 from yolotune.domain.errors import InputError, YolotuneError
-from yolotune.domain.job import Job
+from yolotune.domain.job import Carried, Job
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.trial import Request, Trial
@@ -18,10 +19,11 @@ from yolotune.inputs import presets
 from yolotune.inputs.arguments import build_job
 from yolotune.measure import winners
 from yolotune.measure.journal import Journal
-from yolotune.prepare import job_arguments, staging_home
+from yolotune.prepare import job_arguments, staging_home, trainer_name
 from yolotune.probe.cpu import busy_cores
-from yolotune.ready import ready_to_time
+from yolotune.ready import carried_for, ready_to_time
 from yolotune.report import files
+from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress
 from yolotune.search.run import Search
 from yolotune.search.space import usable_candidates
@@ -44,33 +46,40 @@ class SweepInterrupted(KeyboardInterrupt):
         self.result = result
 
 
-def _run(
-    job: Job,
-    options: Options,
-    progress: Progress,
-    fresh: bool,
-    download: bool,
-    stage_dir: str | Path | None,
-    started: float,
+@dataclass(frozen=True)
+class Limits:
+    """What a sweep may do, beside what its preset says."""
+
+    fresh: bool = False
+    download: bool = False
+    stage_dir: str | Path | None = None
+    left_alone: tuple[str, ...] = ()
+    """Knobs that keep to what plain Ultralytics can apply."""
+    share: float | None = None
+    """Of the job's time, at most."""
+
+
+def run_sweep(
+    job: Job, options: Options, progress: Progress, started: float, limits: Limits, carried: Carried | None = None
 ) -> tuple[Result, YolotuneError | None]:
-    with ready_to_time(job, options, progress, download, stage_dir) as ready:
+    with ready_to_time(job, options, progress, limits.download, limits.stage_dir, carried) as ready:
         context, started = ready.context, started + ready.waited
         options, dropped = usable_candidates(context, options)
         progress.begin(context, started + options.budget)
         remarks = [*ready.notes, *notes.on_load(busy_cores(context.machine.cpu), context.machine.cpu), *dropped]
         for remark in remarks:
             progress.say(remark)
-        journal = Journal(ready.home / "journal.jsonl", ready.supervisor.measure, fresh)
+        journal = Journal(ready.home / "journal.jsonl", ready.supervisor.measure, limits.fresh)
 
         def measure(request: Request) -> Trial:
             progress.running(request)
             progress.finished(trial := journal.measure(request))
             return trial
 
-        hint = None if fresh or ready.survey.simulated else winners.nearest(context)
-        outcome = Search(
-            context, options, measure, time.monotonic() - started, ready.survey.unsupported, progress.say, hint
-        ).run()
+        hint = None if limits.fresh or ready.survey.simulated else winners.nearest(context)
+        spent, left_alone = time.monotonic() - started, (*ready.survey.unsupported, *limits.left_alone)
+        search = Search(context, options, measure, spent, left_alone, progress.say, hint, limits.share)
+        outcome = search.run()
     if outcome.plan and outcome.plan.verdict == "faster" and not ready.survey.simulated:
         winners.remember(context, outcome.plan.settings)
     result = Result(
@@ -80,7 +89,7 @@ def _run(
         config=outcome.config,
         plan=outcome.plan,
         headroom=options.headroom,
-        budget_seconds=options.budget,
+        budget_seconds=search.ledger.options.budget,
         elapsed_seconds=time.monotonic() - started,
         simulated=ready.survey.simulated,
         interrupted=outcome.interrupted,
@@ -94,7 +103,7 @@ def _run(
 def sweep(
     data: str | Path | None = None,
     *,
-    model: str | Path | None = None,
+    model: Any = None,
     imgsz: int | None = None,
     epochs: int | None = None,
     device: str | int | Sequence[int] | None = None,
@@ -110,7 +119,7 @@ def sweep(
     stock_only: bool = False,
     large_batch: bool = False,
     nondeterministic: bool = False,
-    trainer: str | None = None,
+    trainer: str | type | None = None,
     fresh: bool = False,
     download: bool = False,
     stage_dir: str | Path | None = None,
@@ -122,8 +131,9 @@ def sweep(
 ) -> Result:
     """Find the fastest stable settings for a job. The arguments are those of `yolotune sweep`.
 
-    `args` holds any other Ultralytics arguments. Files are written only when `out` is given. Raises `InputError` for
-    bad input, `SweepFailed` when nothing is stable, and `SweepInterrupted` on Ctrl-C.
+    `model` may be a `YOLO` object, and `trainer` a class. `args` holds any other Ultralytics arguments. Files are
+    written only when `out` is given. Raises `InputError` for bad input, `SweepFailed` when nothing is stable, and
+    `SweepInterrupted` on Ctrl-C.
     """
     started = time.monotonic()
     options = presets.load_preset(preset)
@@ -139,15 +149,16 @@ def sweep(
         accelerations=options.accelerations if accelerations is None else presets.parse_accelerations(accelerations),
         candidates=options.candidates | {k: presets.parse_candidates(k, v) for k, v in lists.items() if v is not None},
     )
-    progress = progress or Progress()
     typed = job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device)
-    job = build_job(data, typed, trainer, progress.say)
+    job = build_job(data, typed, trainer_name(trainer), (progress or Progress()).say)
     if job.data is None:
         raise InputError("No dataset was given.", "Name a data.yaml, or try `yolotune sweep --demo`.")
     options, outputs = presets.checked(options, "--"), files.Outputs.beside(Path(out)) if out else None
     if outputs:
         outputs.check(force)
-    result, error = _run(job, options, progress, fresh, download, stage_dir, started)
+    carried = carried_for(model, trainer, job)
+    with default_progress(progress) as shown:
+        result, error = run_sweep(job, options, shown, started, Limits(fresh, download, stage_dir), carried)
     if result.interrupted:
         raise SweepInterrupted(result)
     if outputs:

@@ -1,7 +1,6 @@
 """Checks that a plan trains as plain Ultralytics does: `yolotune verify`, and the same from Python."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from yolotune import knobs
@@ -13,9 +12,11 @@ from yolotune.domain.result import Verification
 from yolotune.domain.settings import Settings
 from yolotune.inputs.arguments import build_job
 from yolotune.inputs.resolve import on_machine, resolve
-from yolotune.inputs.saved import read_stored
+from yolotune.prepare import job_arguments, trainer_name
 from yolotune.probe import probe_machine
-from yolotune.ready import ready_to_time
+from yolotune.ready import carried_for, ready_to_time
+from yolotune.report import files
+from yolotune.report.files import Source
 from yolotune.report.progress import Progress
 from yolotune.search.space import baseline_settings
 
@@ -28,21 +29,22 @@ def _in_one_process(context: Context, settings: Settings) -> Settings:
     return settings.but(ranks=1, batch=batch, **copies)
 
 
-def verify(file: str | Path, *, progress: Progress | None = None, **args: Any) -> Verification:
+def verify(file: Source, *, progress: Progress | None = None, **args: Any) -> Verification:
     """Train a few batches of a plan's job both ways, and compare them. `args` override the file's."""
     notes: list[str] = []
-    resolved = on_machine(
-        resolve(read_stored(Path(file).expanduser(), notes.append), args), probe_machine(), os.environ
-    )
+    model, trainer = args.get("model"), args.pop("trainer", None)
+    stored, name = files.stored(file, notes.append)
+    resolved = on_machine(resolve(stored, job_arguments(args)), probe_machine(), os.environ)
     plan = resolved.plan
     if not (plan.train.get("data") and plan.train.get("model")):
         raise InputError("The file names no model or no data.", "Add model=... and data=... after it.")
-    job = build_job(None, {key: value for key, value in plan.train.items() if key != "resume"}, plan.trainer)
-    with ready_to_time(job, Options(), progress or Progress()) as ready:
+    trainer = trainer or plan.trainer
+    job = build_job(None, {key: value for key, value in plan.train.items() if key != "resume"}, trainer_name(trainer))
+    with ready_to_time(job, Options(), progress or Progress(), carried=carried_for(model, trainer, job)) as ready:
         asked = plan.settings or baseline_settings(ready.context)
         settings = _in_one_process(ready.context, asked)
         checks = ready.supervisor.verify(settings)
-    notes += [*resolved.lines(file), *ready.notes]
+    notes += [*resolved.lines(name), *ready.notes]
     if left_out := [f"{name}={value}" for name, value in asked.differences(settings).items() if name != "batch"]:
         notes.append(f"Not compared, because by design it changes what a step sees: {', '.join(left_out)}.")
     return Verification(checks, tuple(notes))

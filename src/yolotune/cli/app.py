@@ -4,19 +4,23 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from yolotune.cli import advise, cache, results, run, sweep
+from yolotune.cli import advise, cache, results, run, script, sweep
 from yolotune.domain import VERSION
 from yolotune.domain.errors import YolotuneError
 
+_NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage")
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(context_settings={"allow_interspersed_args": False})(script.run)  # what follows the script is its own
+app.command()(run.train)
 app.command()(advise.probe)
 app.command()(advise.recommend)
 app.command()(sweep.sweep)
-app.command()(run.train)
 app.command()(run.verify)
 app.command()(run.stage)
 app.command(context_settings={"ignore_unknown_options": True})(advise.doctor)  # it explains flags that do not exist
@@ -34,9 +38,23 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
 ) -> None:
     """Make Ultralytics YOLO training as fast as this machine allows."""
+    # A research repository keeps its changed Ultralytics beside its scripts. A script chooses for itself.
+    if context.invoked_subcommand in _NEED_ULTRALYTICS and os.path.isfile("ultralytics/cfg/default.yaml"):
+        print("yolotune: Using the Ultralytics in this folder, as a script here would.", file=sys.stderr)
+        sys.path.insert(0, os.getcwd())
+
+
+def _parse_and_run() -> Callable[[], None] | None:
+    """Returns what is left to do outside the parser."""
+    try:
+        app(prog_name="yolotune")
+    except script.HandOver as handed:
+        return handed.rest
+    return None
 
 
 def main() -> None:
@@ -52,7 +70,9 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, terminate)
     try:
-        app(prog_name="yolotune")
+        if rest := _parse_and_run():
+            rest()
+            sys.exit(0)
     except KeyboardInterrupt:
         sys.exit(130)
     except (YolotuneError, OSError) as error:

@@ -11,7 +11,9 @@ from yolotune.cli.common import Json, print_json
 def cache(
     kinds: Annotated[
         list[str] | None,
-        Argument(metavar="[KIND]...", help="Of images, staged, sweeps, winners and demo; all by default."),
+        Argument(
+            metavar="[KIND]...", help="Of images, staged, unpacked, sweeps, plans, winners and demo; all by default."
+        ),
     ] = None,
     clear: Annotated[
         bool, Option("--clear", help="Delete them, except images and staged copies that a job is using.")

@@ -17,6 +17,10 @@ Imgsz = Annotated[int | None, Option(help="Image size; 640 by default.", rich_he
 Epochs = Annotated[int | None, Option(help="Epochs of the real run; 100 by default.", rich_help_panel=_JOB)]
 Device = Annotated[str | None, Option(help="cpu, mps, 0 or 0,1; the freest GPU by default.", rich_help_panel=_JOB)]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Budget = Annotated[
+    str | None, Option(help="The time for tuning, such as 3m; by default 5% of the job, and 5m at most.")
+]
+Fresh = Annotated[bool, Option("--fresh", help="Tune again, even if a plan is stored for this job.")]
 Force = Annotated[bool, Option("--force", help="Overwrite files that yolotune did not write.")]
 
 

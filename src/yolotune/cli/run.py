@@ -1,14 +1,16 @@
 """The commands that act on a sweep's advice: train, verify and stage."""
 
 import os
+import platform
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from yolotune.cli.common import Json, Model, print_json
-from yolotune.domain.errors import WITHOUT, CaptureError, YolotuneError
+from yolotune.cli.common import Budget, Fresh, Json, Model, print_json
+from yolotune.domain.errors import WITHOUT, CaptureError, InputError, YolotuneError
+from yolotune.domain.shell import Shell
 
 File = Annotated[Path, Argument(help="A config or a plan.")]
 Overrides = Annotated[
@@ -23,25 +25,51 @@ def _train_without_graphs(error: CaptureError, words: list[str], env: dict[str, 
     start_over([sys.executable, "-m", "yolotune", "train", *words], env | {WITHOUT: f"{env.get(WITHOUT, '')},graph"})
 
 
+def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool) -> None:
+    from yolotune.script import command
+    from yolotune.script.intercept import checked
+    from yolotune.script.wishes import Wishes
+
+    def pin(file: Path) -> str:
+        return Shell(platform.system()).command(["yolotune", "train", str(file)])
+
+    command.train(args, Wishes(pin, cpu_ranks=True, **checked(None, budget, fresh)))
+
+
 def train(
-    file: File,
-    words: Overrides = None,
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="A config or a plan. Without one, the job is tuned first.")
+    ] = None,
+    words: Annotated[
+        list[str] | None, Argument(metavar="[key=value]...", help="Ultralytics arguments, which override the file's.")
+    ] = None,
     stage_dir: Annotated[Path | None, Option(help="Where a plan that stages keeps its copy.")] = None,
+    budget: Budget = None,
+    fresh: Fresh = False,
 ) -> None:
-    """Run ordinary Ultralytics training with a config or a plan."""
+    """Train as `yolo train` does, but faster: with a config or a plan, or after tuning the job."""
     from yolotune import launch
     from yolotune.domain.trial import REMEDIES
     from yolotune.inputs.arguments import parse_pairs
     from yolotune.measure.causes import diagnose
 
-    args, env = parse_pairs(words or []), dict(os.environ)  # Ultralytics changes the environment
+    words = words or []
+    if file is None or ("=" in str(file) and not os.path.exists(file) and str(file).partition("=")[0].isidentifier()):
+        # As typed: a path loses the second slash of a URL.
+        words, file = [*(word for word in sys.argv if file and Path(word) == file), *words][-len(words) - 1 :], None
+    elif budget or fresh:
+        raise InputError("A given plan is not tuned again.", "Drop the file, or drop --budget and --fresh.")
+    args, env = parse_pairs(words), dict(os.environ)  # Ultralytics changes the environment
     try:
-        launch.train(file, stage_dir=stage_dir, **args)
+        if file:
+            launch.train(file, stage_dir=stage_dir, **args)
+        else:
+            _train_without_a_file(args, budget, fresh)
     except CaptureError as error:
         if "RANK" in env:  # torchrun starts the ranks, and one cannot start over alone
             raise
-        kept = [word for word in words or [] if word.partition("=")[0] not in error.again]
-        again = [str(file), *kept, *(f"{key}={value}" for key, value in error.again.items())]
+        kept = [word for word in words if word.partition("=")[0] not in error.again]
+        again = [*[str(file)] * bool(file), *kept, *(f"{key}={value}" for key, value in error.again.items())]
         _train_without_graphs(error, [*again, *([f"--stage-dir={stage_dir}"] if stage_dir else [])], env)
     except YolotuneError:
         raise
@@ -81,6 +109,7 @@ def stage(
 ) -> None:
     """Write a copy of a dataset, resized to what training needs."""
 
+    from yolotune import fetching
     from yolotune.dataset import stage as staging
     from yolotune.dataset.layout import resolve
     from yolotune.inputs.arguments import build_job
@@ -90,6 +119,7 @@ def stage(
     from yolotune.report.terminal import Screen
 
     job = build_job(data, job_arguments({}, model=model, imgsz=imgsz))
+    fetching.dataset(job, download=False)
     machine = probe_machine()
     with staging_progress() as progress:
         staged = staging.stage(resolve(data, job.task), job, out, machine.cpu.usable, lossless, progress)

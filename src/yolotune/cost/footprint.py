@@ -39,12 +39,15 @@ def _model(context: Context, settings: Settings) -> float:
     )
 
 
+_MAP_BYTES = {"segment": 0.3, "semantic": 4, "depth": 4}  # for each pixel
+
+
 def _batch_bytes(context: Context, settings: Settings, train: float, val: float) -> float:
     """Of so many training and validation batches on every rank."""
     job = context.job
     val_images = val * min(settings.val_pool(job.task)[1], context.data.val_images)
-    # Classification's batches are float32, and segmentation's carry masks.
-    per_pixel = 12 if job.task == "classify" else context.data.channels + 0.3 * (job.task == "segment")
+    # Classification's batches are float32, and the others' may carry masks or maps.
+    per_pixel = 12 if job.task == "classify" else context.data.channels + _MAP_BYTES.get(job.task, 0)
     pixels = train * settings.rank_batch * job.imgsz**2 + val_images * (job.imgsz + 32) ** 2
     return _SHM_SLACK * per_pixel * pixels * settings.ranks
 

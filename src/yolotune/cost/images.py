@@ -58,6 +58,7 @@ def held_bytes(context: Context, images: Images) -> float:
     """One image as the loader holds it: resized, except for classification."""
     data, job = context.data, context.job
     resized = job.imgsz**2 * (data.aspect_ratio if job.sizing.side == "long" else 1)
+    resized /= data.aspect_ratio if job.task == "semantic" else 1  # its short side gets the size
     return data.channels * (images.pixels if job.task == "classify" else resized)
 
 

@@ -23,7 +23,7 @@ _GROWTH_WITH_WEIGHTS = 0.6  # as a power; a guess
 def assignment_bytes(context: Context) -> float:
     """For one image of a batch that holds the densest one: the loss matches each of its labels with every anchor."""
     anchors = context.job.imgsz**2 / 48
-    return 0 if context.job.task == "classify" else 48 * anchors * 2 * context.data.max_labels
+    return 48 * anchors * 2 * context.data.max_labels if context.job.has_boxes else 0
 
 
 def activation_bytes(context: Context, settings: Settings) -> float:

@@ -3,8 +3,10 @@
 import random
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw
 
+from yolotune.domain.job import DENSE_TASKS
 from yolotune.inputs.yaml_file import dump
 
 NAMES = ("square", "disc", "triangle")
@@ -36,6 +38,19 @@ def _picture(rng: random.Random, task: str, width: int, kinds: list[int], smalle
     return image, "".join(rows)
 
 
+def _save_map(folder: Path, task: str, name: str, boxes: str, size: tuple[int, int]) -> None:
+    """Each shape's box has its class, on a background that is ignored; or its depth in millimetres, before a wall."""
+    values = np.full(size[::-1], 255 if task == "semantic" else 5000, np.uint8 if task == "semantic" else np.uint16)
+    for kind, x, y, width, height in (map(float, row.split()) for row in boxes.splitlines()):
+        rows, columns = (
+            slice(round((c - s / 2) * n), round((c + s / 2) * n))
+            for c, s, n in ((y, height, size[1]), (x, width, size[0]))
+        )
+        values[rows, columns] = kind if task == "semantic" else 1000 * (1 + kind)
+    (file := folder / ("masks" if task == "semantic" else "depth") / name).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(values).save(file)
+
+
 def generate(
     folder: Path, task: str = "detect", train: int = 192, val: int = 32, width: int = 320, smallest: float = 0.12
 ) -> Path:
@@ -52,12 +67,14 @@ def generate(
             image, labels = _picture(rng, task, width, kinds, smallest)
             home.mkdir(parents=True, exist_ok=True)
             image.save(home / f"{index:05}.jpg", quality=90)
-            if task != "classify":
+            if task in DENSE_TASKS:
+                _save_map(folder, task, f"{split}/{index:05}.png", labels, image.size)
+            elif task != "classify":
                 (folder / "labels" / split).mkdir(parents=True, exist_ok=True)
                 (folder / "labels" / split / f"{index:05}.txt").write_text(labels)
     if task == "classify":
         return folder
-    spec = {"train": "images/train", "val": "images/val", "names": list(NAMES)}
+    spec = {"train": "images/train", "val": "images/val", "names": ["depth"] if task == "depth" else list(NAMES)}
     keypoints = {"kpt_shape": [2, 3], "flip_idx": [0, 1]} if task == "pose" else {}
     (folder / "data.yaml").write_text(dump(spec | keypoints))
     return folder / "data.yaml"

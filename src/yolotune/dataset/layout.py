@@ -2,19 +2,43 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from yolotune import storage
+from yolotune.dataset import packed
 from yolotune.dataset.staging import readers
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Job
 from yolotune.inputs import installed
 from yolotune.inputs.paths import find_data_file
-from yolotune.inputs.yaml_file import is_utf16, read_bytes, read_mapping
+from yolotune.inputs.yaml_file import dump, is_utf16, read_bytes, read_mapping
 
-TRAINING_KEYS = ("kpt_shape", "flip_idx", "kpt_names", "kpt_oks_sigmas", "channels")
+DEPTH = "depth"
+TRAINING_KEYS = (
+    "kpt_shape",
+    "flip_idx",
+    "kpt_names",
+    "kpt_oks_sigmas",
+    "channels",
+    "label_mapping",
+    "depth_scale",
+    "max_depth",
+)
+_OTHER_KEYS = (
+    "path",
+    "train",
+    "val",
+    "validation",
+    "test",
+    "minival",
+    "nc",
+    "names",
+    "download",
+    "roboflow",
+    "masks_dir",
+)
 
 
 class NotDownloaded(InputError):
@@ -32,6 +56,12 @@ class Layout:
     extra: dict[str, Any] = field(default_factory=dict)
     """`kpt_shape` and the other keys that training reads."""
     notes: tuple[str, ...] = ()
+    own_keys: tuple[str, ...] = ()
+    """Those of its data.yaml that mean nothing to Ultralytics."""
+    maps: str | None = None
+    """The folder that stands in `labels`' place, where a label has a value for each pixel."""
+    packed: Path | None = None
+    """The archive or NDJSON file that this was unpacked from."""
 
     @property
     def channels(self) -> int:
@@ -105,9 +135,18 @@ def _missing(key: str, entry: str, tried: Path, spec: dict[Any, Any], file: Path
     return InputError(cause, f"Correct `{key}:` or `path:` in that file.")
 
 
-def _detection(data: str, val_split: str) -> Layout:
+def _maps(task: str, spec: dict[Any, Any], root: Path) -> str | None:
+    """A semantic dataset without masks has polygons."""
+    if task == "semantic":
+        return str(spec.get("masks_dir") or "") or ("masks" if (root / "masks").is_dir() else None)
+    return DEPTH if task == "depth" else None
+
+
+def _detection(data: str, task: str, val_split: str, in_an_archive: bool) -> Layout:
     file = find_data_file(data)
     spec = read_mapping(file)
+    if in_an_archive and spec.pop("path", None):  # Ultralytics ignores it there. This file is our own copy.
+        storage.write_atomically(file, dump(spec))
     if "val" not in spec and "validation" in spec:
         spec["val"] = spec["validation"]
     for key in dict.fromkeys(("train", "val", val_split)):
@@ -141,7 +180,17 @@ def _detection(data: str, val_split: str) -> Layout:
         if places:
             splits[key] = tuple(places)
     extra = {key: spec[key] for key in TRAINING_KEYS if key in spec}
-    return Layout(file, root.resolve(), splits, names, extra=extra, notes=tuple(notes))
+    own_keys = tuple(str(key) for key in spec if key not in {*TRAINING_KEYS, *_OTHER_KEYS})
+    return Layout(
+        file,
+        root.resolve(),
+        splits,
+        names,
+        extra=extra,
+        notes=tuple(notes),
+        own_keys=own_keys,
+        maps=_maps(task, spec, root),
+    )
 
 
 def _classification(data: str, val_split: str) -> Layout:
@@ -177,10 +226,22 @@ def _check_extra(layout: Layout, task: str) -> None:
         raise InputError(f"In {layout.data}, channels is {channels!r}.", "Give the number of bands, such as 1 or 3.")
 
 
+def _converted(ndjson: Path) -> Path:
+    if not (place := packed.found(ndjson)):
+        raise NotDownloaded(
+            f"The images of {ndjson} are not on this machine yet.", "Run `yolotune sweep` with --download."
+        )
+    return place
+
+
 def resolve(data: str, task: str, val_split: str = "val") -> Layout:
     try:
         readers.shrunk_to([Path(data).expanduser()])  # an unfinished copy has no data.yaml, and should say why
-        layout = (_classification if task == "classify" else _detection)(data, val_split)
+        archive, source = packed.is_archive(data), Path(data).expanduser().absolute()
+        place = packed.unpacked(source) if archive else _converted(source) if packed.is_ndjson(data) else None
+        data = str(place or data)
+        layout = _classification(data, val_split) if task == "classify" else _detection(data, task, val_split, archive)
+        layout = replace(layout, packed=source) if place else layout
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.", storage.remedy(error)) from None
     _check_extra(layout, task)

@@ -6,16 +6,30 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from yolotune import storage
-from yolotune.dataset.layout import Layout
+from yolotune.dataset.layout import DEPTH, Layout
 from yolotune.domain.errors import InputError
 from yolotune.inputs import features
 
 Visit = Callable[[str], None]
-_IMAGES, _LABELS = f"{os.sep}images{os.sep}", f"{os.sep}labels{os.sep}"
+_IMAGES = f"{os.sep}images{os.sep}"
 
 
-def label_path(image: str) -> str:
-    return _LABELS.join(image.rsplit(_IMAGES, 1)).rsplit(".", 1)[0] + ".txt"
+def label_path(image: str, folder: str = "labels", suffix: str = ".txt") -> str:
+    return f"{os.sep}{folder}{os.sep}".join(image.rsplit(_IMAGES, 1)).rsplit(".", 1)[0] + suffix
+
+
+def label_file(layout: Layout, image: str) -> str:
+    """The one that Ultralytics reads, or else the first place where it looks."""
+    if not layout.maps:
+        return label_path(image)
+    others = ["npy"] if layout.maps == DEPTH else sorted(features.image_suffixes())
+    places = [label_path(image, layout.maps, f".{suffix}") for suffix in ("png", *others)]
+    return next(filter(os.path.isfile, places), places[0])
+
+
+def label_in_a_copy(layout: Layout, image: str, suffix: str) -> str:
+    """Our copies call the folder of masks by its usual name."""
+    return label_path(image, {None: "labels", DEPTH: DEPTH}.get(layout.maps, "masks"), suffix)
 
 
 def is_image(name: str) -> bool:

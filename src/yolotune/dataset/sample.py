@@ -17,7 +17,7 @@ from yolotune import storage
 from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.staging import readers
-from yolotune.dataset.verify import Item, inspect
+from yolotune.dataset.verify import Item, inspect, inspect_image
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Dataset, Job
 
@@ -77,7 +77,8 @@ def _fraction(job: Job, layout: Layout, split: str) -> Iterable[str]:
 def _inspect(paths: list[str], layout: Layout, job: Job, seconds: float) -> list[Item]:
     deadline, items = time.perf_counter() + seconds, []
     for path in paths:
-        items.append(inspect(path, layout, job.task, job.arg("single_cls")))
+        item = inspect(path, layout, job.task, job.arg("single_cls"))
+        items.append(inspect_image(path) if item.problem and job.own_dataset else item)  # its labels may have any form
         if len(items) >= _FEWEST and time.perf_counter() > deadline:
             break
     return items
@@ -98,14 +99,16 @@ def _usable(items: list[Item], split: str, layout: Layout) -> tuple[Item, ...]:
     return usable
 
 
-def _check_labels(items: tuple[Item, ...], task: str) -> None:
+def _check_labels(items: tuple[Item, ...], task: str, layout: Layout) -> None:
     labelled = [item for item in items if item.labels]
     if not labelled:
+        tried, kind = listing.label_file(layout, items[0].path), ".png" if layout.maps else ".txt"
         raise InputError(
-            f"None of {len(items)} training images has labels; {listing.label_path(items[0].path)} is one place tried.",
-            "Put one .txt for each image in a `labels` folder that mirrors `images`.",
+            f"None of {len(items)} training images has labels; {tried} is one place tried.",
+            f"Put one {kind} for each image in a `{layout.maps or 'labels'}` folder that mirrors `images`.",
         )
-    if task in {"segment", "obb"} and (boxed := next((item for item in labelled if not item.polygons), None)):
+    outlined = task in {"segment", "obb", "semantic"} and not layout.maps
+    if outlined and (boxed := next((item for item in labelled if not item.polygons), None)):
         raise InputError(
             f"{listing.label_path(boxed.path)} holds boxes, and the task {task} needs polygons.",
             "Use a detection model, or a dataset for this task.",
@@ -139,7 +142,7 @@ def npy_path(image: str) -> str:
 def describe(layout: Layout, job: Job, seconds: float = 2.0) -> Sample:
     """`seconds` bounds each kind of work that opens files, so that slow storage shrinks the sample."""
     root, split = str(layout.root), job.arg("split")
-    label_seconds = 0 if layout.classify else 5 * seconds
+    label_seconds = 0 if layout.classify or layout.maps else 5 * seconds
     count, checksum, chosen, largest = _scan(_fraction(job, layout, "train"), root, label_seconds)
     val_count, val_checksum, val_chosen, _ = _scan(_fraction(job, layout, split), root, 0)
     read, decode = _time_reading(chosen, seconds / 4, layout.channels)
@@ -148,7 +151,8 @@ def describe(layout: Layout, job: Job, seconds: float = 2.0) -> Sample:
     val = _usable(_inspect(val_chosen[:128], layout, job, seconds / 4), split, layout)
     dense = {item.path: item for item in (*train, *_inspect(largest, layout, job, seconds / 4)) if not item.problem}
     densest = tuple(sorted(dense.values(), key=lambda item: -item.labels)[:_DENSEST])
-    _check_labels(densest + train, job.task)
+    if not job.own_dataset:
+        _check_labels(densest + train, job.task, layout)
     pixels = fmean(item.width * item.height for item in train)
     dataset = Dataset(
         train_images=count,

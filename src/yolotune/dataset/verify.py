@@ -2,13 +2,13 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from PIL import Image, UnidentifiedImageError
 
 from yolotune.dataset.layout import Layout
-from yolotune.dataset.listing import label_path
+from yolotune.dataset.listing import label_file
 from yolotune.inputs import features
 
 _NEEDS_PLUGIN = (".heic", ".heif", ".avif")
@@ -75,21 +75,27 @@ def _check_rows(rows: list[list[float]], layout: Layout, task: str, single_class
     return polygons
 
 
-def inspect(path: str, layout: Layout, task: str, single_class: bool = False) -> Item:
+def inspect_image(path: str) -> Item:
+    """Without its labels."""
     try:
-        width, height = image_size(path)
-        file_bytes = os.path.getsize(path)
+        return Item(path, "found", None, *image_size(path), os.path.getsize(path), labels=1)
     except Exception as error:  # Pillow's decoders raise many kinds
         return Item(path, problem=f"{path}: {error}")
-    if layout.classify:
-        return Item(path, "found", None, width, height, file_bytes, 1)
-    label = label_path(path)
+
+
+def inspect(path: str, layout: Layout, task: str, single_class: bool = False) -> Item:
+    item = inspect_image(path)
+    if item.problem or layout.classify:
+        return item
+    label = label_file(layout, path)
     if not os.path.isfile(label):
-        return Item(path, "missing", None, width, height, file_bytes)
+        return replace(item, label="missing", labels=0)
+    if layout.maps:
+        return item
     try:
         with open(label, encoding="utf-8-sig") as lines:
             rows = [[float(word) for word in line.split()] for line in lines if line.strip()]
         polygons = _check_rows(rows, layout, task, single_class)
     except (OSError, ValueError) as error:
         return Item(path, problem=f"{label}: {error}")
-    return Item(path, "found" if rows else "empty", None, width, height, file_bytes, len(rows), polygons)
+    return replace(item, label="found" if rows else "empty", labels=len(rows), polygons=polygons)

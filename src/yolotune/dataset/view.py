@@ -50,10 +50,11 @@ def build_view(sample: Sample, train: Sequence[Item], val: Sequence[Item], folde
             if npy and os.path.exists(npy_path(item.path)):
                 shutil.copyfile(npy_path(item.path), target.with_suffix(".npy"))
             if not layout.classify:
-                label = Path(listing.label_path(str(target)))
+                source = listing.label_file(layout, item.path)
+                label = Path(listing.label_in_a_copy(layout, str(target), Path(source).suffix))
                 label.parent.mkdir(parents=True, exist_ok=True)
                 if item.label != "missing":
-                    shutil.copyfile(listing.label_path(item.path), label)
+                    shutil.copyfile(source, label)
     if layout.classify:
         return str(folder)
     (folder / "data.yaml").write_text(data_yaml(layout, folder, ("train", "val")), encoding="utf-8")

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 from yolotune.domain.machine import Gpu, Machine, Software, Storage
 
-TASKS = ("detect", "segment", "pose", "obb", "classify")
+TASKS = ("detect", "segment", "pose", "obb", "classify", "semantic", "depth")
+DENSE_TASKS = ("semantic", "depth")
+"""Those with a label for each pixel."""
 
 # The Ultralytics defaults that our arithmetic depends on. A test holds them against the installed release.
 DEFAULTS: dict[str, Any] = {
@@ -54,6 +56,8 @@ class Job:
     """Every other Ultralytics argument that the user set."""
     trainer: str | None = None
     """A custom trainer class, as `module:Class`."""
+    own_dataset: bool = False
+    """Its code reads the dataset in a way of its own, so no copy of it can stand in."""
 
     def arg(self, name: str) -> Any:
         return self.args.get(name, DEFAULTS[name])
@@ -78,7 +82,20 @@ class Job:
             scale = self.arg("scale")
             smallest = max(0.08, 1 - scale if isinstance(scale, int | float) else scale[0])
             return Sizing(math.ceil(self.imgsz / math.sqrt(0.75 * smallest)), "short")
-        return Sizing(self.imgsz, "short" if "rtdetr" in self.model.lower() else "long")
+        return Sizing(self.imgsz, "short" if "rtdetr" in self.model.lower() or self.task == "semantic" else "long")
+
+    @property
+    def has_boxes(self) -> bool:
+        return self.task not in {"classify", *DENSE_TASKS}
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A job's model object, trainer class and patches, as another process can take them."""
+
+    content: bytes = field(repr=False)
+    digest: str
+    """Of its code and layers."""
 
 
 @dataclass(frozen=True)

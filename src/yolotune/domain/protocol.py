@@ -12,7 +12,7 @@ from yolotune.domain.trial import Request, Scope, Usage
 class BurstSpec:
     request: Request
     job: Job
-    """The job, pointed at a scratch view of the dataset."""
+    """The job, pointed at a scratch view of the dataset unless it has `images`."""
     train_images: int
     val_images: int
     cold: bool = False
@@ -29,6 +29,8 @@ class BurstSpec:
     save: bool = True
     cached_share: float = 1.0
     """Of the real dataset's images, those that a cache of decoded ones would have room for."""
+    images: tuple[str, ...] = ()
+    """Those to train on, for a job that reads its own dataset where it lies."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,13 @@ class Survey:
     """The files that bursts load for `pretrained` and its like."""
     trainer_file: str | None = None
     import_seconds: float | None = None
+    own_code: bool = False
+    """The job has a trainer or patches of the user's."""
+    own_dataset: bool = False
+
+
+CARRIED, FENCED = "carried", "fenced"
+"""Files in the scratch folder: the user's code for each child, and the dataset's folders if that code is fenced in."""
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Answer:
     """Summed over its trials."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result(Context):
     trials: tuple[Trial, ...] = ()
     baseline: Answer | None = None
@@ -79,8 +79,13 @@ class Result(Context):
     created: str = ""
     version: str = VERSION
 
+    def __repr__(self) -> str:
+        speedup = f" {self.plan.speedup:.2f}×" if self.plan and self.plan.speedup else ""
+        found = f"{self.plan.verdict}{speedup}, {self.plan.settings}" if self.plan else "no plan"
+        return f"<Result of {len(self.trials)} trials of {self.job.model}: {found}>"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Recommendation(Context):
     """Settings from arithmetic alone."""
 
@@ -88,6 +93,9 @@ class Recommendation(Context):
     reasons: dict[str, str] = field(default_factory=dict)
     footprint: Footprint | None = None
     estimate: bool = True
+
+    def __repr__(self) -> str:
+        return f"<Recommendation for {self.job.model}, by estimate: {self.settings}>"
 
 
 @dataclass(frozen=True)

@@ -76,9 +76,9 @@ class Settings:
         )
 
     def val_pool(self, task: str) -> tuple[int, int]:
-        """Validation's workers and batch for each rank. Ultralytics doubles both, with two exceptions."""
+        """Validation's workers and batch for each rank. Ultralytics doubles both, except for some tasks."""
         workers = self.workers * (1 if task == "classify" else 2)
-        batch = self.rank_batch * (1 if task == "obb" else 2)
+        batch = self.rank_batch * (1 if task in {"obb", "semantic", "depth"} else 2)
         return (workers if self.val_workers is None else self.val_workers), self.val_batch or batch
 
     def differences(self, other: "Settings") -> dict[str, Any]:

@@ -4,20 +4,22 @@ import difflib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from yolotune.domain.errors import InputError
 from yolotune.inputs import installed
 from yolotune.inputs.yaml_file import read_mapping
 
-_TASK_WORDS = {"cls": "classify", "classify": "classify", "seg": "segment", "segment": "segment", "pose": "pose"}
-_TASK_WORDS["obb"] = "obb"
+_SUFFIXES = {"classify": "cls", "semantic": "sem", "segment": "seg", "pose": "pose", "obb": "obb", "depth": "depth"}
+# Semantic's head is called SemanticSegment, so it comes before segment.
+_TASK_WORDS = {word: task for task, suffix in _SUFFIXES.items() for word in (task, suffix)}
 # Millions of parameters of YOLO11's scales, which stand in when a model's file does not state its own.
 _SCALES = {"n": 2.6, "t": 2.1, "s": 9.5, "m": 20.1, "b": 20.5, "l": 25.4, "c": 25.6, "x": 57.0, "e": 58.2}
 
 
 def default_model(task: str) -> str:
     family = "yolo26n" if "yolo26.yaml" in installed.bundled("models") else "yolo11n"
-    return family + {"classify": "-cls", "segment": "-seg", "pose": "-pose", "obb": "-obb"}.get(task, "") + ".pt"
+    return f"{family}-{_SUFFIXES[task]}.pt" if task in _SUFFIXES else f"{family}.pt"
 
 
 def _unscaled(name: str) -> str:
@@ -93,6 +95,16 @@ def guess_task(model: str) -> str | None:
     words = re.split(r"[-_.]", Path(model).name.lower())
     named = next((task for word, task in _TASK_WORDS.items() if word in words), None)
     return named or (None if Path(model).is_absolute() else "detect")
+
+
+def is_plain(model: str) -> bool:
+    """Whether its name says all that is needed before the dataset is read. Models that take text prompts say less."""
+    return not (os.path.isabs(model) or re.search("world|yoloe", model))
+
+
+def name_of(model: Any) -> str:
+    """Of a name, a path or a `YOLO` object."""
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else str(model.overrides["model"])
 
 
 def estimate_parameters(model: str) -> int:

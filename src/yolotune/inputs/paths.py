@@ -32,7 +32,7 @@ def find_data_file(data: str) -> Path:
         if file := Path(name) if os.path.isfile(name) else installed.find_bundled("datasets", name):
             if file.suffix.lower() not in {".yaml", ".yml"}:
                 raise InputError(
-                    f"{file} is not a .yaml file.", "Unpack or convert the dataset, and name its data.yaml."
+                    f"{file} is not a .yaml file.", "Name a data.yaml, an archive that holds one, or an .ndjson file."
                 )
             return file.absolute()
     raise InputError(f"There is no dataset at {path.absolute()}.", "Give the path of a data.yaml, or try --demo.")

@@ -33,7 +33,7 @@ class Resolved:
         return [*self.remarks, *[f"Overridden in {source}: {changes}."] * bool(changes)]
 
 
-def _followed(settings: Settings, args: dict[str, Any]) -> Settings:
+def followed(settings: Settings, args: dict[str, Any]) -> Settings:
     """The settings after these arguments."""
     moved = settings
     for key in sorted(args.keys() & ARGUMENTS.keys(), key=lambda key: key != "device"):
@@ -80,7 +80,7 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
     }
     if "model" in overridden and "task" not in given and (task := models.guess_task(canonical("model", args["model"]))):
         args["task"] = task
-    settings = settings and _followed(settings, args)
+    settings = settings and followed(settings, args)
     if plan.settings and settings and settings.kind != plan.settings.kind:
         remarks.append(_elsewhere(plan.settings, settings.device))
         overridden["device"] = plan.settings.devices, settings.device

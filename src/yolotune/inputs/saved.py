@@ -41,7 +41,7 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
     for key in data.keys() - {"schema", *known}:
         raise InputError(f"In {path}, {key!r} is not a key of a plan.", f"Use one of: {', '.join(known)}.")
     settings = None if data.get("settings") is None else read_settings(data["settings"], str(path))
-    plan = storage.load(Plan, data | {"settings": None}, str(path))
+    plan = storage.load(Plan, data | {"settings": None, "train": data.get("train") or {}}, str(path))
     if place := next(out_of_range(plan.measured, "measured"), None):
         raise InputError(f"In {path}, {place} is out of range.", "Correct or remove that value.")
     return dataclasses.replace(plan, train=living_args(plan.train, path, say), settings=settings)

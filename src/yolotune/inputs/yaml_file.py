@@ -82,7 +82,7 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     return raw
 
 
-def read_mapping(path: Path) -> dict[Any, Any]:
+def read_mapping(path: Path, may_be_empty: bool = False) -> dict[Any, Any]:
     text = read_text(path)
     try:
         _check(text, path)
@@ -101,6 +101,8 @@ def read_mapping(path: Path) -> dict[Any, Any]:
         raise InputError(
             f"{path} has a value that its `!!` tag cannot take: {error}.", "Remove the tag, or correct the value."
         ) from None
+    if may_be_empty and data in (None, {}):
+        return {}
     if not isinstance(data, dict) or not data:
         problem = "does not hold `key: value` lines" if data else "is empty"
         raise InputError(f"{path} {problem}.", "Check that this is the right file, with a space after each colon.")

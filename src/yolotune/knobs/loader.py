@@ -65,7 +65,7 @@ VAL_BATCH = Knob(
     "validation",
     "loader",
     f"{_CODE}:ValBatch",
-    lambda c, s, o: [None, s.rank_batch] if c.job.task != "obb" else [None],
+    lambda c, s, o: [None, s.rank_batch] if s.but(val_batch=None).val_pool(c.job.task)[1] > s.rank_batch else [None],
     least=1,
     follows=lambda c, s, moved: s.rank_batch if s.val_batch and moved in {"batch", "ranks"} else s.val_batch,
     speed=lambda c, s: 1 / 1.03 if s.val_batch and s.kind == "cuda" else 1.0,  # a guess

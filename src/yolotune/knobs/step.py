@@ -5,7 +5,7 @@ nothing.
 """
 
 from yolotune.cost import priors
-from yolotune.domain.job import Context
+from yolotune.domain.job import DENSE_TASKS, Context
 from yolotune.domain.settings import Settings
 from yolotune.knobs.declaration import Acceleration, on_cuda, untried_on_a_gpu
 
@@ -35,7 +35,13 @@ GRAPH = Acceleration(
     can_end_the_process=True,
     bypasses_autograd=True,
 )
-LOSS = Acceleration("loss", f"{_CODE}.loss:Loss", offered=on_cuda, speed=lambda c, s: 1.03, note=untried_on_a_gpu)
+LOSS = Acceleration(
+    "loss",
+    f"{_CODE}.loss:Loss",
+    offered=lambda c, s: on_cuda(c, s) and c.job.task not in DENSE_TASKS,
+    speed=lambda c, s: 1.03,
+    note=untried_on_a_gpu,
+)
 OPTIMIZER = Acceleration(
     "optimizer", f"{_CODE}.optimizer:Optimizer", offered=on_cuda, speed=lambda c, s: 1.02, note=untried_on_a_gpu
 )

@@ -18,7 +18,7 @@ _RENDERING_BYTES, _RENDERED_PIXELS = 110, 16 * 640 * 640  # for each pixel, and 
 
 
 def _has_boxes(context: Context, settings: Settings) -> bool:
-    return context.job.task != "classify"
+    return context.job.has_boxes
 
 
 def _cached_share(context: Context, files: Images) -> float:
@@ -43,7 +43,7 @@ def _decoded_once(context: Context, settings: Settings, files: Images) -> Images
 
 def _can_cache(context: Context, settings: Settings) -> bool:
     has_npy_files = 2 * context.data.npy_files > context.data.sampled  # which Ultralytics reads in the images' place
-    return _has_boxes(context, settings) and context.image_cache_bytes > 0 and not has_npy_files
+    return context.job.task != "classify" and context.image_cache_bytes > 0 and not has_npy_files
 
 
 def _cache_note(context: Context, settings: Settings) -> str:

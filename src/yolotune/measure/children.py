@@ -31,9 +31,7 @@ def sealed_environment(scratch: Path) -> dict[str, str]:
     env |= {"YOLO_CONFIG_DIR": str(config.parent), "YOLO_AUTOINSTALL": "false", "YOLOTUNE_WORKDIR": os.getcwd()}
     env |= {"YOLOTUNE_FOLDERS": json.dumps(installed.folders()), "NO_ALBUMENTATIONS_UPDATE": "1"}
     env |= {"YOLOTUNE_SCRATCH": str(scratch), "YOLOTUNE_CACHE": str(storage.cache_dir())}
-    if paths := env.get("PYTHONPATH"):  # children run in another folder
-        env["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths.split(os.pathsep))
-    return env
+    return installed.for_a_child(env)
 
 
 def _family(pid: int) -> list[psutil.Process]:

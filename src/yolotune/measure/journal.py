@@ -15,6 +15,7 @@ from yolotune.domain import SCHEMA, VERSION, objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.trial import Measure, Request, Trial
+from yolotune.inputs import installed
 
 # A machine drifts, and older trials would mislead the search.
 MAX_AGE_SECONDS = 24 * 3600
@@ -30,17 +31,19 @@ def machine_key(context: Context) -> tuple[Any, ...]:
     )
 
 
-def journal_key(context: Context, files: Iterable[str] = ()) -> str:
+def journal_key(context: Context, files: Iterable[str] = (), code: str = "") -> str:
     """Changes with anything that would change a measurement, but not with what merely fluctuates.
 
-    `files` are the weights, architectures and trainer code that bursts load.
+    `files` are the weights, architectures and trainer code that bursts load. `code` is a digest of what they are sent.
     """
     others = sorted({file for file in files if file != context.job.model and os.path.isfile(file)})
     job, model = context.job, Path(context.job.model)
+    described = {key: value for key, value in vars(job).items() if key != "own_dataset"}  # which follows from the rest
     return storage.digest(
         *machine_key(context),
-        (job, context.parameters, model.stat().st_mtime_ns if model.is_file() else None),
+        (described, context.parameters, model.stat().st_mtime_ns if model.is_file() else None),
         (context.data.fingerprint, context.data.images, context.data.npy_files > 0),
+        *filter(None, (code, installed.changed_files())),
         *((file, os.path.getsize(file), os.stat(file).st_mtime_ns) for file in others),
         *(uuid.uuid4().hex for _ in objects.unsaved(job.args)),  # nothing tells whether such an object has changed
     )

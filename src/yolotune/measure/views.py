@@ -24,7 +24,8 @@ class Views:
         self._built: dict[str, str] = {}
         self.staging_per_image = 0.0
 
-    def data(self, request: Request) -> str:
+    def data(self, request: Request) -> tuple[str, tuple[str, ...]]:
+        """What to pass as `data=` and, where that is the user's own dataset, which of its images to take."""
         settings, dataset = request.settings, self._sample.dataset
         images = knobs.images(self._context, settings)
         cached_already = 2 * dataset.npy_files > dataset.sampled and not images.own_copy
@@ -37,22 +38,19 @@ class Views:
             )
             count = max(_FEWEST, min(_MOST_PREPARED, int(affordable)))
         dense = request.purpose == STRESS_TEST
+        train = (self._sample.densest if dense else self._sample.train)[:count]
+        if not any(item.labels for item in train):
+            train = (*train, self._sample.densest[0])
+        val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
+        val = val[: count // 2 if count == _MOST else max(4, count // 4)]
+        if self._context.job.own_dataset:
+            return str(self._sample.layout.data), tuple(item.path for item in (*train, *val))
         name = f"view-{count}" + "-dense" * dense + "-copy" * images.own_copy + "-disk" * (settings.cache == "disk")
         if name not in self._built:
             folder = self._scratch / name
             shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that filled the disk
-            train = (self._sample.densest if dense else self._sample.train)[:count]
-            if not any(item.labels for item in train):
-                train = (*train, self._sample.densest[0])
-            val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
-            data = build_view(
-                self._sample,
-                train,
-                val[: count // 2 if count == _MOST else max(4, count // 4)],
-                folder / "plain",
-                npy=cached_already,
-            )
+            data = build_view(self._sample, train, val, folder / "plain", npy=cached_already)
             if images.own_copy:
                 data, self.staging_per_image = self._stage(data, folder / "copy")
             self._built[name] = data
-        return self._built[name]
+        return self._built[name], ()

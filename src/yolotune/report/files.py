@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,16 @@ from yolotune import knobs, storage
 from yolotune.domain import SCHEMA, VERSION, objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
-from yolotune.domain.result import Answer, Measured, Recommendation, Result
+from yolotune.domain.result import Answer, Measured, Plan, Recommendation, Result
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import duration
+from yolotune.inputs.saved import read_stored
 from yolotune.inputs.yaml_file import dump
 from yolotune.knobs import knob_args, ultralytics_args
 from yolotune.report import words
 
+Source = str | Path | Result | Recommendation
+"""A config or a plan, or what a function has returned in its place."""
 # How each kind of file that we write begins.
 _OURS = (b"# Written by yolotune", b'{\n  "generator": "yolotune"', b"<!doctype html>\n<!-- Written by yolotune")
 
@@ -51,7 +55,7 @@ def _evidence(result: Result, answer: Answer) -> list[str]:
     ]
 
 
-def _measured(result: Result, answer: Answer) -> Measured:
+def measured(result: Result, answer: Answer) -> Measured:
     job, data, machine = result.job, result.data, result.machine
     outside = [place for place in (*data.train, *data.val, str(job.data)) if not Path(place).is_relative_to(data.root)]
     read = int(knobs.images(result, answer.settings).epoch_bytes)
@@ -98,24 +102,48 @@ def config_text(result: Result) -> str:
     comments = ["Run it with `yolo train cfg=THIS_FILE`.", *_evidence(result, result.config)]
     if result.job.trainer:
         comments.insert(1, f"It was measured with the trainer {result.job.trainer}, which only the plan carries.")
-    comments.append(f"measured: {json.dumps(storage.plain(_measured(result, result.config)))}")
+    comments.append(f"measured: {json.dumps(storage.plain(measured(result, result.config)))}")
     return _commented("config", comments, _config_body(result, result.config.settings))
+
+
+def _plan_args(result: Result, args: dict[str, Any]) -> dict[str, Any]:
+    """A key under `train` overrides the setting of its name, so only those stay that say more than it."""
+    assert result.plan
+    settings, implied = result.plan.settings, knob_args(result.plan.settings)
+    for name in args.keys() & knobs.ARGUMENTS.keys():
+        if knobs.ARGUMENTS[name].read(args[name], settings) != settings.get(name) and settings.get(name) is not None:
+            del args[name]
+    return {key: value for key, value in args.items() if key not in implied or value != implied[key]}
+
+
+def plan_of(found: Result | Recommendation) -> Plan:
+    """What its file would hold, and also the arguments that no file can."""
+    if isinstance(found, Recommendation):
+        return Plan(ultralytics_args(found.job, found.settings))
+    if not found.plan:
+        raise InputError(
+            "That sweep found nothing stable, so it has no plan.", "Mend what it reports, and sweep again."
+        )
+    args = _plan_args(found, ultralytics_args(found.job, found.plan.settings))
+    return Plan(args, found.plan.settings, found.job.trainer, measured=measured(found, found.plan))
+
+
+def stored(source: Source, say: Callable[[str], None]) -> tuple[Plan, Path | str]:
+    """The plan, and what to call it."""
+    if isinstance(source, Result | Recommendation):
+        return plan_of(source), "the plan"
+    return read_stored(file := Path(source).expanduser(), say), file
 
 
 def plan_text(result: Result, stage_dir: str | None = None) -> str:
     assert result.plan
-    args, implied = _saved_args(result, result.plan.settings), knob_args(result.plan.settings)
-    settings = result.plan.settings
-    for name in args.keys() & knobs.ARGUMENTS.keys():  # a key under `train` overrides the setting of its name
-        if knobs.ARGUMENTS[name].read(args[name], settings) != settings.get(name) and settings.get(name) is not None:
-            del args[name]
     plan = {
         "schema": SCHEMA,
-        "train": {key: value for key, value in args.items() if key not in implied or value != implied[key]},
+        "train": _plan_args(result, _saved_args(result, result.plan.settings)),
         "settings": result.plan.settings,
         "trainer": result.job.trainer,
         "stage_dir": stage_dir,
-        "measured": _measured(result, result.plan),
+        "measured": measured(result, result.plan),
     }
     comments = ["Run it with `yolotune train THIS_FILE`.", *_evidence(result, result.plan)]
     return _commented("plan", comments, dump({key: storage.plain(value) for key, value in plan.items() if value}))

@@ -137,8 +137,7 @@ class TerminalProgress(Progress):
         self._live.stop()
 
     def _left(self) -> str:
-        minutes, seconds = divmod(max(0, round(self._deadline - time.monotonic())), 60)
-        return f"at most {minutes}:{seconds:02} left"
+        return words.time_left(self._deadline - time.monotonic())
 
     def say(self, message: str) -> None:
         if self._screen.console.is_terminal:  # where output is piped, the verdict must stand on its own
@@ -169,3 +168,16 @@ class TerminalProgress(Progress):
             f"[{self._left()}] {self._doing} -> {outcome}{' (from the journal)' * trial.reused}",
             "dim" if trial.ok else "red",
         )
+
+
+class BriefProgress(TerminalProgress):
+    """Only the live line."""
+
+    def say(self, message: str) -> None:
+        pass
+
+    def begin(self, context: Context, deadline: float) -> None:
+        self._deadline = deadline
+
+    def finished(self, trial: Trial) -> None:
+        pass

@@ -1,5 +1,7 @@
 """The sentences of a verdict, shared by the terminal, the config's comments and the HTML page."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from yolotune import knobs
@@ -89,6 +91,20 @@ def trial_row(number: int, trial: Trial) -> tuple[str, ...]:
         *peaks,
         trial.status,
     )
+
+
+def time_left(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"at most {minutes}:{rest:02} left"
+
+
+def best_so_far(trials: Sequence[Trial]) -> str:
+    """The first trial is of the user's own settings."""
+    if not (timed := [trial for trial in trials if trial.timed]):
+        return ""
+    best = min(timed, key=lambda trial: trial.epoch_seconds or math.inf)
+    own = f"; yours: {trials[0].images_per_second:.1f}" if trials[0].timed else ""
+    return f"Best so far: {best.images_per_second:.1f} images/s{own}"
 
 
 def gain(answer: Answer) -> str:

@@ -15,7 +15,7 @@ from yolotune.search import failures
 from yolotune.search.prices import Prices
 
 REPAID = 4  # an optional trial should save the job this many times its own seconds; a judgement, not a fit
-_GRACE = 1.05  # a burst that was started in time may run this far past the budget
+GRACE = 1.05  # a burst that was started in time may run this far past the budget
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
@@ -52,7 +52,7 @@ class Ledger:
 
     def _measure_once(self, settings: Settings, purpose: Purpose, process: int, rival: Settings | None = None) -> Trial:
         repeat = sum(trial.requested == settings and trial.purpose == purpose for trial in self.trials)
-        limit = self.options.budget * _GRACE - self.spent
+        limit = self.options.budget * GRACE - self.spent
         stock = knobs.is_stock(self.context, settings)
         expected = self.prices.stress_test(settings) if purpose == STRESS_TEST else self.prices.burst(settings, process)
         to_beat = min((t.images_per_second or 0.0 for t in self.timed(rival)), default=None) if rival else None
@@ -125,7 +125,7 @@ class Ledger:
 
     def stress_test(self, settings: Settings) -> None:
         """Once, and if there is time. Its process stays alive for confirmation's first round."""
-        if not self.stress_test_of(settings) and self.prices.stress_test(settings) <= _GRACE * self.left:
+        if not self.stress_test_of(settings) and self.prices.stress_test(settings) <= GRACE * self.left:
             self.run(settings, STRESS_TEST, process=1)
 
     def _rules_out(self, failed: Trial, settings: Settings) -> bool:

@@ -38,8 +38,10 @@ class Search:
         unsupported: tuple[str, ...] = (),
         say: Callable[[str], None] = lambda message: None,
         hint: Settings | None = None,
+        share: float | None = None,
     ) -> None:
-        self._hint = hint
+        """With `share`, the budget is cut to that share of the job's time once the baseline has been timed."""
+        self._hint, self._share = hint, share
         self.ledger, self.say = Ledger(context, options, measure, spent), say
         self.screening = Screening(self.ledger, baseline_settings(context))
         self.config = Space(context, options, stock=True)
@@ -61,6 +63,10 @@ class Search:
             self.ledger.run(self.baseline)
         elif self.baseline.batch < 1:
             self.screening.baseline = replace(self.baseline, batch=rules.job_batch(self.ledger.context))
+        if self._share and self.ledger.timings:
+            job, options = self.ledger.context.job, self.ledger.options
+            whole = job.training_seconds or self.ledger.timings[0].job_seconds(job.epochs)
+            self.ledger.options = replace(options, budget=min(options.budget, self._share * whole))
         seconds = self.ledger.fresh_cost(self.baseline)
         if self.ledger.options.max_pairs >= 3 and 6 * seconds > self.ledger.left:
             self.say(

@@ -12,6 +12,7 @@ from yolotune.training import workspace
 from yolotune.training.accelerations.guard import Guard
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import environment
+from yolotune.training.own import carry, workers
 from yolotune.training.ranks import Group, RankHook, membership
 from yolotune.training.spawn import SideBySide
 from yolotune.training.trainer import Hook, hooked, load_class
@@ -33,11 +34,14 @@ class Applied:
         stock: bool = False,
         check: bool = False,
         say: Callable[[str], None] = print,
+        own_code: bool = False,
     ) -> None:
         self._group, self._cores = group, cores
+        self._spawning = SideBySide(own_code or carry.has_received() or bool(workers.fence))
         self.guard = Guard(knobs.accelerations(settings) if settings and not stock else [], check, say)
         self._undo = contextlib.ExitStack()
         self._outer: tuple[Hook, ...] = ()
+        self._inner: Sequence[Hook] = ()
         self._hooks: list[Hook] = []
         self._choose(settings, stock)
 
@@ -59,7 +63,7 @@ class Applied:
         """
         once_a_step = any(each.bypasses_autograd for each in knobs.accelerations(self._settings))
         ranks = [RankHook(self._group, once_a_step)] if self._group else []
-        self._hooks[:] = [*self._outer, *ranks, SideBySide(), *self._active, self.guard]
+        self._hooks[:] = [*self._outer, *ranks, self._spawning, *self._active, self.guard, *self._inner]
 
     @contextlib.contextmanager
     def process(self) -> Iterator[None]:
@@ -74,8 +78,8 @@ class Applied:
                 applier.change_process(self._undo)
             yield
 
-    def trainer(self, base: Any, *outer: Hook) -> Any:
-        self._outer = outer
+    def trainer(self, base: Any, *outer: Hook, inner: Sequence[Hook] = ()) -> Any:
+        self._outer, self._inner = outer, inner
         self._line_up()
         return hooked(base, self._hooks)
 

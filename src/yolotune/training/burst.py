@@ -81,7 +81,8 @@ class Burst(Piece):
             raise BatchHalved(f"Out of memory at batch {self.spec.request.settings.batch}; Ultralytics halved it.")
         self._pipeline.saw(trainer, batch, rank, mode)
         script = self._train if mode == "train" else lambda feed: self.watch.validate(feed, self._stress_test)
-        return self._supplies.feed(self.spec, partial(plain, path, batch, rank, mode), mode, batch, script)
+        build = partial(super().get_dataloader, trainer, plain, path, batch, rank, mode)
+        return self._supplies.feed(self.spec, build, mode, batch, script)
 
     def _train(self, feed: Feed) -> Iterator[Any]:
         if self._stress_test:
@@ -211,6 +212,6 @@ def run_bursts(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None
         train_piece(spec, own, applied, burst, burst.clock, val=stress_test, close_mosaic_next=stress_test)
         spec = burst.spec
         ranks.leave()
-        process.supplies.let_go_of_the_trainer()
+        process.supplies.let_go_of_the_trainer(spec.job.own_dataset)
         del applied, burst
         gc.collect()

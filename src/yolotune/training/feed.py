@@ -18,8 +18,8 @@ from yolotune.training.held import ValidationBatch
 class TimedDataset:
     """Sends the cost of each image along with it, from whichever process loaded it."""
 
-    def __init__(self, dataset: Any, cold: bool, gate: Gate) -> None:
-        self.inner, self.gate = dataset, gate
+    def __init__(self, dataset: Any, cold: bool, gate: Gate, own: bool = False) -> None:
+        self.inner, self.gate, self.own = dataset, gate, own
         self.cold = cold and hasattr(os, "posix_fadvise")
 
     def __getattr__(self, name: str) -> Any:
@@ -40,12 +40,17 @@ class TimedDataset:
         if self.cold:
             self._evict(index)
         start = time.perf_counter()
-        if getattr(self.inner, "max_buffer_length", 0) > 1:
-            with decoding.lending(self.inner):
-                self.inner.load_image(index)  # lands in the mosaic buffer, where the next line finds it
-        loaded = time.perf_counter()
-        (item,) = datasets.items(self.inner, [index])
-        item["_load"], item["_augment"] = loaded - start, time.perf_counter() - loaded
+        if self.own:  # it may not even load the image that it is asked for
+            with decoding.timed() as reads:
+                (item,) = datasets.items(self.inner, [index])
+            loading = sum(reads)
+        else:
+            if getattr(self.inner, "max_buffer_length", 0) > 1:
+                with decoding.lending(self.inner):
+                    self.inner.load_image(index)  # lands in the mosaic buffer, where the item finds it
+            loading = time.perf_counter() - start
+            (item,) = datasets.items(self.inner, [index])
+        item["_load"], item["_augment"] = loading, time.perf_counter() - start - loading
         return item
 
     def _evict(self, index: int) -> None:
@@ -108,7 +113,8 @@ class Feed:
         """A batch of a `TimedDataset`, and what it tells of its `Step`."""
         batch = self.next_batch()
         return batch, {"images": len(batch["img"])} | {
-            key: float(sum(batch.pop(f"_{key}"))) for key in ("load", "augment")
+            key: float(sum(batch.pop(f"_{key}", ())))  # a user's own batching may drop them
+            for key in ("load", "augment")
         }
 
     @property

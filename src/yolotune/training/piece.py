@@ -8,14 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ultralytics import YOLO
-
 from yolotune.domain.job import Job
 from yolotune.domain.protocol import BurstSpec
 from yolotune.knobs import ultralytics_args
 from yolotune.training import device, workspace
 from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
+from yolotune.training.own import carry, data
 from yolotune.training.trainer import Hook, Plain
 
 
@@ -37,6 +36,10 @@ class Piece(Hook, abc.ABC):
     def setup_train(self, trainer: Any, plain: Plain) -> Any:
         device.limit_memory(trainer.device, self.spec.gpu_bytes)
         return plain()
+
+    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
+        with data.only(self.spec.images) if self.spec.images else contextlib.nullcontext():
+            return plain(path, batch, rank, mode)
 
     def build_optimizer(self, trainer: Any, plain: Plain, *args: Any, **options: Any) -> Any:
         """`optimizer=auto` chooses by the real job's length."""
@@ -65,6 +68,7 @@ def train_piece(
     args["close_mosaic"] = epochs if never_mosaic else epochs - 1 if close_mosaic_next else 1
     args["val"] = val or spec.job.arg("val")
     with contextlib.suppress(Finished), applied.process(), gpus.claimed(settings.devices) as args["device"]:
-        model = YOLO(args.pop("model"), task=args.pop("task"))
-        model.train(trainer=applied.trainer(models.trainer_class(model, spec.job.trainer), *hooks), **args)
+        trainer = carry.trainer_class(spec.job.trainer)
+        model = carry.model_for(args.pop("model"), args.pop("task"))
+        carry.train_method(model)(trainer=applied.trainer(trainer or models.stock_trainer(model), *hooks), **args)
         raise RuntimeError("The trainer returned before the burst had ended.")

@@ -83,6 +83,12 @@ def slowest(*values: float) -> list[float]:
     return list(tensor.tolist())
 
 
+def from_the_first(value: Any) -> Any:
+    """Rank 0's value, on every rank."""
+    dist.broadcast_object_list(box := [value], 0, _voters())
+    return box[0]
+
+
 def leave() -> None:
     _voters.cache_clear()
     if size() > 1:

@@ -32,7 +32,7 @@ def _comparable(args: dict[str, Any]) -> dict[str, Any]:
     return dict(storage.plain(values))
 
 
-def _anchored(data: Any) -> Any:
+def anchored(data: Any) -> Any:
     return os.path.abspath(data) if isinstance(data, str) and os.path.exists(data) else data
 
 
@@ -44,7 +44,7 @@ def new_record(file: Path, stored: Plan, resolved: Resolved) -> RunRecord:
         job=storage.digest({key: own[key] for key in own.keys() - ARGUMENTS.keys()}, stored.trainer),
         given=_comparable(resolved.given),
         args=_comparable(resolved.plan.train),
-        data=_anchored(resolved.plan.train.get("data")),
+        data=anchored(resolved.plan.train.get("data")),
     )
 
 
@@ -218,5 +218,5 @@ def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolv
     changed = {k: v for k, v in going_on.plan.train.items() if k in {*allowed, "data"} or k not in record.args}
     return (
         replace(going_on, plan=replace(going_on.plan, train=args), remarks=(*remarks, *going_on.remarks)),
-        replace(record, args=record.args | _comparable(changed), data=_anchored(args["data"])),
+        replace(record, args=record.args | _comparable(changed), data=anchored(args["data"])),
     )

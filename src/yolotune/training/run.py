@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -14,12 +15,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ultralytics import YOLO
-
 from yolotune import storage
-from yolotune.domain.errors import WITHOUT, CaptureError, YolotuneError
+from yolotune.domain.errors import WITHOUT, CaptureError, InputError, YolotuneError
+from yolotune.domain.job import Carried
 from yolotune.domain.result import Plan, RunRecord
 from yolotune.domain.settings import Settings
+from yolotune.inputs import installed
 from yolotune.training.apply import Applied
 from yolotune.training.at_stake import AtStake
 from yolotune.training.compat import environment, gpus, models
@@ -27,10 +28,15 @@ from yolotune.training.graphs import CaptureFailed
 from yolotune.training.identity import Identity
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.observe import StepClock
+from yolotune.training.own import carry
+from yolotune.training.own.mirror import Mirror
 from yolotune.training.pace import Pace
 from yolotune.training.ranks import Group, leave
 
 _PATIENCE = 60  # seconds for rank 0 to notice a dead rank by itself; NCCL never does
+
+
+_ours = threading.local()
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,34 @@ class Run:
     plan: Plan
     cores: tuple[tuple[int, ...], ...] = ()
     record: RunRecord | None = None
+    as_called: bool = False
+    """The plan's arguments are a script's own, and reach Ultralytics as they are."""
+    carried: Carried | None = None
+    """For the other ranks."""
+    mirrored: tuple[str, ...] = ()
+    """The events whose callbacks run on rank 0 alone."""
+
+
+@dataclass(frozen=True)
+class _Subject:
+    model: Any
+    trainer: Any
+    train: Callable[..., Any]
+    own_code: bool
+
+
+def is_training() -> bool:
+    return bool(getattr(_ours, "now", False))
+
+
+@contextlib.contextmanager
+def as_our_own() -> Iterator[None]:
+    """Calls of `model.train` inside have their settings already."""
+    before, _ours.now = is_training(), True
+    try:
+        yield
+    finally:
+        _ours.now = before
 
 
 def _less_those_left_out(settings: Settings | None) -> Settings | None:
@@ -45,32 +79,34 @@ def _less_those_left_out(settings: Settings | None) -> Settings | None:
     return settings and settings.but(accelerations=tuple(name for name in settings.accelerations if name not in names))
 
 
-def _train(run: Run, model: Any, group: Group | None, say: Callable[[str], None]) -> Any:
-    plan, args = run.plan, environment.accepted(run.plan.train)
+def _train(run: Run, subject: _Subject, group: Group | None, say: Callable[[str], None]) -> Any:
+    plan, model, trainer = run.plan, subject.model, subject.trainer
+    args = dict(plan.train) if run.as_called else environment.accepted(plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
-    applied, at_stake = Applied(_less_those_left_out(plan.settings), group, cores, check=True, say=say), AtStake()
-    with applied.process(), contextlib.ExitStack() as held:
+    applied = Applied(_less_those_left_out(plan.settings), group, cores, check=True, say=say, own_code=subject.own_code)
+    at_stake = AtStake()
+    with as_our_own(), applied.process(), contextlib.ExitStack() as held:
         if group and group.rank:  # or it might take the run folder's name before rank 0 does
             args["project"] = held.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
-        name, task = args.pop("model", None), args.pop("task", None)
-        model = YOLO(name, task=task) if model is None else model
-        trainer = models.trainer_class(model, plan.trainer)
-        if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
-            model.ckpt_path = args["resume"]
-        if not group and "," in str(args.get("device")):
-            # A config for several GPUs goes to Ultralytics' own launcher, which cannot take a class made here.
-            args["device"] = gpus.as_on_the_host(args["device"])
+        if not run.as_called:
+            args = {key: value for key, value in args.items() if key not in {"model", "task"}}
+            if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
+                model.ckpt_path = args["resume"]
+        if not group and "," in str(args.get("device")).strip("[](), "):
+            # Several GPUs without a plan go to Ultralytics' own launcher, which cannot take a class made here.
+            if not run.as_called:
+                args["device"] = gpus.as_on_the_host(args["device"])
         else:
-            if args.get("device") is not None:
+            if args.get("device") is not None and (group or not run.as_called):
                 args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
             pace = Pace(plan.measured, say, group.size if group else 1)
             hooks = Identity(run.record, dict(args), held), at_stake, pace, StepClock(pace.saw)
-            trainer = applied.trainer(trainer, *hooks)
+            trainer = applied.trainer(trainer, *hooks, inner=[Mirror(run.mirrored)] * bool(run.mirrored))
         try:
             with contextlib.ExitStack() as after:
                 if group:
                     after.callback(leave)
-                return type(model).train(model, trainer=trainer, **args)
+                return subject.train(trainer=trainer, **args)
         except Exception as error:
             if failure := CaptureFailed.behind(error):
                 raise at_stake.error(failure) from error
@@ -82,9 +118,10 @@ def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[G
     with tempfile.TemporaryDirectory(prefix="yolotune-ranks-") as name:
         folder, finished = Path(name), threading.Event()
         storage.pack(folder / "run", run)
-        env = os.environ | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true"}
+        env = installed.for_a_child(os.environ) | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true"}
+        env["YOLOTUNE_WORKDIR"] = os.getcwd()  # from which they must not import another Ultralytics than ours
         commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
-        ranks = [subprocess.Popen(command, env=env, start_new_session=True) for command in commands]
+        ranks = [subprocess.Popen(command, cwd=name, env=env, start_new_session=True) for command in commands]
 
         def watch() -> None:
             while not finished.wait(1):
@@ -105,34 +142,64 @@ def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[G
                         os.killpg(rank.pid, 9)
 
 
-def run_training(run: Run, model: Any, warn: Callable[[str], None]) -> Any:
+def load_model(name: str, task: str | None) -> Any:
+    try:
+        return carry.model_for(name, task)
+    except Exception as error:
+        raise YolotuneError(f"Cannot load {name}: {error}", "Give model= a file that is on this machine.") from None
+
+
+def _for_other_ranks(run: Run, subject: _Subject, warn: Callable[[str], None]) -> Run:
+    """On GPUs a script's callbacks run on every rank, as in plain Ultralytics. Otherwise they run once."""
+    settings = run.plan.settings
+    assert settings
+    everywhere = run.as_called and settings.kind == "cuda"
+    try:
+        carried = carry.pack(subject.model, subject.trainer, callbacks=everywhere)
+    except InputError as error:
+        alone = settings.but(ranks=1) if settings.kind == "cpu" else None
+        warn(f"{error.cause} {'One process trains.' if alone else 'Ultralytics starts the ranks, without the plan.'}")
+        return replace(run, plan=replace(run.plan, settings=alone), cores=())
+    return replace(run, carried=carried, mirrored=() if everywhere else tuple(carry.own_callbacks(subject.model)))
+
+
+def run_training(
+    run: Run, model: Any, warn: Callable[[str], None], trainer: Any = None, train: Callable[..., Any] | None = None
+) -> Any:
+    """`trainer` is the user's own class, and `train` the model's method if it is not to be looked up."""
     plan, args = run.plan, dict(run.plan.train)
-    environment.check_accepted(args)
-    if args.get("resume"):
-        args["model"] = args["resume"]
-    if model is None:
-        try:
-            model = YOLO(args["model"], task=args.get("task"))
-        except Exception as error:
-            raise YolotuneError(
-                f"Cannot load {args['model']}: {error}", "Give model= a file that is on this machine."
-            ) from None
+    if not run.as_called:
+        environment.check_accepted(args)
+        if args.get("resume"):
+            args["model"] = args["resume"]
+    own_code, trainer = model is not None or bool(trainer), trainer or carry.trainer_class(plan.trainer)
+    model = load_model(args["model"], args.get("task")) if model is None else model
+    train = train or functools.partial(type(model).train, model)
+    subject = _Subject(model, trainer or models.stock_trainer(model), train, own_code)
     run = replace(run, plan=replace(plan, train=args))
     if group := Group.from_torchrun():
-        return _train(run, model, group, warn)
-    if not plan.settings or plan.settings.ranks == 1:
-        return _train(run, model, None, warn)
-    with _other_ranks(run, plan.settings.ranks, warn) as group:
-        return _train(run, model, group, warn)
+        return _train(run, subject, group, warn)
+    if own_code and plan.settings and plan.settings.ranks > 1:
+        run = _for_other_ranks(run, subject, warn)
+    if not run.plan.settings or run.plan.settings.ranks == 1:
+        return _train(run, subject, None, warn)
+    with _other_ranks(run, run.plan.settings.ranks, warn) as group:
+        return _train(run, subject, group, warn)
 
 
 def _join(folder: Path, rank: int, owner: int) -> None:
     die_with(owner)
+    os.chdir(os.environ["YOLOTUNE_WORKDIR"])
     environment.cut_integrations()
     run = storage.unpack(folder / "run")
     assert run.plan.settings
+    if run.carried:
+        carry.receive(run.carried.content)
+    trainer = carry.trainer_class(run.plan.trainer)
+    model = load_model(run.plan.train.get("model"), run.plan.train.get("task"))
+    subject = _Subject(model, trainer or models.stock_trainer(model), carry.train_method(model), bool(run.carried))
     try:
-        _train(run, None, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
+        _train(run, subject, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
     except CaptureError as error:
         sys.exit(f"yolotune: On rank {rank}: {error}")
 

@@ -5,6 +5,7 @@ torch starts them in a loop, and each start blocks until that worker has importe
 
 import multiprocessing
 import os
+import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,24 +13,31 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from yolotune.training.compat import environment, loaders
+from yolotune.training.own import workers
 from yolotune.training.trainer import Hook, Plain
 
 _PICKLING = threading.Lock()  # pickling a tensor moves it to shared memory, which two threads must not do at once
+_Preparations = list[Callable[[], None]] | None
+"""What a worker does first. None leaves it to import the main module, as Python does."""
 
 
 class _Task:
     """A worker's function and arguments. They arrive as bytes, so that the pipe is read before torch is imported."""
 
-    def __init__(self, target: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._call = target, args
+    def __init__(self, target: Callable[..., Any], args: tuple[Any, ...], first: _Preparations) -> None:
+        self._target, self._args, self.first = target, args, first
 
     def __reduce__(self) -> tuple[Any, ...]:
         with _PICKLING:
-            return ForkingPickler.loads, (bytes(ForkingPickler.dumps(self._call)),)
+            call = self.first or [], self._target, self._args
+            content = ForkingPickler.dumps(call) if self.first is None else workers.dumps(call)
+            return ForkingPickler.loads, (bytes(content),)
 
 
-def _carry_out(call: tuple[Callable[..., Any], tuple[Any, ...]]) -> None:
-    target, args = call
+def _carry_out(call: tuple[list[Callable[[], None]], Callable[..., Any], tuple[Any, ...]]) -> None:
+    preparations, target, args = call
+    for prepare in preparations:
+        prepare()
     target(*args)
 
 
@@ -38,13 +46,25 @@ class _Starting:
 
     _started: "Future[None]"
 
-    def __init__(self, process: Any) -> None:
-        self._process = process
+    def __init__(self, process: Any, task: _Task) -> None:
+        self._process, self._task = process, task
+
+    def _start(self) -> None:
+        if self._task.first is not None:
+            try:
+                with workers.without_the_script():
+                    self._process.start()
+                return
+            except (pickle.PicklingError, TypeError, RuntimeError):  # the code holds a lock, a file or the like
+                if workers.fence:
+                    raise
+                self._task.first = None
+        self._process.start()
 
     def start(self) -> None:
         self._process.daemon = True
         threads = ThreadPoolExecutor(1)
-        self._started = threads.submit(self._process.start)
+        self._started = threads.submit(self._start)
         threads.shutdown(wait=False)
 
     def is_alive(self) -> bool:
@@ -60,22 +80,29 @@ class _Starting:
         return getattr(self._process, name)
 
 
-def side_by_side(method: str) -> Any:
+def side_by_side(method: str, first: _Preparations = None) -> Any:
     """A multiprocessing context for a DataLoader."""
     plain: Any = multiprocessing.get_context(method)
 
     class Context(type(plain)):  # type: ignore[misc]
         def Process(self, target: Callable[..., Any], args: tuple[Any, ...]) -> _Starting:
-            return _Starting(plain.Process(target=_carry_out, args=(_Task(target, args),)))
+            task = _Task(target, args, first)
+            return _Starting(plain.Process(target=_carry_out, args=(task,)), task)
 
     return Context()
 
 
 class SideBySide(Hook):
+    def __init__(self, own_code: bool = False) -> None:
+        """With `own_code`, workers are sent the user's code where it can be sent, and then do not import the script."""
+        self._own_code = own_code
+
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         chosen = os.environ.get("YOLOTUNE_START_METHOD") or multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
         if method == "fork" or not environment.has_all(loaders.NEEDS):
             return plain(path, batch, rank, mode)
-        with loaders.options(multiprocessing_context=side_by_side(method)):
+        with loaders.options(
+            multiprocessing_context=side_by_side(method, workers.preparations() if self._own_code else None)
+        ):
             return plain(path, batch, rank, mode)

@@ -42,12 +42,12 @@ class Supplies:
                 if images <= buffer_length(images, batch):  # as from the real job's second epoch on
                     for index in range(len(dataset)):
                         dataset.load_image(index)
-        datasets.stretch(dataset, min(images, _LONGEST_EPOCH), batch)
-        return TimedDataset(dataset, spec.cold, self._gates[mode])
+        dataset = datasets.stretched(dataset, min(images, _LONGEST_EPOCH), batch, spec.job.own_dataset)
+        return TimedDataset(dataset, spec.cold, self._gates[mode], spec.job.own_dataset)
 
     def dataset(self, spec: BurstSpec, trainer: Any, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
         # AutoBatch builds one without the cache.
-        key = spec.job.data, batch, trainer.args.cache, knobs.in_the_loader(spec.request.settings)
+        key = spec.job.data, spec.images, batch, trainer.args.cache, knobs.in_the_loader(spec.request.settings)
         if self._datasets.get(mode, (None,))[0] != key:
             if (earlier := self._datasets.pop(mode, None)) and earlier[0][-1] != key[-1]:
                 self._held = []
@@ -62,6 +62,7 @@ class Supplies:
         named = (k.name for k in knobs.KNOBS if k.scope == "loader" and (mode != "train" or k.part != "validation"))
         key = (
             spec.job.data,
+            spec.images,
             batch,
             spec.request.stock and settings.workers,
             knobs.in_the_loader(settings),
@@ -76,10 +77,14 @@ class Supplies:
         feed.script = script
         return feed
 
-    def let_go_of_the_trainer(self) -> None:
-        """A feed's script holds it, and so its model on the device."""
+    def let_go_of_the_trainer(self, own_dataset: bool) -> None:
+        """A feed's script holds it, and so its model on the device. A user's next trainer builds its own."""
         for _, feed in self._feeds.values():
             feed.script = lambda feed: iter(())
+            if own_dataset:
+                feed.close()
+        if own_dataset:
+            self._datasets, self._feeds = {}, {}
 
     def pause(self) -> None:
         for gate in self._gates.values():

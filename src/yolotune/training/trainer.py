@@ -7,6 +7,10 @@ from typing import Any
 
 Plain = Callable[..., Any]
 """The rest of the chain: the later hooks, and then the trainer's own method."""
+_STOCK_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "get_dataloader": {"dataset_path": None, "batch_size": 16, "rank": 0, "mode": "train"},
+    "build_dataset": {"img_path": None, "mode": "train", "batch": None},
+}
 
 
 class Hook:
@@ -69,6 +73,20 @@ def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
                 plain = functools.partial(getattr(hook, point), trainer, plain)
         return plain
 
+    def as_called(trainer: Any, point: str, method: Plain, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Hooks see Ultralytics' own arguments. The user's method may have more, or fewer, and is called as it was."""
+        stock = _STOCK_ARGUMENTS[point]
+        seen = {name: options.get(name, default) for name, default in stock.items()} | dict(
+            zip(stock, args, strict=False)
+        )
+
+        def plain(*values: Any) -> Any:
+            now = dict(zip(stock, values, strict=True))
+            by_name = {name: now[name] for name in [*stock][len(args) :] if name in options or now[name] != seen[name]}
+            return method(*values[: len(args)], *args[len(stock) :], **options | by_name)
+
+        return through(trainer, point, plain)(*seen.values())
+
     class Trainer(base):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
@@ -91,11 +109,11 @@ def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
         def _setup_train(self) -> Any:
             return through(self, "setup_train", super()._setup_train)()
 
-        def get_dataloader(self, dataset_path: Any, batch_size: int = 16, rank: int = 0, mode: str = "train") -> Any:
-            return through(self, "get_dataloader", super().get_dataloader)(dataset_path, batch_size, rank, mode)
+        def get_dataloader(self, *args: Any, **options: Any) -> Any:
+            return as_called(self, "get_dataloader", super().get_dataloader, args, options)
 
-        def build_dataset(self, img_path: Any, mode: str = "train", batch: int | None = None) -> Any:
-            return through(self, "build_dataset", super().build_dataset)(img_path, mode, batch)
+        def build_dataset(self, *args: Any, **options: Any) -> Any:
+            return as_called(self, "build_dataset", super().build_dataset, args, options)
 
         def build_optimizer(self, *args: Any, **options: Any) -> Any:
             return through(self, "build_optimizer", super().build_optimizer)(*args, **options)
@@ -115,4 +133,5 @@ def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
         def final_eval(self) -> Any:
             return through(self, "final_eval", super().final_eval)()
 
+    Trainer.__name__ = base.__name__  # which scripts and trackers show
     return Trainer

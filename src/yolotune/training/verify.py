@@ -37,9 +37,8 @@ class _Recorded(Piece):
 
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
         dataset = plain(path, mode, batch)
-        if mode == "train":
-            datasets.stretch(dataset, 2 * compare.STEPS * trainer.batch_size, trainer.batch_size)
-        return dataset
+        length = 2 * compare.STEPS * trainer.batch_size if mode == "train" else 0
+        return datasets.stretched(dataset, length, trainer.batch_size, self.spec.job.own_dataset)
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         def steps(feed: Feed) -> Iterator[Any]:
@@ -54,7 +53,7 @@ class _Recorded(Piece):
                     self.recorder.saw_loss(trainer.loss)
                     self._beat()
 
-        loader = plain(path, batch, rank, mode)
+        loader = super().get_dataloader(trainer, plain, path, batch, rank, mode)
         return Feed(loader, steps if mode == "train" else lambda feed: itertools.islice(feed.loader, _VAL_BATCHES))
 
     def steps_now(self) -> bool:

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from yolotune import storage
 from yolotune.domain.errors import InputError
-from yolotune.domain.protocol import BurstReport, Order
+from yolotune.domain.protocol import CARRIED, FENCED, BurstReport, Order
 from yolotune.training.lifeline import die_with
 
 _PERIOD = 0.02
@@ -50,6 +50,21 @@ def _payloads(folder: Path) -> Iterator[Any]:
         yield storage.unpack(file)
 
 
+def _take_in_users_code(folder: Path) -> None:
+    """It runs in the folder that it was written for, where it can read everything and change nothing."""
+    from yolotune.training.own import carry, fence, workers
+
+    scratch = Path(os.environ["YOLOTUNE_SCRATCH"])
+    if (scratch / FENCED).exists():
+        ours = str(scratch), str(storage.cache_dir()), os.environ["TMPDIR"]
+        dataset = tuple(json.loads((scratch / FENCED).read_bytes()))
+        workers.fence = fence.Fence(str(folder / "written"), tuple(map(os.path.realpath, ours)), dataset)
+        workers.fence.put_up()
+        os.chdir(os.environ["YOLOTUNE_WORKDIR"])
+    if (scratch / CARRIED).exists():
+        carry.receive((scratch / CARRIED).read_bytes())
+
+
 def _perform(order: Order, rank: int) -> Any:
     last_beat = 0.0
 
@@ -72,6 +87,7 @@ def _perform(order: Order, rank: int) -> Any:
     environment.cut_integrations()
     environment.refuse_downloads()
     environment.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
+    _take_in_users_code(Path(order.folder))
     beat()
     payload = next(payloads)
     if order.action == "survey":

@@ -12,7 +12,7 @@ from pathlib import Path
 from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.staging import resize, source
-from yolotune.dataset.staging.folder import Folder, label_of
+from yolotune.dataset.staging.folder import Folder, label_of, labels_of
 from yolotune.dataset.staging.manifest import Image, Written
 from yolotune.dataset.verify import image_size
 from yolotune.domain.errors import InputError
@@ -94,7 +94,7 @@ class Changes:
             )
 
     def _files(self) -> Iterator[str]:
-        for tree in ("",) if self.layout.classify else ("images", "labels"):
+        for tree in ("",) if self.layout.classify else ("images", "labels", "masks", "depth"):
             for split in _SPLITS:
                 yield from self.folder.files_under(os.path.join(tree, split))
 
@@ -140,7 +140,7 @@ class Changes:
             old = self.manifest.image(image.stem)
             if old and (old.source, old.stamp) == (image.source, stamp):
                 if old.target:
-                    names = [old.target, *[label_of(old.target)] * bool(self.manifest.written(label_of(old.target)))]
+                    names = [old.target, *filter(self.manifest.written, labels_of(old.target))]
                     current = all(self.folder.state(name) == "ours" for name in names)
                 else:
                     problem = self._problem(image.source)
@@ -170,8 +170,8 @@ class Changes:
             if name.startswith(stale_classes):
                 return not (name.endswith(".npy") and self._is_ours_by_name(name))
             return len(parts) > 2 and listing.is_image(name)
-        if parts[0] == "labels":
-            return name.endswith(".txt") and self._is_ours_by_name(name)
+        if parts[0] != "images":
+            return name in labels_of(os.path.join("images", *parts[1:])) and self._is_ours_by_name(name)
         return parts[1] in self.layout.splits and listing.is_image(name) and not any(p[0] == "." for p in parts)
 
     def _check_strangers(self) -> None:

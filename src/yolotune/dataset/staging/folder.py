@@ -13,6 +13,7 @@ from yolotune.dataset.staging.manifest import Manifest, Written
 from yolotune.domain.errors import InputError
 
 INCOMING, SET_ASIDE, UNFINISHED, LOCK = ".incoming", "set-aside", ".unfinished", ".lock"
+_MAPS = (("masks", ".png"), ("depth", ".png"), ("depth", ".npy"))
 State = Literal["ours", "edited", "missing", "foreign"]
 
 
@@ -22,6 +23,11 @@ def content_hash(content: bytes) -> str:
 
 def label_of(image: str) -> str:
     return listing.label_path(os.sep + image)[1:]
+
+
+def labels_of(image: str) -> list[str]:
+    """Each name that its label may have, whatever the task."""
+    return [label_of(image), *(listing.label_path(os.sep + image, *place)[1:] for place in _MAPS)]
 
 
 def refuse_link(path: Path) -> Path:

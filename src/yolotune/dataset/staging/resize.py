@@ -37,6 +37,8 @@ class Encoded:
     suffix: str | None = None
     """None when the image is the source's, at its own size."""
     squared_error: float | None = None
+    sizes: tuple[tuple[int, int], tuple[int, int]] | None = None
+    """Upright, before and after, if it was resized."""
 
 
 def read(path: str) -> tuple[bytes, tuple[int, int]]:
@@ -99,7 +101,8 @@ def encode(path: str, recipe: Recipe, classify: bool = False, measure: bool = Fa
         np.empty((*size, 8), np.uint8)  # OpenCV also returns nothing when memory runs out; this raises then
         return Encoded(raw)
     smooth = cv2.INTER_LINEAR if recipe.sizing.side == "long" else cv2.INTER_AREA
-    image = cv2.resize(image, staged_size(image.shape[1], image.shape[0], recipe), interpolation=smooth)
+    sizes = (image.shape[1], image.shape[0]), staged_size(image.shape[1], image.shape[0], recipe)
+    image = cv2.resize(image, sizes[1], interpolation=smooth)
     options = [cv2.IMWRITE_JPEG_QUALITY, 95]
     if hasattr(cv2, "IMWRITE_JPEG_SAMPLING_FACTOR"):
         options += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
@@ -107,8 +110,8 @@ def encode(path: str, recipe: Recipe, classify: bool = False, measure: bool = Fa
     if not done:
         raise MemoryError
     if recipe.lossless:
-        return Encoded(content.tobytes(), ".png")
+        return Encoded(content.tobytes(), ".png", sizes=sizes)
     error = None
     if measure and (decoded := cv2.imdecode(content, cv2.IMREAD_UNCHANGED)) is not None:
         error = cv2.norm(image, decoded, cv2.NORM_L2SQR) / image.size
-    return Encoded(content.tobytes(), ".jpg", error)
+    return Encoded(content.tobytes(), ".jpg", error, sizes)

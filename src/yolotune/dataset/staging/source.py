@@ -49,7 +49,7 @@ def check_apart(layout: Layout, out: Path, our_folder: bool) -> None:
     for split in layout.splits:
         for image in listing.images(layout, split, visit=check):
             found = True
-            for file in (image,) if layout.classify else (image, listing.label_path(image)):
+            for file in (image,) if layout.classify else (image, listing.label_file(layout, image)):
                 check(os.path.dirname(file), False)
                 if os.path.islink(file):
                     check(os.path.dirname(os.path.realpath(file)), False)
@@ -83,7 +83,7 @@ def needed_folders(layout: Layout) -> list[str]:
 
 
 def label(image: str, layout: Layout) -> bytes | None:
-    file = listing.label_path(image)
+    file = listing.label_file(layout, image)
     return None if layout.classify or not os.path.isfile(file) else Path(file).read_bytes()
 
 

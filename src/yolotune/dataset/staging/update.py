@@ -11,9 +11,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 
-from yolotune.dataset.staging import resize, source
+from yolotune.dataset import listing
+from yolotune.dataset.layout import DEPTH
+from yolotune.dataset.staging import maps, resize, source
 from yolotune.dataset.staging.changes import OUTDATED, Changes
-from yolotune.dataset.staging.folder import label_of
+from yolotune.dataset.staging.folder import label_of, labels_of
 from yolotune.dataset.staging.manifest import Image, Written
 from yolotune.domain.errors import InputError
 from yolotune.domain.units import size
@@ -44,8 +46,12 @@ class Update:
 
     def _staged_bytes(self, image: Image) -> int:
         try:
-            return len(self._encode(image.source).content)
-        except resize.Unreadable:  # reported when its turn comes
+            encoded, layout = self._encode(image.source), self._changes.layout
+            label = source.label(image.source, layout) if layout.maps else None
+            return len(encoded.content) + len(
+                self._label(image.source, image.stem, label, encoded)[1] if label else b""
+            )
+        except (resize.Unreadable, PermissionError):  # reported when its turn comes
             return 0
 
     def check_space(self) -> None:
@@ -67,13 +73,15 @@ class Update:
         folder, classify = self._folder, self._changes.layout.classify
         caches, emptied = set(), set()
         for image in itertools.chain(self._manifest.images(), self._changes.to_write()):
-            home = image.stem.partition(os.sep)[0] if classify else os.path.dirname(label_of(image.stem + ".jpg"))
-            caches.add(str(Path(home).with_suffix(".cache")))
+            homes = (
+                [image.stem.partition(os.sep)[0]] if classify else map(os.path.dirname, labels_of(image.stem + ".jpg"))
+            )
+            caches |= {str(Path(home).with_suffix(".cache")) for home in homes}
         for cache in caches:
             folder.remove_derived(cache)
         outdated = (i.target for i in self._manifest.images(OUTDATED) if i.target)
         for file in itertools.chain(outdated, self._changes.leftovers):
-            for name in {file, *[label_of(file)] * bool(self._manifest.written(label_of(file)))}:
+            for name in {file, *filter(self._manifest.written, labels_of(file))}:
                 folder.remove(name)
                 emptied.add(os.path.dirname(name))
             folder.remove_derived(os.path.splitext(file)[0] + ".npy")
@@ -81,6 +89,14 @@ class Update:
             folder.prune(name)
         self._manifest.db.execute(f"DELETE FROM images WHERE {OUTDATED}")
         self._manifest.commit()
+
+    def _label(self, image: str, target: str, content: bytes, encoded: resize.Encoded) -> tuple[str, bytes]:
+        layout = self._changes.layout
+        if not layout.maps:
+            return label_of(target), content
+        suffix = Path(listing.label_file(layout, image)).suffix
+        name = listing.label_in_a_copy(layout, os.sep + target, suffix if suffix == ".npy" else ".png")[1:]
+        return name, maps.encode(content, suffix, encoded.sizes, layout.maps == DEPTH)
 
     def _copy(self, image: Image, number: int, measure: bool) -> _Copied:
         try:
@@ -95,7 +111,8 @@ class Update:
         target = image.stem + (encoded.suffix or os.path.splitext(image.source)[1])
         files = {target: (2 * number, self._folder.receive(2 * number, encoded.content))}
         if text is not None:
-            files[label_of(target)] = 2 * number + 1, self._folder.receive(2 * number + 1, text)
+            name, text = self._label(image.source, target, text, encoded)
+            files[name] = 2 * number + 1, self._folder.receive(2 * number + 1, text)
         return _Copied(replace(image, target=target, shrunk=bool(encoded.suffix)), files, encoded.squared_error)
 
     def _place(self) -> None:

@@ -33,15 +33,54 @@ def build_cached(create: Callable[[], Any]) -> tuple[Any, float]:
     return dataset, sum(seconds)
 
 
-def stretch(dataset: Any, length: int, batch: int) -> None:
-    """Repeat a dataset's images until it has `length`, each repeat being a new image to the mosaic buffer."""
+class Repeated:
+    """A dataset's items in a given order, for one whose lists we do not know."""
+
+    def __init__(self, dataset: Any, order: list[int]) -> None:
+        self.distinct, self.order = dataset, order
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "distinct" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.distinct, name)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.distinct[self.order[index]]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        return items(self.distinct, [self.order[index] for index in indices])
+
+
+def _order(dataset: Any, length: int, batch: int) -> list[int]:
     count = len(dataset)
-    if length <= count:
-        return
-    order = [i % count for i in range(length)]
-    if getattr(dataset, "rect", False):  # each batch must keep to the images that share its shape
-        blocks = [range(start, min(start + batch, count)) for start in range(0, count, batch)]
-        order = [(block := blocks[i // batch % len(blocks)])[i % batch % len(block)] for i in range(length)]
+    if not getattr(dataset, "rect", False):
+        return [i % count for i in range(length)]
+    # Each batch must keep to the images that share its shape.
+    blocks = [range(start, min(start + batch, count)) for start in range(0, count, batch)]
+    return [(block := blocks[i // batch % len(blocks)])[i % batch % len(block)] for i in range(length)]
+
+
+def stretched(dataset: Any, length: int, batch: int, own: bool) -> Any:
+    """The dataset with its images repeated up to `length`. They miss the mosaic buffer as often as new ones would."""
+    if length <= len(dataset):
+        return dataset
+    order = _order(dataset, length, batch)
+    if not own:
+        _repeat_lists(dataset, order, batch)
+        return dataset
+    if getattr(dataset, "max_buffer_length", 0):
+        dataset.max_buffer_length = max(2, len(dataset) * buffer_length(length, batch) // length)
+        while len(dataset.buffer) >= dataset.max_buffer_length and cache_in_effect(dataset) != "ram":
+            dataset.ims[dataset.buffer.pop(0)] = None
+    return Repeated(dataset, order)
+
+
+def _repeat_lists(dataset: Any, order: list[int], batch: int) -> None:
+    count, length = len(dataset), len(order)
+    if getattr(dataset, "rect", False):
         dataset.batch = dataset.batch[order]
     for name in _PER_IMAGE_LISTS:
         if (items := getattr(dataset, name, None)) is not None:
@@ -82,6 +121,8 @@ def items(dataset: Any, indices: list[int]) -> list[Any]:
 
 def image_files(dataset: Any, index: int) -> tuple[str, str]:
     """An image's file and its disk-cache file."""
+    if isinstance(dataset, Repeated):
+        dataset, index = dataset.distinct, dataset.order[index]
     if hasattr(dataset, "samples"):
         return dataset.samples[index][0], str(dataset.samples[index][2])
     return dataset.im_files[index], str(dataset.npy_files[index])
@@ -90,4 +131,4 @@ def image_files(dataset: Any, index: int) -> tuple[str, str]:
 def cache_in_effect(dataset: Any) -> Any:
     if hasattr(dataset, "cache_ram"):
         return "ram" if dataset.cache_ram else "disk" if dataset.cache_disk else "none"
-    return dataset.cache if dataset.cache in {"ram", "disk"} else "none"
+    return dataset.cache if getattr(dataset, "cache", None) in {"ram", "disk"} else "none"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from ultralytics.data import base
 
 from yolotune.dataset import packs
 from yolotune.dataset.pack import Pack, Source
+from yolotune.inputs import installed
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.memory import probe_memory
 from yolotune.probe.storage import probe_storage
@@ -58,6 +60,7 @@ class OpenPack:
     def of(cls, dataset: Any) -> "OpenPack":
         _real_folder.cache_clear()  # a link may have been moved since this process's last run
         decoders = f"{ultralytics.__version__} {cv2.__version__} {PIL.__version__}"
+        decoders += "".join(installed.changed_files().values())  # a fork may decode in another way
         folder = packs.folder_for(Path(_real_path(dataset.im_files[0])), dataset.imgsz, decoders)
         return cls.by_folder.get(folder) or cls.by_folder.setdefault(folder, cls(dataset, folder))
 
@@ -99,6 +102,8 @@ class PackedLoading:
             return plain()
         try:
             decoding = f"{type(dataset).load_image.__qualname__} {dataset.imgsz} {dataset.cv2_flag}"
+            if type(dataset).load_image is not base.BaseDataset.load_image:  # semantic's resizes by the split
+                decoding += f" {dataset.augment}"
             source = Source.of(_real_path(dataset.im_files[index]), decoding)
         except OSError:
             return plain()
@@ -144,3 +149,18 @@ def lending(dataset: Any, allowed: bool = True) -> Iterator[None]:
     loading = loading_of(dataset)
     with replaced(loading, "_lending", allowed) if loading else contextlib.nullcontext():
         yield
+
+
+@contextlib.contextmanager
+def timed() -> Iterator[list[float]]:
+    """The seconds that each image which is read inside takes to decode."""
+    read, seconds = base.imread, []
+
+    def timed_read(*args: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        image = read(*args, **options)
+        seconds.append(time.perf_counter() - start)
+        return image
+
+    with replaced(base, "imread", timed_read):
+        yield seconds

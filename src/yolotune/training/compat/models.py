@@ -15,10 +15,13 @@ from yolotune.domain.errors import InputError
 from yolotune.training.compat import is_own
 
 
-def trainer_class(model: Any, custom: str | None) -> Any:
-    """The class that `model.train()` would use, or the user's own `module:Class`."""
-    if not custom:
-        return model.task_map[model.task]["trainer"]
+def stock_trainer(model: Any) -> Any:
+    """The class that `model.train()` would use."""
+    return model.task_map[model.task]["trainer"]
+
+
+def custom_trainer(custom: str) -> Any:
+    """The user's own, from `module:Class`."""
     module, _, name = custom.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -29,6 +32,11 @@ def trainer_class(model: Any, custom: str | None) -> Any:
     if not (isinstance(found, type) and issubclass(found, BaseTrainer)):
         raise InputError(f"{custom} is not an Ultralytics trainer class.", "Name a subclass of BaseTrainer.")
     return found
+
+
+def takes_text(model: Any) -> bool:
+    """YOLO-World and YOLOE do. Their trainers keep the class names' vectors beside the dataset."""
+    return hasattr(model.model, "get_text_pe")
 
 
 def is_compiled(model: Any) -> bool:

@@ -1,0 +1,48 @@
+"""The run command."""
+
+import platform
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from yolotune.cli.common import Budget, Fresh
+from yolotune.domain.shell import Shell
+
+
+class HandOver(BaseException):
+    """Leaves the command line's parser, which would take the script's exceptions for its own."""
+
+    def __init__(self, rest: Callable[[], None]) -> None:
+        self.rest = rest
+
+
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT.py", help="Your training script, as it is.")],
+    arguments: Annotated[list[str] | None, Argument(help="The script's own.")] = None,
+    plan: Annotated[Path | None, Option(help="Take the settings of this config or plan, and do not tune.")] = None,
+    budget: Budget = None,
+    fresh: Fresh = False,
+) -> None:
+    """Run your own training script, with each model.train(...) in it made faster."""
+    from yolotune.script import execute, intercept
+    from yolotune.script.wishes import Wishes
+
+    def pin(file: Path) -> str:
+        return Shell(platform.system()).command(["yolotune", "run", "--plan", str(file), script, *(arguments or ())])
+
+    def rest() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        execute.execute(script, arguments or ())
+        if not intercept.calls:
+            print(
+                f"yolotune: {script} did not call model.train(...) in this process, so it ran as written.",
+                file=sys.stderr,
+            )
+
+    execute.check(script)
+    intercept.intercept(Wishes(pin, **intercept.checked(plan, budget, fresh)))
+    raise HandOver(rest)

@@ -1,0 +1,28 @@
+"""The few lines that say what was changed in a script's call."""
+
+from collections.abc import Iterator
+
+from yolotune import knobs
+from yolotune.domain.errors import YolotuneError
+from yolotune.domain.job import Context
+from yolotune.domain.settings import Settings
+
+
+def reason(error: Exception) -> str:
+    return error.cause if isinstance(error, YolotuneError) else f"{type(error).__name__}: {error}"
+
+
+def _change(name: str, before: object, after: object) -> str:
+    if isinstance(after, tuple):
+        return f"{name}={','.join(after) or 'none'}"
+    return f"{name}={after}" + f" (was {before})" * (name in knobs.ARGUMENTS and before is not None)
+
+
+def lines(context: Context, baseline: Settings, settings: Settings) -> Iterator[str]:
+    changed = settings.differences(baseline)
+    listed = ", ".join(_change(name, baseline.get(name), value) for name, value in changed.items())
+    yield f"Changed: {listed}." if changed else "Nothing is changed."
+    moved = [knobs.BY_NAME[name] for name in changed]
+    if effects := [effect for knob in moved if (effect := knob.learning(context, settings))]:
+        yield " ".join(dict.fromkeys(effects))
+    yield from filter(None, (knob.note(context, settings) for knob in moved))

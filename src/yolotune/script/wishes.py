@@ -1,0 +1,18 @@
+"""What the user has asked of `run`, `enable` or `train` without a file."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from yolotune.domain.result import Result
+
+
+@dataclass(frozen=True)
+class Wishes:
+    pin: Callable[[Path], str]
+    """What to type so that this plan file is used from now on."""
+    plan: Path | Result | None = None
+    budget: float | None = None
+    fresh: bool = False
+    cpu_ranks: bool = False
+    """Whether tuning may choose them. A script's state can never be sure to reach another rank."""

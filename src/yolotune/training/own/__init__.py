@@ -1,0 +1,1 @@
+"""The user's own code: what it has changed, how it reaches other processes, and what it may write there."""

@@ -1,0 +1,158 @@
+"""Finds what the user's code has replaced in, or added to, the Ultralytics that is loaded.
+
+Each module is compared with its source, so it does not matter whether yolotune was there when the change was made.
+"""
+
+import ast
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+_PACKAGES = ("ultralytics.", "yolotune.")
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# Ultralytics looks layers and optimizers up by name in these.
+_NAMESPACES = ("torch.nn", "torch.optim", "torchvision.ops")
+_PILLOW_SWITCHES = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
+_ONLY_FOR_THE_REAL_RUN = ("ultralytics.utils.callbacks", "ultralytics.utils.events", "ultralytics.hub")
+
+
+@dataclass(frozen=True)
+class Patch:
+    module: str
+    path: tuple[str, ...]
+    """A name in the module, or a class and its attribute."""
+    value: Any
+
+    def apply(self) -> None:
+        owner = functools.reduce(getattr, self.path[:-1], importlib.import_module(self.module))
+        setattr(owner, self.path[-1], self.value)
+
+
+@dataclass
+class _Source:
+    """What the text of a module or a class binds its names to."""
+
+    bound: set[str] = field(default_factory=set)
+    named: dict[str, set[str]] = field(default_factory=dict)
+    """The `__name__` of what is defined, imported or, in a class, called."""
+    constants: dict[str, list[Any]] = field(default_factory=dict)
+    classes: dict[str, ast.ClassDef] = field(default_factory=dict)
+    imports_all: bool = False
+
+    def read(self, statements: Iterable[ast.AST]) -> "_Source":
+        for node in statements:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                self._name(node.name, node.name)
+                if isinstance(node, ast.ClassDef):
+                    self.classes[node.name] = node
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    self._name((alias.asname or alias.name).partition(".")[0], alias.name)
+                    self.imports_all |= alias.name == "*"
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                self._assign(node.targets if isinstance(node, ast.Assign) else [node.target], node.value)
+            elif isinstance(node, ast.Name):
+                self.bound.add(node.id)
+            else:
+                self.read(ast.iter_child_nodes(node))
+        return self
+
+    def _name(self, name: str, original: str) -> None:
+        self.bound.add(name)
+        self.named.setdefault(name, set()).add(original)
+
+    def _assign(self, targets: Iterable[ast.expr], value: ast.expr) -> None:
+        for target in targets:
+            self.read([target])
+            if isinstance(target, ast.Name) and isinstance(value, ast.Constant):
+                self.constants.setdefault(target.id, []).append(value.value)
+
+
+@functools.cache
+def _source_of(module: ModuleType) -> _Source | None:
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        return _Source().read(ast.parse(inspect.getsource(module)).body)
+    return None
+
+
+def _home(value: Any) -> str:
+    """The module whose code it is. A wrapper may have copied the `__module__` of what it wraps."""
+    if isinstance(value, functools.partial | functools.partialmethod):
+        return _home(value.func)
+    if isinstance(value, property):
+        return _home(value.fget)
+    if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
+        return _home(value.__func__)
+    if isinstance(value, FunctionType):
+        return str(value.__globals__.get("__name__"))
+    return str((value if isinstance(value, type) else type(value)).__module__)
+
+
+def is_users(value: Any) -> bool:
+    """Whether it is code, or an object of a class, that no installed library defines."""
+    if f"{(home := _home(value))}.".startswith(_PACKAGES):
+        return False
+    file = getattr(sys.modules.get(home), "__file__", None)
+    return home == "__main__" or bool(file and not file.startswith(_LIBRARIES) and "-packages" not in file)
+
+
+def _is_changed(name: str, value: Any, source: _Source) -> bool:
+    if isinstance(value, ModuleType) or _home(value).startswith("yolotune."):
+        return False
+    if is_users(value):
+        return True
+    if name.startswith("_"):
+        return False
+    if name not in source.bound:
+        return not source.imports_all
+    if name in source.constants and isinstance(value, bool | int | float | str):
+        return value not in source.constants[name] and None not in source.constants[name]
+    is_code = isinstance(value, type | FunctionType)
+    return is_code and value.__name__ not in source.named.get(name, {value.__name__})
+
+
+def _sendable(value: Any) -> Any:
+    """A function that has taken the name of the one that it wraps would be sent by name, and arrive as that one."""
+    if not (isinstance(value, FunctionType) and value.__module__ != _home(value)):
+        return value
+    twin = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
+    twin.__kwdefaults__ = value.__kwdefaults__
+    return twin
+
+
+def _in_class(module: str, name: str, owner: type, source: _Source) -> Iterator[Patch]:
+    for attribute, value in vars(owner).items():
+        # A layer that stands in a class, such as `Conv.default_act`, is there to be replaced.
+        if isinstance(value, torch.nn.Module) or _is_changed(attribute, value, source):
+            yield Patch(module, (name, attribute), _sendable(value))
+
+
+def _in_module(name: str, module: ModuleType) -> Iterator[Patch]:
+    if source := _source_of(module):
+        for key, value in list(vars(module).items()):
+            if not key.startswith("__") and _is_changed(key, value, source):
+                yield Patch(name, (key,), _sendable(value))
+            elif key in source.classes and isinstance(value, type):
+                yield from _in_class(name, key, value, _Source().read(source.classes[key].body))
+
+
+def find() -> list[Patch]:
+    patches: list[Patch] = []
+    for name, module in sorted(sys.modules.copy().items()):
+        if f"{name}.".startswith("ultralytics.") and not name.startswith(_ONLY_FOR_THE_REAL_RUN):
+            patches += _in_module(name, module)
+        elif name in _NAMESPACES:
+            patches += [Patch(name, (key,), value) for key, value in vars(module).items() if is_users(value)]
+    switches = ((module, name) for module, name in _PILLOW_SWITCHES if module in sys.modules)
+    patches += [Patch(module, (name,), getattr(sys.modules[module], name)) for module, name in switches]
+    # A wrapper of these has run already, by the time that a job is known.
+    return [patch for patch in patches if patch.path not in {("Model", "train"), ("Model", "tune")}]

@@ -1,0 +1,57 @@
+"""Gives spawned loader workers the user's code, without running their script again.
+
+Python would import the script in each worker, which trains anew unless the script has a main guard.
+"""
+
+import contextlib
+import io
+import multiprocessing.spawn
+import threading
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+
+from yolotune.training.own import patches
+from yolotune.training.own.fence import Fence
+
+_here = threading.local()
+_plain_preparation = multiprocessing.spawn.get_preparation_data
+fence: Fence | None = None
+"""This process's, which its workers get too."""
+
+
+def _preparation(name: str) -> dict[str, Any]:
+    data = _plain_preparation(name)
+    skipped = "init_main_" if getattr(_here, "skips_main", False) else ()
+    return {key: value for key, value in data.items() if not key.startswith(skipped)}
+
+
+@contextlib.contextmanager
+def without_the_script() -> Iterator[None]:
+    """For processes that this thread starts inside."""
+    multiprocessing.spawn.get_preparation_data = _preparation
+    _here.skips_main = True
+    try:
+        yield
+    finally:
+        _here.skips_main = False
+
+
+def dumps(value: Any) -> bytes:
+    """With the script's classes and functions whole, and tensors and queues shared as multiprocessing shares them."""
+
+    reducers = ChainMap(dict(ForkingPickler(io.BytesIO()).dispatch_table), cloudpickle.Pickler.dispatch_table)
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table = reducers
+
+    Pickler(content := io.BytesIO()).dump(value)
+    return content.getvalue()
+
+
+def preparations() -> list[Callable[[], None]]:
+    """What makes a new process like this one."""
+    return [*([fence.put_up] if fence else ()), *(patch.apply for patch in patches.find())]
