@@ -7,9 +7,9 @@ import pytest
 
 import yolotune
 from benchmarks import operators, real
-from tests.support import YOLOTUNE, run
+from tests.support import YOLOTUNE, run, tiny
 from yolotune.dataset.demo import generate
-from yolotune.domain.job import TASKS
+from yolotune.domain.job import DENSE_TASKS, TASKS
 from yolotune.domain.settings import Settings
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
@@ -49,9 +49,10 @@ def test_each_knob_takes_effect(burst, change):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_task_soaks(burst, shapes, task):
+def test_each_task_soaks(burst, shapes, task, tmp_path):
     suffix = {"detect": "", "segment": "-seg", "classify": "-cls"}.get(task, f"-{task}")
-    trial = burst(BASE, shapes(task), purpose="soak", model=f"yolo11n{suffix}.yaml", imgsz=128)
+    model = tiny(task, tmp_path) if task in DENSE_TASKS else f"yolo11n{suffix}.yaml"
+    trial = burst(BASE, shapes(task), purpose="soak", model=model, imgsz=128)
     assert trial.ok, trial.message
     assert trial.val_seconds > 0
 
