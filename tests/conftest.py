@@ -75,6 +75,7 @@ def cli(capsys, monkeypatch, tmp_path):
 
     def invoke(*words):
         monkeypatch.setattr(sys, "argv", ["yolotune", *map(str, words)])
+        capsys.readouterr()
         with pytest.raises(SystemExit) as ended:
             main()
         return Printed(ended.value.code or 0, *capsys.readouterr())
@@ -110,7 +111,7 @@ def bursts(children, shapes, tmp_path_factory):
 
     yield start
     for supervisor in supervisors:
-        supervisor._pool.clear()
+        supervisor.close()
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """Runs a program in a process of its own that has torch already, which saves most of a short training's time."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
 import sys
 from dataclasses import dataclass
+
+import psutil
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["tests.preloaded"])
@@ -54,6 +57,18 @@ def _run(folder, env, code, *call):
     ended = Ended(process.exitcode, log.read_text(errors="replace"))
     assert ended.code == code, ended.output[-4000:]
     return ended
+
+
+@contextlib.contextmanager
+def running(folder, *call):
+    """Yields the PID of a process that is ended afterwards."""
+    (log := folder / "running.log").touch()
+    (process := _SERVER.Process(target=_enter, args=(folder, dict(os.environ), log, *call))).start()
+    try:
+        yield process.pid
+    finally:
+        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
+            each.kill()
 
 
 def python(folder, *words, code=0):

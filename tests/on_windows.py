@@ -59,19 +59,30 @@ def check_quick_commands(data):
 
 def check_sweep_and_training(data):
     out = Path("my plans & more", "tuned.yaml")
-    printed = yolotune("sweep", data, *JOB, "--workers", "0,2", "--budget", "10m", "--out", out).stdout
+    printed = yolotune("sweep", data, *JOB, "--workers", "0,2", "--budget", "10m", "--out", out, "--verbose").stdout
     print(printed)
     result = json.loads(out.with_suffix(".json").read_text(encoding="utf-8"))
     timed = [trial["requested"] for trial in result["trials"] if trial["status"] == "ok"]
     assert len({json.dumps(settings) for settings in timed}) >= 6 and any(settings["workers"] for settings in timed)
     assert result["plan"]["verdict"] == "faster" and "\\x1b" not in printed
-    commands = [line.strip() for line in printed.partition("Next:")[2].splitlines() if line.startswith("    ")]
-    assert len(commands) >= 2
+    commands = [line.strip() for line in printed.splitlines() if line.startswith(("    yolo ", "    yolotune t"))]
+    commands[:0] = [line.strip() for line in printed.splitlines() if line.startswith("    yolotune stage")][-1:]
+    commands = [line for line in commands if " ..." not in line]
+    assert any(line.startswith("yolotune train") for line in commands)
     for number, line in enumerate(commands):
         short = f" epochs=1 plots=False {CMD.command([f'project={Path.cwd()}'])} name=run{number}"
         workers = " workers=2" * line.startswith("yolotune train")
         in_cmd(line + (short + workers) * (" train " in line))
         assert " train " not in line or Path(f"run{number}", "weights", "last.pt").exists()
+
+
+def check_a_script_without_a_main_guard(data):
+    Path("plan.yaml").write_text("schema: 1\nsettings: {workers: 1, val_workers: 0}")
+    call = f"data={str(data)!r}, imgsz=64, epochs=1, fraction=0.1, plots=False, project={str(Path('own').absolute())!r}"
+    Path("train.py").write_text(f"from ultralytics import YOLO\nYOLO('yolo11n.yaml').train({call})")
+    assert "Using 1 dataloader workers" in yolotune("run", "--plan", "plan.yaml", "train.py").stdout
+    assert os.listdir("own") == ["train"]
+    assert json.loads(yolotune("explain", Path("own", "train"), "--json").stdout)["epoch_seconds"] > 0
 
 
 if __name__ == "__main__":
@@ -82,5 +93,6 @@ if __name__ == "__main__":
         check_quoting()
         check_quick_commands(dataset)
         check_sweep_and_training(dataset)
+        check_a_script_without_a_main_guard(dataset)
         os.chdir(Path(folder).parent)
     print("All checks passed.")

@@ -46,6 +46,7 @@ CASES = {
         "amp=True",
         {"job__args": {"amp": "bf16"}},
     ),
+    "ultralytics-old": ({"software__features": ()}, "channels-last", CPU | {"software__features": ()}),
     "fp16-faulty": (
         {"machine__gpus": (card(name="NVIDIA T1000"),)},
         "T1000",

@@ -20,7 +20,7 @@ from yolotune.domain.result import RunRecord
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request, Trial
 from yolotune.inputs.saved import read_plan, read_result
-from yolotune.measure import winners
+from yolotune.measure import timings, winners
 from yolotune.measure.journal import Journal
 from yolotune.report.page import render
 
@@ -127,3 +127,10 @@ def test_earlier_winners_and_a_torn_file_of_them(tmp_path):
     assert (winner.imgsz, winner.settings) == (320, Settings(ranks=2, threads=1, channels_last=True, allocator="glibc"))
     (torn := tmp_path / "torn.json").write_bytes((STORED / "winners.json").read_bytes()[:50])
     assert winners.read(torn) == []
+
+
+def test_this_machines_timings_and_a_torn_file_of_them(tmp_path):
+    (timing,) = timings.read(STORED / "timings.json")
+    assert (timing.model, timing.device, timing.loader) == ("yolo11n.pt", 1.5, 0.8)
+    (torn := tmp_path / "torn.json").write_bytes((STORED / "timings.json").read_bytes()[:50])
+    assert timings.read(torn) == []

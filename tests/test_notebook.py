@@ -35,5 +35,7 @@ def test_a_notebook_shows_progress_and_the_report_and_passes_objects(tmp_path):
     swept, advised, applied, enabled = (cell.outputs[-1]["data"] for cell in book.cells[1:])
     assert any(text.startswith("Trial 1") for text in updates) and any("Best so far" in text for text in updates)
     assert "batch=8" in swept["text/plain"] and len(swept["text/plain"]) < 300 > len(advised["text/plain"])
-    assert swept["text/html"].startswith("<iframe sandbox") and "<svg" in html.unescape(swept["text/html"])
+    assert swept["text/html"].startswith("<iframe sandbox") and "yolotune.train(result)" in html.unescape(
+        swept["text/html"]
+    )
     assert applied["text/plain"] == enabled["text/plain"] == "8"

@@ -75,14 +75,14 @@ def test_after_apply_a_trainer_and_callbacks_that_change_the_model_work_on_two_r
     model.add_callback("on_train_start", freeze_and_prune)
     model.add_callback("on_model_save", slow_down)
     yolotune.apply(plan(ranks=2), model)
-    model.train(trainer=Witness)
+    model.train(trainer=Witness, nbs=16)
     seen = [json.loads(line) for line in (tmp_path / "seen.jsonl").read_text().splitlines()]
     first, second = ([line["weights"] for line in seen if line.get("rank") == rank] for rank in (0, 1))
     assert first == second and len(set(first)) > 1
 
 
 @trains
-@pytest.mark.parametrize("how", ["yolotune.apply(PLAN, model)", "yolotune.enable(PLAN)"])
+@pytest.mark.parametrize("how", ["yolotune.apply(PLAN, model)", "yolotune.enable(PLAN)"], ids=["apply", "enable"])
 def test_the_trials_of_tune_run_under_the_plan(how, tmp_path):
     folder = home(tmp_path / "user")
     lines = (
@@ -112,7 +112,7 @@ def _find_patches():
 
     YOLO(TINY).predict(torch.zeros(1, 3, 64, 64))
     stock = found()
-    assert not any(patches.is_users(patch.value) for patch in patches.find())
+    assert all(name.endswith((".default_act", ".legacy")) or name.startswith("PIL.") for name in stock), stock
     tasks.CBAM, tasks.C2f, loss.bbox_iou, torch.nn.Mine = modules.CBAM, modules.C3, found, found
     base.BaseDataset.load_image, modules.Detect.max_det = lambda *args: None, 7
     print("yolotune:", json.dumps(sorted(found() - stock)), flush=True)

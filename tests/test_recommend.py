@@ -1,14 +1,16 @@
 import json
+from operator import attrgetter
 from pathlib import Path
 from statistics import geometric_mean
 
 import pytest
 import yaml
 
+import yolotune
 from benchmarks import grids
 from tests.support import card, healthy
-from yolotune.advice.recommend import estimated_rates, recommendation
-from yolotune.cost import footprint
+from yolotune.advice.recommend import estimated_rates, recommendation, timing_of
+from yolotune.cost import cards, footprint
 from yolotune.domain.units import GIB, MIB
 from yolotune.inputs import installed
 
@@ -72,3 +74,43 @@ def test_it_advises_the_batch_that_was_fastest_on_a_real_gpu():
     grid = grids.load("gpu/nvidia-h200")
     seconds = grid.seconds()
     assert recommendation(grid.context).settings.batch == min(seconds, key=seconds.get).batch
+
+
+@pytest.mark.parametrize(
+    "name, known",
+    [
+        ("Tesla T4", "T4"),
+        ("NVIDIA A100-SXM4-80GB", "A100 80GB"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti"),
+        ("rtx3060ti", "RTX 3060 Ti"),
+        ("4090", "RTX 4090"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+        ("NVIDIA T400", None),
+    ],
+)
+def test_cards_are_known_by_nvmls_names_and_as_typed(name, known):
+    assert getattr(cards.named(name), "name", None) == known
+
+
+def test_a_card_sets_the_time_and_a_large_model_still_gets_spare_workers(cli, large):
+    def advised(gpu):
+        return yolotune.recommend(large, model="yolo11x.pt", cpus=16, ram="64G", gpu=gpu, args={"batch": 4})
+
+    slow, fast = advised("T4"), advised("RTX 5090")
+    assert slow.job_seconds[0] > 2 * fast.job_seconds[0] and fast.job_seconds[1] > fast.job_seconds[0]
+    assert (slow.settings, slow.reasons, slow.job_seconds) == attrgetter("settings", "reasons", "job_seconds")(
+        advised("T4")
+    )
+    assert advised("V100 32GB").machine.gpus[0].total_bytes == 32 * GIB
+    assert recommendation(healthy(parameters=57_000_000)).settings.workers >= 8
+    assert "data sheet of the T4" in cli("recommend", large, "--gpu", "t4").out
+    assert (printed := cli("recommend", "--gpu", "Voodoo")).code == 2 and "RTX 5090" in printed.err
+
+
+def test_a_measurement_corrects_the_guess_for_its_own_job():
+    grid = grids.load("coco")
+    own = recommendation(grid.context, timing_of(grid.context, grid.trials, "today"))
+    measured = [t.job_seconds(grid.context.job.epochs) for t in grid.trials if t.requested == own.settings]
+    assert own.job_seconds[0] < geometric_mean(measured) < own.job_seconds[1] < 1.6 * own.job_seconds[0]

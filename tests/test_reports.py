@@ -21,7 +21,7 @@ from yolotune.advice.doctor import examine
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
-from yolotune.domain.trial import Telemetry
+from yolotune.domain.trial import Check, Telemetry, Usage
 from yolotune.domain.units import MIB
 from yolotune.inputs.saved import read_plan, read_result
 from yolotune.report.files import Outputs
@@ -45,14 +45,15 @@ def result():
     )
     outcome = Search(context, Options(), Synthetic(1, context=context).measure).run()
     trials = tuple(
-        replace(t, telemetry=Telemetry(watts=250, celsius=70), message="" if t.ok else NASTY) for t in outcome.trials
+        replace(t, telemetry=Telemetry(40, watts=250, celsius=70), message="" if t.ok else NASTY)
+        for t in outcome.trials
     )
     return Result(
         **vars(context),
         trials=trials,
         baseline=outcome.baseline,
         config=outcome.config,
-        plan=outcome.plan,
+        plan=replace(outcome.plan, accelerations=(Usage("graph", 9, check=Check("graph", "close", 1e-7, 1e-5)),)),
         findings=examine(context),
     )
 
@@ -85,7 +86,7 @@ def test_the_page_has_no_script_and_fetches_nothing(saved, cli):
         cli("report", saved.json, "--out", "b.html").code == 0 and Path("b.html").read_text() == saved.html.read_text()
     )
     (page := Page()).feed(saved.html.read_text())
-    assert not {"script", "src", "href", "link"} & set(page.tags) and "svg" in page.tags and NASTY in page.text
+    assert not {"script", "src", "href", "link"} & set(page.tags) and "pre" in page.tags and NASTY in page.text
 
 
 @pytest.mark.parametrize("width", [1280, 360])
@@ -101,7 +102,12 @@ def test_the_page_in_a_real_browser(result, saved, width):
         page.goto(url := saved.html.absolute().as_uri())
         assert requests == [url] and page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("h1").bounding_box()["y"] < 400
-        assert page.locator("svg").count() == 2 and page.locator("svg circle").first.is_visible()
+        page.locator("#verdict pre").first.click()
+        assert page.evaluate("getSelection().toString()").strip() == "yolotune train a.plan.yaml"
+        widths = [bar.bounding_box()["width"] for bar in page.locator("#gains i:not(.saved)").all()]
+        assert widths[0] / widths[-1] == pytest.approx(result.plan.speedup, rel=0.05)
+        assert "40% busy" in page.locator("#gpu").inner_text()
+        assert "graph yes close 1e-07 1e-05" in " ".join(page.locator("#checks").inner_text().split())
         assert page.locator("#trials tr.ok, #trials tr.failed").count() == len(result.trials)
         assert "shm" in page.locator("#trials tr.failed").first.inner_text()
         assert page.locator(".finding").count() == len(result.findings) > 0

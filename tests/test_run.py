@@ -10,12 +10,16 @@ from pathlib import Path
 import pytest
 import yaml
 
+from benchmarks.synthetic import Synthetic
 from tests import forked
 from tests.support import YOLOTUNE, healthy, tree
 from tests.users import home, plan_with, tune_briefly, weights
 from yolotune.advice import untimed
+from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.inputs.pinned import pinned_by
+from yolotune.search.ledger import GRACE
+from yolotune.search.run import Search
 
 trains = pytest.mark.trainer
 JOB = ("data=data/data.yaml", "model=tiny.yaml", "imgsz=64", "epochs=1", "plots=False")
@@ -128,6 +132,7 @@ def test_a_script_fails_as_it_does_under_python(text, tmp_path):
         (("run", "--plan", "a.py", "--fresh", "a.py"), "not tuned again"),
         (("train",), "No dataset"),
         (("train", "data=a.py", "mosiac=0"), "Did you mean mosaic"),
+        (("train", "data=a.py", "--stage-dir", "here"), "nothing is staged"),
         (("train", "resume=True"), "no checkpoint"),
     ],
 )
@@ -151,6 +156,14 @@ def test_bad_input_is_refused_before_the_script_starts(cli, words, cause):
 def test_a_file_pins_only_the_settings_that_it_spells_out(text, values, tmp_path):
     (file := tmp_path / "plan.yaml").write_text(text)
     assert pinned_by(file, Settings(batch=4), print)[1] == values
+
+
+def test_tuning_keeps_to_its_share_of_the_job_as_the_first_burst_projects_it():
+    context = healthy(job__epochs=20)
+    measure = Synthetic(1, context=context).measure
+    free, capped = (Search(context, Options(), measure, share=share).run() for share in (None, 0.02))
+    spent = [sum(trial.wall_seconds for trial in outcome.trials) for outcome in (free, capped)]
+    assert spent[1] <= GRACE * 0.02 * capped.trials[0].job_seconds(20) < spent[0]
 
 
 def test_untimed_settings_leave_the_step_and_a_busy_machine_alone():

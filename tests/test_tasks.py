@@ -11,14 +11,18 @@ import yaml
 from PIL import Image
 
 import yolotune
-from tests.support import QUICK, TINY, needs_model, tiny, tree
+from tests.support import QUICK, TINY, tiny, tree
 from yolotune.dataset.demo import generate
 from yolotune.dataset.staging import maps
 from yolotune.domain.settings import Settings
+from yolotune.inputs.installed import package_dir
 
 trains = pytest.mark.trainer
+BUNDLED = {file.name for file in package_dir().glob("cfg/models/*/*.yaml")}
 DENSE = [
-    pytest.param(task, name, marks=needs_model(name.replace("26n", "26")))
+    pytest.param(
+        task, name, marks=pytest.mark.skipif(name.replace("26n", "26") not in BUNDLED, reason="not in this release")
+    )
     for task, name in (("semantic", "yolo26n-sem.yaml"), ("depth", "yolo26n-depth.yaml"))
 ]
 CLIP = """import torch
@@ -109,8 +113,6 @@ def test_an_archive_is_read_from_our_cache_and_stays_the_jobs_data(task, form, c
 
 @trains
 def test_ndjson_is_converted_without_a_download_only_if_its_images_are_here(own_data, cli, tmp_path):
-    from yolotune.inputs.installed import package_dir
-
     images = [
         {
             "type": "image",

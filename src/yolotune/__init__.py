@@ -10,6 +10,8 @@ from yolotune.domain import VERSION as __version__
 if TYPE_CHECKING:
     from yolotune.domain.errors import InputError, YolotuneError
     from yolotune.estimate import doctor, recommend
+    from yolotune.explanation import explain
+    from yolotune.forecast import estimate_jobs
     from yolotune.launch import apply, train
     from yolotune.script.intercept import enable
     from yolotune.sweep import SweepFailed, SweepInterrupted, sweep
@@ -21,6 +23,8 @@ _HOMES = {
     "YolotuneError": "domain.errors",
     "doctor": "estimate",
     "recommend": "estimate",
+    "estimate_jobs": "forecast",
+    "explain": "explanation",
     "enable": "script.intercept",
     "apply": "launch",
     "train": "launch",
@@ -31,7 +35,7 @@ _HOMES = {
 }
 __all__ = [
     "InputError", "SweepFailed", "SweepInterrupted", "YolotuneError", "__version__", "apply", "doctor", "enable",
-    "recommend", "sweep", "train", "verify",
+    "estimate_jobs", "explain", "recommend", "sweep", "train", "verify",
 ]  # fmt: skip
 
 

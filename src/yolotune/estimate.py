@@ -1,18 +1,22 @@
 """The answers that need no training and no torch: `recommend` and `doctor`."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from yolotune.advice import doctor as rules
-from yolotune.advice.recommend import recommendation
+from yolotune.advice.recommend import recommendation, starting_settings
+from yolotune.cost import cards
+from yolotune.cost.reading import by_arithmetic
 from yolotune.domain.errors import InputError
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm
 from yolotune.domain.result import Finding, Recommendation
-from yolotune.domain.units import parse_size
+from yolotune.domain.units import GIB, parse_size
 from yolotune.inputs.arguments import build_job
 from yolotune.inputs.checks import correction
+from yolotune.measure import timings
 from yolotune.prepare import job_arguments, prepare
 from yolotune.probe import probe_machine
 from yolotune.probe.software import with_imports_checked
@@ -21,8 +25,19 @@ from yolotune.report import files
 _DESCRIBED = "as described"
 
 
+def _described_gpu(name: str | None, memory: str | None) -> Gpu:
+    card = cards.named(name)
+    if name is not None and not card:
+        known = ", ".join(each.name for each in cards.CARDS)
+        raise InputError(f"The GPU {name!r} is not known.", f"Give --gpu-memory in its place, or one of: {known}.")
+    in_its_name = re.search(r"(?<![a-z\d])([1-9]\d*) ?GB", name or "", re.IGNORECASE)
+    memory = memory or (in_its_name and in_its_name[1]) or None
+    count = parse_size(memory, "--gpu-memory") if memory else card.gib * GIB if card else 0
+    return Gpu(0, None, card.name if card else None, count, count, card.capability if card else None)
+
+
 def described_machine(
-    cpus: int | None, ram: str | None, shm: str | None, gpus: int | None, gpu_memory: str | None
+    cpus: int | None, ram: str | None, shm: str | None, gpus: int | None, gpu_memory: str | None, gpu: str | None = None
 ) -> Machine:
     """This machine, with the given parts replaced."""
     machine = probe_machine()
@@ -37,12 +52,12 @@ def described_machine(
     if shm:
         count = parse_size(shm, "--shm")
         machine = dataclasses.replace(machine, shm=Shm(count, count, _DESCRIBED))
-    if gpus is not None or gpu_memory:
-        if gpus and not gpu_memory:
-            raise InputError("--gpus does not say how large they are.", "Add --gpu-memory, such as 24G.")
-        count = parse_size(gpu_memory, "--gpu-memory") if gpu_memory else 0
-        cards = tuple(Gpu(index, total_bytes=count, free_bytes=count) for index in range(1 if gpus is None else gpus))
-        machine = dataclasses.replace(machine, gpus=cards, gpu_source=_DESCRIBED, system="Linux")
+    if gpus is not None or gpu_memory or gpu is not None:
+        if gpus and not (gpu_memory or gpu):
+            raise InputError("--gpus does not say which they are.", "Add --gpu, such as A100, or --gpu-memory 24G.")
+        one = _described_gpu(gpu, gpu_memory)
+        described = tuple(dataclasses.replace(one, index=index) for index in range(1 if gpus is None else gpus))
+        machine = dataclasses.replace(machine, gpus=described, gpu_source=_DESCRIBED, system="Linux")
     return machine
 
 
@@ -61,6 +76,7 @@ def recommend(
     gpu_memory: str | None = None,
     out: str | Path | None = None,
     force: bool = False,
+    gpu: str | None = None,
 ) -> Recommendation:
     """Estimate workers, batch, cache and AMP without training. The arguments are those of `yolotune recommend`."""
     job = build_job(data, job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device))
@@ -68,7 +84,9 @@ def recommend(
         job = dataclasses.replace(job, device=",".join(map(str, range(gpus))))
     if out:
         files.check_writable(Path(out), force, (".yaml", ".yml"))
-    advice = recommendation(prepare(job, described_machine(cpus, ram, shm, gpus, gpu_memory), seconds=0.1)[0])
+    machine = described_machine(cpus, ram, shm, gpus, gpu_memory, gpu)
+    context = by_arithmetic(prepare(job, machine, seconds=None)[0])
+    advice = recommendation(context, timings.nearest(context, starting_settings(context).kind))
     if out:
         files.write_recommendation(Path(out), advice)
     return advice

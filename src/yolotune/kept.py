@@ -40,6 +40,7 @@ KINDS = {
     "sweeps": _Kind([f"sweeps/{_DIGEST}"], ()),
     "plans": _Kind([f"plans/{_DIGEST}"], ()),
     "winners": _Kind([f"winners/{_DIGEST}.json"], ()),
+    "timings": _Kind([f"timings/{_DIGEST}.json"], ()),
     "demo": _Kind([f"demo-{task}" for task in TASKS], ("complete",)),
 }
 

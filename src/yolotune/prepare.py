@@ -44,7 +44,7 @@ def _image_cache_bytes() -> int:
 
 
 def prepare(
-    job: Job, machine: Machine, seconds: float = 2.0, stage_dir: str | Path | None = None
+    job: Job, machine: Machine, seconds: float | None = 2.0, stage_dir: str | Path | None = None
 ) -> tuple[Context, Sample | None]:
     """The job in the context comes back with an absolute `data`."""
     context = Context(machine, job, None, models.estimate_parameters(job.model), probe_software())

@@ -4,13 +4,17 @@ import contextlib
 import dataclasses
 import json
 import os
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 from yolotune import fetching, storage
 from yolotune.advice import notes
+from yolotune.advice.recommend import timing_of
+from yolotune.cost.reading import by_arithmetic
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.staging import readers
 from yolotune.domain.job import Carried, Context, Job
@@ -18,7 +22,9 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
 from yolotune.domain.protocol import CARRIED, FENCED, Survey
+from yolotune.domain.trial import Trial
 from yolotune.inputs import installed, models, paths
+from yolotune.measure import timings
 from yolotune.measure.children import Children
 from yolotune.measure.journal import journal_key
 from yolotune.measure.scratch import device_locks, scratch_folder
@@ -91,6 +97,21 @@ def _lock_names(context: Context) -> list[str]:
 
 
 @contextlib.contextmanager
+def workshop() -> Iterator[tuple[Path, Children]]:
+    """A scratch folder and child processes, which several jobs may use in turn. torch starts to load at once."""
+    with scratch_folder() as scratch, contextlib.closing(Children(scratch)) as children:
+        yield scratch, children
+
+
+def remember_timing(ready: ReadyJob, trials: Sequence[Trial]) -> None:
+    """For `recommend`, which knows a model only by its name, and nothing of the user's code."""
+    context = dataclasses.replace(ready.context, parameters=models.estimate_parameters(ready.context.job.model))
+    usual = not (ready.survey.simulated or ready.survey.own_code)
+    if usual and (timing := timing_of(by_arithmetic(context), trials, date.today().isoformat())):
+        timings.remember(context, timing)
+
+
+@contextlib.contextmanager
 def ready_to_time(
     job: Job,
     options: Options,
@@ -98,10 +119,10 @@ def ready_to_time(
     download: bool = False,
     stage_dir: str | Path | None = None,
     carried: Carried | None = None,
+    shared: tuple[Path, Children] | None = None,
 ) -> Iterator[ReadyJob]:
     with contextlib.ExitStack() as held:
-        scratch = held.enter_context(scratch_folder())
-        children = held.enter_context(contextlib.closing(Children(scratch)))  # torch loads meanwhile
+        scratch, children = shared or held.enter_context(workshop())
         if carried:
             (scratch / CARRIED).write_bytes(carried.content)
         if carried or not models.is_plain(job.model):  # a text model may lie in the user's folder
@@ -150,7 +171,9 @@ def ready_to_time(
             own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
             loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
             home = storage.cache_dir() / "sweeps" / journal_key(context, loaded, carried.digest if carried else "")
+            views = Path(held.enter_context(tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))
             supervisor = Supervisor(
-                context, sample, survey.model, options, children, scratch, home, progress.tick, survey.other_weights
+                context, sample, survey.model, options, children, views, home, progress.tick, survey.other_weights
             )
-            yield ReadyJob(context, survey, supervisor, home, tuple(remarks), waited)
+            with contextlib.closing(supervisor):
+                yield ReadyJob(context, survey, supervisor, home, tuple(remarks), waited)

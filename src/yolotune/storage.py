@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import functools
 import hashlib
+import importlib
 import io
 import json
 import math
@@ -13,7 +14,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 from yolotune.domain import SCHEMA, objects
@@ -128,6 +129,15 @@ def check_schema(data: dict[str, Any], source: str) -> None:
         )
 
 
+def by_import(value: Any) -> Any:
+    """A reducer for modules of a class of their own, such as `torch.ops`, which cloudpickle cannot send."""
+    if isinstance(value, ModuleType) and type(value) is not ModuleType:
+        for name, module in sys.modules.copy().items():
+            if module is value:
+                return importlib.import_module, (name,)
+    return NotImplemented
+
+
 def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemented) -> bytes:
     """For a child process of ours. It may hold objects of classes that the user's script defines."""
     import cloudpickle
@@ -138,7 +148,8 @@ def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemente
         def reducer_override(self, each: Any) -> Any:
             if isinstance(each, type | FunctionType) and each.__module__ == "__main__":
                 of_the_script.append(each)
-            return super().reducer_override(each) if (reduced := reduce(each)) is NotImplemented else reduced
+            reduced = (reducer(each) for reducer in (reduce, by_import, super().reducer_override))
+            return next((way for way in reduced if way is not NotImplemented), NotImplemented)
 
     try:
         # The list comes second, and so is whole by the time that it is written.

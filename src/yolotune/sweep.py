@@ -1,6 +1,7 @@
 """Wires the parts together into a sweep. This is also the Python API."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Carried, Job
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
-from yolotune.domain.trial import Request, Trial
 from yolotune.domain.units import parse_duration
 from yolotune.inputs import presets
 from yolotune.inputs.arguments import build_job
@@ -21,10 +21,10 @@ from yolotune.measure import winners
 from yolotune.measure.journal import Journal
 from yolotune.prepare import job_arguments, staging_home, trainer_name
 from yolotune.probe.cpu import busy_cores
-from yolotune.ready import carried_for, ready_to_time
+from yolotune.ready import carried_for, ready_to_time, remember_timing
 from yolotune.report import files
 from yolotune.report.notebook import default_progress
-from yolotune.report.progress import Progress
+from yolotune.report.progress import Progress, reported
 from yolotune.search.run import Search
 from yolotune.search.space import usable_candidates
 
@@ -70,16 +70,12 @@ def run_sweep(
         for remark in remarks:
             progress.say(remark)
         journal = Journal(ready.home / "journal.jsonl", ready.supervisor.measure, limits.fresh)
-
-        def measure(request: Request) -> Trial:
-            progress.running(request)
-            progress.finished(trial := journal.measure(request))
-            return trial
-
+        measure = functools.partial(reported, journal.measure, progress)
         hint = None if limits.fresh or ready.survey.simulated else winners.nearest(context)
         spent, left_alone = time.monotonic() - started, (*ready.survey.unsupported, *limits.left_alone)
         search = Search(context, options, measure, spent, left_alone, progress.say, hint, limits.share)
         outcome = search.run()
+    remember_timing(ready, outcome.trials)
     if outcome.plan and outcome.plan.verdict == "faster" and not ready.survey.simulated:
         winners.remember(context, outcome.plan.settings)
     result = Result(

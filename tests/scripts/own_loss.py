@@ -2,16 +2,18 @@
 
 from pathlib import Path
 
+import torch
 from ultralytics import YOLO
 from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.nn.tasks import DetectionModel
+from ultralytics.utils import ops
 from ultralytics.utils.loss import v8DetectionLoss
 
 
 class RootLoss(v8DetectionLoss):
     def __call__(self, predictions, batch):
         loss, items = super().__call__(predictions, batch)
-        return (1 + loss).sqrt(), items
+        return torch.sqrt(ops.make_divisible(1, 1) + loss), items
 
 
 class Network(DetectionModel):

@@ -143,18 +143,34 @@ def _on_accelerations(result: Result) -> Iterator[str]:
         yield f"The acceleration {name} fell back to plain Ultralytics in a trial: {reason}"
 
 
-def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
-    if reused := sum(trial.reused for trial in result.trials):
-        yield (
-            f"{reused} of {len(result.trials)} trials come from the journal of an earlier run; "
-            "--fresh measures them anew."
-        )
+def _on_unsafe_settings(result: Result) -> Iterator[str]:
     baseline = result.baseline
     if baseline and baseline.status not in {"ok", "budget"}:
         failed = next((t for t in result.trials if t.requested == baseline.settings and not t.ok), None)
         misfit = footprint.misfit(result, baseline.settings, result.headroom, result.trials)
         why = f"{failed.message} {failed.remedy}" if failed else f"{misfit[1]}." if misfit else ""
         yield f"Your own settings are not safe here ({baseline.status}): {why}"
+
+
+def cautions(result: Result) -> Iterator[str]:
+    """The few notes that nobody should train without, the gravest first."""
+    if result.plan and not result.plan.soaked:
+        yield "Not stress-tested: the time ran out. Raise --budget."
+    yield from _on_unsafe_settings(result)
+    yield from (finding.message for finding in result.findings if finding.severity == "error")
+    if result.baseline and result.config and result.plan:
+        yield from dict.fromkeys(filter(None, (knob.note(result, result.plan.settings) for knob in knobs.KNOBS)))
+        if result.plan.verdict == "unconfirmed":
+            yield from (note for note in _on_budget(result) if note in result.notes)
+
+
+def on_result(result: Result, confirming: bool = True) -> Iterator[str]:
+    if reused := sum(trial.reused for trial in result.trials):
+        yield (
+            f"{reused} of {len(result.trials)} trials come from the journal of an earlier run; "
+            "--fresh measures them anew."
+        )
+    yield from _on_unsafe_settings(result)
     if not (result.config and result.plan):
         return
     yield from _on_learning(result)

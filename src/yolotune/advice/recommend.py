@@ -1,27 +1,53 @@
 """Settings from arithmetic alone, by the footprint and rate models that a sweep starts from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from yolotune import knobs
-from yolotune.cost import footprint, priors, rules
+from yolotune.cost import cards, footprint, priors, rules
 from yolotune.cost.rates import Rates, load_seconds
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
-from yolotune.domain.result import Recommendation
+from yolotune.domain.result import Recommendation, Timing
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import REMEDIES, Costs, Status
+from yolotune.domain.trial import REMEDIES, Costs, Status, Trial
 from yolotune.domain.units import size
-from yolotune.search.moves import predicted_best, step_down, with_workers
+from yolotune.search.moves import Obstacle, predicted_best, step_down, with_workers
 from yolotune.search.space import Space, baseline_settings
 
+# Judgements. A worker too many costs little, and one too few leaves the GPU waiting.
+_SPARE_WORKERS, _USUAL_WORKERS = 2, 8  # times as many as the loader needs, and the fewest where there are cores
+# How many times longer or shorter the job may be. The recorded machines differ twofold; the others are judgements.
+_UNMEASURED, _OTHER_JOB, _THIS_JOB = 2.0, 1.5, 1.25
 
-def estimated_rates(context: Context, settings: Settings) -> Rates:
-    device = priors.step_seconds(context, settings) / knobs.speed(context, settings)
-    augment = priors.augment_seconds(context) + load_seconds(context, settings) * (context.job.task == "classify")
+
+def estimated_rates(context: Context, settings: Settings, timing: Timing | None = None) -> Rates:
+    on_device, in_loader = (timing.device, timing.loader) if timing else (1.0, 1.0)
+    if timing:
+        data = context.data
+        data = replace(data, read_seconds=in_loader * data.read_seconds, decode_seconds=in_loader * data.decode_seconds)
+        context = replace(context, dataset=data)
+    device = on_device * priors.step_seconds(context, settings) / knobs.speed(context, settings)
+    augment = in_loader * priors.augment_seconds(context)
+    augment += load_seconds(context, settings) * (context.job.task == "classify")
     busy = device * rules.threads_of(context, settings) * settings.ranks + (0 if settings.workers else augment)
     return Rates(context, settings, Costs(device, 0.0, busy, 0.0, augment))
+
+
+def timing_of(context: Context, trials: Sequence[Trial], date: str) -> Timing | None:
+    """From the first settings that were timed. `context` must be as `recommend` would have it."""
+    if not (timed := [trial for trial in trials if trial.timed]):
+        return None
+    settings, job = timed[0].requested, context.job
+    costs = [trial.costs for trial in timed if trial.requested == settings and trial.costs]
+    rates = estimated_rates(context, settings)
+    device = fmean(each.device for each in costs) / rates.device(settings)
+    loader = fmean(each.loader for each in costs) / rates.loader(settings)
+    described = job.model, job.task, job.imgsz, context.parameters, context.data.fingerprint, settings.kind
+    return Timing(*described, device, loader, date)
 
 
 def starting_settings(context: Context) -> Settings:
@@ -29,15 +55,27 @@ def starting_settings(context: Context) -> Settings:
     return replace(settings, batch=rules.job_batch(context)) if settings.batch < 1 else settings
 
 
+def _needed_workers(settings: Settings, rates: Rates) -> int:
+    return math.ceil(rates.loader(settings) / rates.device(settings) / settings.ranks)
+
+
+def _with_spare_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -> Settings:
+    wanted = max(_USUAL_WORKERS, _SPARE_WORKERS * _needed_workers(settings, rates))
+    counts = sorted(count for count in space.values("workers", settings) if count > settings.workers)
+    enough = next((count for count in counts if count >= wanted), math.inf) if settings.workers < wanted else 0
+    more = (space.move(settings, "workers", count) for count in reversed(counts) if count <= enough)
+    return next((each for each in more if not obstacle(each)), settings)
+
+
 def _workers_reason(context: Context, settings: Settings, rates: Rates) -> str:
     if settings.kind != "cuda":
         return f"Plain Ultralytics ignores workers on {settings.kind}. A sweep's plan can use them."
-    needed = math.ceil(rates.loader(settings) / rates.device(settings) / settings.ranks)
+    needed = _needed_workers(settings, rates)
+    enough = "the others are a margin" if needed < settings.workers else "cores or memory allow no more"
     return (
-        f"One worker loads about {1 / rates.loader(settings):.0f} images/s and the device takes about "
-        f"{1 / rates.device(settings):.0f}, which calls for {needed} a rank. "
-        f"There are {context.machine.cpu.usable} cores, "
-        f"and these need {size(footprint.shm_bytes(context, settings))} of shared memory."
+        f"One worker loads about {1 / rates.loader(settings):.0f} images/s and the GPU takes about "
+        f"{1 / rates.device(settings):.0f}. That needs {needed} for each GPU; {enough}. "
+        f"They take {size(footprint.shm_bytes(context, settings))} of shared memory."
     )
 
 
@@ -76,15 +114,28 @@ def _reasons(context: Context, settings: Settings, rates: Rates, headroom: float
     }
 
 
-def recommendation(context: Context) -> Recommendation:
+def _basis(context: Context, settings: Settings, timing: Timing | None) -> tuple[float, str]:
+    job = context.job
+    if timing and (timing.model, timing.imgsz, timing.data) == (job.model, job.imgsz, context.data.fingerprint):
+        return _THIS_JOB, f"from this job as it was timed here on {timing.date}"
+    if timing:
+        return _OTHER_JOB, f"from {timing.model} at {timing.imgsz} as it was timed here on {timing.date}"
+    if not (gpus := context.gpus(settings.devices)):
+        return _UNMEASURED, "for a typical processor"
+    card = cards.named(gpus[0].name)
+    return _UNMEASURED, f"from the data sheet of the {card.name}" if card else "for a typical GPU of this memory"
+
+
+def recommendation(context: Context, timing: Timing | None = None) -> Recommendation:
+    """`timing` is the nearest measurement on this machine."""
     start, headroom, asked = starting_settings(context), Options.headroom, context
-    context = context.for_epochs_of(estimated_rates(context, start).epoch_seconds(start))
+    context = context.for_epochs_of(estimated_rates(context, start, timing).epoch_seconds(start))
     # An estimate is no ground for writing .npy files into a dataset, or for undoing the user's own amp=.
     caches = dict.fromkeys(("none", *["ram"] * bool(context.dataset), start.cache))
     lists = {"cache": tuple(caches), "ranks": (start.ranks,)} | (
         {"amp": (start.amp,)} if "amp" in context.job.args else {}
     )
-    space, rates = Space(context, Options(candidates=lists), stock=True), estimated_rates(context, start)
+    space, rates = Space(context, Options(candidates=lists), stock=True), estimated_rates(context, start, timing)
 
     def obstacle(settings: Settings) -> tuple[Status, str] | None:
         return footprint.misfit(context, settings, headroom)
@@ -96,7 +147,14 @@ def recommendation(context: Context) -> Recommendation:
         )
     fitting = with_workers(space, fitting, rates, obstacle)
     settings = predicted_best(space, fitting, rates, obstacle, lambda s: math.log(rates.job_seconds(s)))
-    reasons = _reasons(context, settings, rates, headroom)
+    settings = _with_spare_workers(space, settings, rates, obstacle)
+    (spread, basis), seconds = _basis(context, settings, timing), rates.job_seconds(settings)
+    likely = (fixed, fixed) if (fixed := context.job.training_seconds) else (seconds / spread, seconds * spread)
     return Recommendation(
-        **vars(asked), settings=settings, reasons=reasons, footprint=footprint.project(context, settings)
+        **vars(asked),
+        settings=settings,
+        reasons=_reasons(context, settings, rates, headroom),
+        footprint=footprint.project(context, settings),
+        job_seconds=likely if context.dataset else None,
+        basis=basis,
     )

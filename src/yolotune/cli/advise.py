@@ -28,6 +28,7 @@ def recommend(
     ram: Annotated[str | None, Option(help="Its RAM, such as 64G.", rich_help_panel=_OTHER)] = None,
     shm: Annotated[str | None, Option(help="Its /dev/shm, such as 64M.", rich_help_panel=_OTHER)] = None,
     gpus: Annotated[int | None, Option(help="How many GPUs the job gets.", rich_help_panel=_OTHER)] = None,
+    gpu: Annotated[str | None, Option(help='Its GPU, such as T4 or "RTX 4090".', rich_help_panel=_OTHER)] = None,
     gpu_memory: Annotated[str | None, Option(help="Each GPU's memory, such as 24G.", rich_help_panel=_OTHER)] = None,
     out: Annotated[Path | None, Option(help="Write the estimate as a config.")] = None,
     force: Force = False,
@@ -40,7 +41,7 @@ def recommend(
     data, args = split_words(words)
     advice = estimate.recommend(
         data, model=model, imgsz=imgsz, epochs=epochs, device=device, args=args,
-        cpus=cpus, ram=ram, shm=shm, gpus=gpus, gpu_memory=gpu_memory, out=out, force=force,
+        cpus=cpus, ram=ram, shm=shm, gpus=gpus, gpu=gpu, gpu_memory=gpu_memory, out=out, force=force,
     )  # fmt: skip
     if json:
         print_json(advice)

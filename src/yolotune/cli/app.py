@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from yolotune.cli import advise, cache, results, run, script, sweep
+from yolotune.cli import advise, cache, questions, results, run, script, sweep
 from yolotune.domain import VERSION
 from yolotune.domain.errors import YolotuneError
 
-_NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage")
+_NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage", "estimate", "explain")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(script.run)  # what follows the script is its own
@@ -21,6 +21,8 @@ app.command()(run.train)
 app.command()(advise.probe)
 app.command()(advise.recommend)
 app.command()(sweep.sweep)
+app.command()(questions.estimate)
+app.command()(questions.explain)
 app.command()(run.verify)
 app.command()(run.stage)
 app.command(context_settings={"ignore_unknown_options": True})(advise.doctor)  # it explains flags that do not exist

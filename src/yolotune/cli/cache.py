@@ -12,7 +12,8 @@ def cache(
     kinds: Annotated[
         list[str] | None,
         Argument(
-            metavar="[KIND]...", help="Of images, staged, unpacked, sweeps, plans, winners and demo; all by default."
+            metavar="[KIND]...",
+            help="Of images, staged, unpacked, sweeps, plans, winners, timings and demo; all by default.",
         ),
     ] = None,
     clear: Annotated[

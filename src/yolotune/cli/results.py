@@ -22,7 +22,7 @@ def report(
     from yolotune.report.terminal import Screen
     from yolotune.storage import write_atomically
 
-    page, out = render(read_result(result)), out or result.with_suffix(".html")
+    page, out = render(read_result(result), result.with_suffix(".yaml")), out or result.with_suffix(".html")
     check_writable(out, force, (".html", ".htm"))
     write_atomically(out, page)
     Screen().line(f"Wrote {out}")

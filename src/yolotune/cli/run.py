@@ -57,6 +57,8 @@ def train(
     if file is None or ("=" in str(file) and not os.path.exists(file) and str(file).partition("=")[0].isidentifier()):
         # As typed: a path loses the second slash of a URL.
         words, file = [*(word for word in sys.argv if file and Path(word) == file), *words][-len(words) - 1 :], None
+        if stage_dir:
+            raise InputError("Without a plan, nothing is staged.", "Drop --stage-dir, or run `yolotune sweep` first.")
     elif budget or fresh:
         raise InputError("A given plan is not tuned again.", "Drop the file, or drop --budget and --fresh.")
     args, env = parse_pairs(words), dict(os.environ)  # Ultralytics changes the environment
@@ -84,7 +86,8 @@ def verify(file: File, words: Overrides = None, json: Json = False) -> None:
     """Train a few batches with a plan and with plain Ultralytics, and compare them."""
     from yolotune import verification
     from yolotune.inputs.arguments import parse_pairs
-    from yolotune.report.terminal import Screen, TerminalProgress
+    from yolotune.report.live import TerminalProgress
+    from yolotune.report.terminal import Screen
 
     with TerminalProgress("Training a few batches plainly, as a control, and with the plan") as progress:
         outcome = verification.verify(file, progress=progress, **parse_pairs(words or []))

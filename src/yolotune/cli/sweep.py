@@ -1,12 +1,15 @@
 """The sweep command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from yolotune.cli.common import Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
 from yolotune.domain.errors import InputError
+
+if TYPE_CHECKING:
+    from yolotune.domain.result import Result
 
 _LISTS, _SEARCH = "Candidates (a comma list; one value fixes the knob)", "The search"
 
@@ -30,6 +33,23 @@ def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[st
             generate(folder, task)
             (folder / "complete").touch()
     return str(folder), args
+
+
+def _show(result: "Result", out: Path, verbose: bool, json: bool) -> None:
+    from yolotune.report import verdict
+    from yolotune.report.files import Outputs
+    from yolotune.report.terminal import Screen
+
+    screen, warnings = Screen(stderr=json), sum(finding.severity == "warning" for finding in result.findings)
+    if verbose:
+        screen.details(result, out)
+    rest = f"The rest, with {warnings} warning{'s' * (warnings > 1)}," if warnings else "The rest"
+    more = f"{rest} is in {Outputs.beside(out).html}{', or use --verbose' * (not verbose)}."
+    screen.verdict(
+        verdict.on_one_screen(verdict.of(result, out), more if result.plan and not result.interrupted else "")
+    )
+    if json:
+        print_json(result)
 
 
 def sweep(
@@ -82,10 +102,12 @@ def sweep(
     out: Annotated[Path, Option(help="The config. Its plan, JSON and HTML go beside it.")] = Path("yolotune.yaml"),
     force: Force = False,
     json: Json = False,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Show every trial, finding and note before the verdict.")
+    ] = False,
 ) -> None:
     """Time short bursts of real training, and write the fastest stable config and plan."""
-    from yolotune.report.files import Outputs
-    from yolotune.report.terminal import Screen, TerminalProgress
+    from yolotune.report.live import TerminalProgress
     from yolotune.sweep import SweepFailed, SweepInterrupted
     from yolotune.sweep import sweep as run
 
@@ -93,9 +115,8 @@ def sweep(
     if demo:
         data, args = _demo(data, args, model)
         preset = "demo" if preset == "default" else preset
-    screen, progress = Screen(stderr=json), TerminalProgress()
     try:
-        with progress:
+        with TerminalProgress() as progress:
             result = run(
                 data, model=model, imgsz=imgsz, epochs=epochs, device=device, args=args, trainer=trainer,
                 workers=workers, batch=batch, cache=cache, amp=amp, ranks=ranks,
@@ -104,11 +125,6 @@ def sweep(
                 out=out, force=force, progress=progress, accelerations=accelerations, val_every=val_every,
             )  # fmt: skip
     except (SweepFailed, SweepInterrupted) as stopped:
-        screen.verdict(stopped.result, progress.said)
-        if json:
-            print_json(stopped.result)
+        _show(stopped.result, out, verbose, json)
         raise
-    screen.verdict(result, progress.said)
-    screen.next_steps(result, Outputs.beside(out).paths)
-    if json:
-        print_json(result)
+    _show(result, out, verbose, json)

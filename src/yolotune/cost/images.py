@@ -8,6 +8,7 @@ from yolotune.domain.units import GIB
 
 # Judgements, for the file of decoded images: what it leaves free of its disk, and its share of the free RAM.
 PACK_SPARE_DISK, PACK_RAM_SHARE = 2 * GIB, 0.5
+RENDERED_PIXELS = 16 * 640 * 640  # the most that `augment` works on at once
 
 
 @dataclass(frozen=True)

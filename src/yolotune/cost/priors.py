@@ -4,13 +4,13 @@ Every figure was fitted to the recorded grids (coco and photos on two CPU cores,
 holds it to them. Those for other models, other GPUs and MPS are guesses.
 """
 
-from yolotune.cost import rules
+from yolotune.cost import cards, rules
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
 
-# Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on a 16 GiB GPU that is kept full.
-_CPU_STEP, _GPU_STEP = 9e-7, 7e-9
+# Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on an H200 that is kept full.
+_CPU_STEP, _GPU_STEP = 9e-7, 2.665e-9
 _AUGMENT = 3e-8
 _LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
 _IMPORT_SECONDS = 4.0  # of torch and Ultralytics; a guess, which a sweep replaces with a measurement
@@ -38,8 +38,9 @@ def activation_bytes(context: Context, settings: Settings) -> float:
 def step_seconds(context: Context, settings: Settings) -> float:
     """One training image on the device, before any knob's effect."""
     per_pixel = _CPU_STEP
-    if gpus := context.gpus(settings.devices):  # memory is the only sign of a card's class that every driver gives
-        per_pixel = _GPU_STEP * (16 * GIB / min(80 * GIB, gpus[0].total_bytes or 16 * GIB)) ** 0.6
+    if gpus := context.gpus(settings.devices):
+        by_memory = (80 * GIB / min(80 * GIB, gpus[0].total_bytes or 16 * GIB)) ** 0.6  # all that an unknown card tells
+        per_pixel = _GPU_STEP * (card.slowness if (card := cards.named(gpus[0].name)) else by_memory)
     weight = (context.parameters / 2.6e6) ** 0.8 * (0.4 if context.job.task == "classify" else 1)
     return float(per_pixel * context.job.imgsz**2 * weight)
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import heapq
 import io
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -22,6 +23,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.job import Dataset, Job
 
 _SAMPLE, _FEWEST, _DENSEST = 1024, 24, 16
+_FIXED_SAMPLE, _FIXED_LABELS = 64, 20_000  # images that are opened, and label files whose size is asked for
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ def _keep(heap: list[tuple[int, str]], size: int, entry: tuple[int, str]) -> Non
         heapq.heapreplace(heap, entry)
 
 
-def _scan(paths: Iterable[str], root: str, label_seconds: float) -> tuple[int, int, list[str], list[str]]:
+def _scan(
+    paths: Iterable[str], root: str, label_seconds: float, most_labels: float = math.inf
+) -> tuple[int, int, list[str], list[str]]:
     """The count, a checksum of the names, a random sample, and the images with the largest label files.
 
     The sample is the names with the highest hashes, so it does not depend on the order in which they are listed.
@@ -53,7 +57,7 @@ def _scan(paths: Iterable[str], root: str, label_seconds: float) -> tuple[int, i
         rank = int.from_bytes(hashlib.blake2b(os.fsencode(path.removeprefix(root)), digest_size=8).digest(), "big")
         count, checksum = count + 1, checksum + rank
         _keep(chosen, _SAMPLE, (rank, path))
-        if label_seconds > 0:
+        if label_seconds > 0 and count <= most_labels:
             start = time.perf_counter()
             with contextlib.suppress(OSError, ValueError):
                 _keep(largest, 4 * _DENSEST, (os.stat(listing.label_path(path)).st_size, path))
@@ -139,16 +143,21 @@ def npy_path(image: str) -> str:
     return os.path.splitext(image)[0] + ".npy"
 
 
-def describe(layout: Layout, job: Job, seconds: float = 2.0) -> Sample:
-    """`seconds` bounds each kind of work that opens files, so that slow storage shrinks the sample."""
+def describe(layout: Layout, job: Job, seconds: float | None = 2.0) -> Sample:
+    """`seconds` bounds each kind of work that opens files, so that slow storage shrinks the sample.
+
+    None takes a small sample of a fixed size, which is the same each time.
+    """
     root, split = str(layout.root), job.arg("split")
+    most, most_labels = (_FIXED_SAMPLE, _FIXED_LABELS) if seconds is None else (_SAMPLE, math.inf)
+    timing, seconds = (0.0, math.inf) if seconds is None else (seconds / 4, seconds)
     label_seconds = 0 if layout.classify or layout.maps else 5 * seconds
-    count, checksum, chosen, largest = _scan(_fraction(job, layout, "train"), root, label_seconds)
+    count, checksum, chosen, largest = _scan(_fraction(job, layout, "train"), root, label_seconds, most_labels)
     val_count, val_checksum, val_chosen, _ = _scan(_fraction(job, layout, split), root, 0)
-    read, decode = _time_reading(chosen, seconds / 4, layout.channels)
-    checked = _inspect(chosen, layout, job, seconds)
+    read, decode = _time_reading(chosen, timing, layout.channels)
+    checked = _inspect(chosen[:most], layout, job, seconds)
     train = _usable(checked, "train", layout)
-    val = _usable(_inspect(val_chosen[:128], layout, job, seconds / 4), split, layout)
+    val = _usable(_inspect(val_chosen[: most // 8], layout, job, seconds / 4), split, layout)
     dense = {item.path: item for item in (*train, *_inspect(largest, layout, job, seconds / 4)) if not item.problem}
     densest = tuple(sorted(dense.values(), key=lambda item: -item.labels)[:_DENSEST])
     if not job.own_dataset:

@@ -147,6 +147,11 @@ class Dataset:
         return self.fill
 
     @property
+    def has_npy_files(self) -> bool:
+        """For most images. Ultralytics reads those in the images' place."""
+        return 2 * self.npy_files > self.sampled
+
+    @property
     def images(self) -> int:
         return self.train_images + self.val_images
 

@@ -12,6 +12,7 @@ from yolotune.domain.trial import Check, Status, Trial, Usage
 
 Verdict = Literal["baseline", "faster", "unconfirmed", "keep", "noisy", "pinned", "rescued"]
 Severity = Literal["error", "warning", "info"]
+RUN_RECORD = "yolotune-run.json"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,22 @@ class Result(Context):
         return f"<Result of {len(self.trials)} trials of {self.job.model}: {found}>"
 
 
+@dataclass(frozen=True)
+class Timing:
+    """How a job's measured costs on this machine compare with those that arithmetic gives for it."""
+
+    model: str
+    task: str
+    imgsz: int
+    parameters: int
+    data: str
+    """The dataset's fingerprint."""
+    kind: str
+    device: float
+    loader: float
+    date: str
+
+
 @dataclass(frozen=True, repr=False)
 class Recommendation(Context):
     """Settings from arithmetic alone."""
@@ -93,6 +110,10 @@ class Recommendation(Context):
     reasons: dict[str, str] = field(default_factory=dict)
     footprint: Footprint | None = None
     estimate: bool = True
+    job_seconds: tuple[float, float] | None = None
+    """The least and the most that the job is likely to take. None without a dataset."""
+    basis: str = ""
+    """What those times rest on."""
 
     def __repr__(self) -> str:
         return f"<Recommendation for {self.job.model}, by estimate: {self.settings}>"

@@ -23,7 +23,7 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return "unknown"
     if seconds < 100:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.{1 if seconds >= 2 else 2}f} s"
     if seconds < 6000:
         return f"{seconds / 60:.1f} min"
     return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"

@@ -62,6 +62,7 @@ AMP = Knob(
     lighter=_other_precisions,
     learning=lambda c, s: "The network's arithmetic is rounded differently.",
     same_training=False,
+    words=lambda s: "full precision" if s.amp == "off" else f"mixed precision ({s.amp})",
 )
 
 CHANNELS_LAST = Knob(
@@ -77,6 +78,7 @@ CHANNELS_LAST = Knob(
     prior_spread=0.06,
     relieves={"bad_loss": 3, ANY_CAUSE: 4},
     rounding=lambda s: FP16 if s.kind == "cuda" else FP32,  # cuDNN picks other TF32 kernels
+    words=lambda s: f"channels-last memory layout{'' if s.channels_last else ' off'}",
 )
 
 COMPILE = Knob(
@@ -93,6 +95,7 @@ COMPILE = Knob(
     relieves={ANY_CAUSE: 1, "bad_loss": 2},
     learning=lambda c, s: "Each epoch's last, partial batch is dropped.",
     same_training=False,
+    words=lambda s: "torch.compile" if s.compile else "no torch.compile",
 )
 
 CUDNN_BENCHMARK = Knob(
@@ -105,6 +108,7 @@ CUDNN_BENCHMARK = Knob(
     prior_spread=0.04,
     relieves={},
     rounding=lambda s: FP16,  # other TF32 kernels, which keep as many bits as fp16
+    words=lambda s: "cuDNN times its kernels and takes the fastest",
 )
 
 TF32 = Knob(
@@ -118,6 +122,7 @@ TF32 = Knob(
     relieves={},
     learning=lambda c, s: "Matrix products keep 10 bits of mantissa, as convolutions already do.",
     rounding=lambda s: FP16,
+    words=lambda s: "TF32 matrix products",
 )
 
 DETERMINISTIC = Knob(

@@ -75,6 +75,7 @@ RANKS = Knob(
     lighter=smaller,
     learning=lambda c, s: f"Training runs in {s.ranks} processes, so BatchNorm sees {s.rank_batch} images at a time.",
     same_training=False,
+    words=lambda s: f"{s.ranks} training processes" if s.ranks > 1 else "one training process",
 )
 
 DEVICE = Knob(

@@ -58,6 +58,7 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         setup_seconds=lambda c, s: sum(each.setup_seconds(c, s) for each in chosen(s)),
         device_bytes=device_bytes,
         relieves={ANY_CAUSE: 0, "gpu_oom": 0, "host_oom": 0, "bad_loss": 0},
+        words=lambda s: f"accelerations: {', '.join(s.accelerations) or 'none'}",
         learning=lambda c, s: " ".join(each.learning for each in chosen(s) if each.learning) or None,
         note=lambda c, s: " ".join(dict.fromkeys(filter(None, (each.note(c, s) for each in chosen(s))))) or None,
     )

@@ -106,6 +106,8 @@ class Knob:
     """The values to step down to, nearest first. Without this, the default."""
 
     # What the user is told
+    words: Callable[[Settings], str] | None = None
+    """Its value in a few plain words, where `name=value` does not say it."""
     learning: Of[str | None] = lambda context, settings: None
     """A sentence on what a change to this value can do to what is learned."""
     note: Of[str | None] = lambda context, settings: None
@@ -117,6 +119,9 @@ class Knob:
     @property
     def default(self) -> Any:
         return Settings().get(self.name)
+
+    def in_words(self, settings: Settings) -> str:
+        return self.words(settings) if self.words else f"{self.name}={settings.get(self.name)}"
 
     def is_stock(self, context: Context, settings: Settings) -> bool:
         return self.stock(context, settings) if self.stock else settings.get(self.name) == self.default
@@ -176,8 +181,7 @@ def on_cuda(context: Context, settings: Settings) -> bool:
 
 def untried_on_a_gpu(context: Context, settings: Settings) -> str | None:
     return (
-        "This release's accelerations have been tested on CPUs only, and not yet on a GPU. "
-        "Each is checked against plain Ultralytics at the start of every run, and `yolotune verify` checks the plan."
+        "The accelerations have been tested on CPUs only, and not yet on a GPU. Each is checked as a run starts."
         if on_cuda(context, settings)
         else None
     )

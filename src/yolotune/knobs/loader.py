@@ -34,6 +34,7 @@ WORKERS = Knob(
     relieves={"open_files": 1, "worker_killed": 2, "host_oom": 3, "shm": 4, ANY_CAUSE: 8},
     lighter=smaller,
     same_training=False,
+    words=lambda s: f"{s.workers} loader worker{'s' * (s.workers != 1)}",
 )
 
 PREFETCH = Knob(

@@ -55,6 +55,7 @@ THREADS = Knob(
     prior_spread=0.1,
     relieves={},
     rounding=lambda s: 8 * FP32,  # sums are split in other places
+    words=lambda s: f"{s.threads} compute thread{'s' * (s.threads != 1)}" if s.threads else "the usual compute threads",
 )
 
 ALLOCATOR = Knob(
@@ -70,6 +71,7 @@ ALLOCATOR = Knob(
     prior_spread=0.04,
     hoards_ram=lambda s: s.allocator == "glibc",
     relieves={"host_oom": 2, ANY_CAUSE: 3},
+    words=lambda s: "freed memory is kept for reuse" if s.allocator == "glibc" else f"{s.allocator} GPU memory",
 )
 
 PIN = Knob(
@@ -82,4 +84,5 @@ PIN = Knob(
     speed=lambda c, s: 1.05 if s.pin else 1.0,  # a guess
     prior_spread=0.04,
     relieves={},
+    words=lambda s: "each process keeps to its own cores",
 )

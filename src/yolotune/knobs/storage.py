@@ -97,6 +97,7 @@ CACHE = Knob(
     learning=lambda c, s: "Mosaic mixes any images, and not only recent ones." if s.cache == "ram" else None,
     note=_npy_note,
     same_training=False,
+    words=lambda s: {"none": "no cache", "ram": "images cached in RAM", "disk": "images cached on disk"}[s.cache],
 )
 
 STAGED = Knob(
@@ -112,4 +113,5 @@ STAGED = Knob(
         f"The plan stages about {size(_staged_bytes(c))} in {c.staging.path} on first use." if s.staged else None
     ),
     same_training=False,
+    words=lambda s: "a local copy of the dataset, at the training size",
 )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from yolotune.cost.images import Images, held_bytes, pack_room
+from yolotune.cost.images import RENDERED_PIXELS, Images, held_bytes, of_the_dataset, pack_room
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
@@ -14,7 +14,7 @@ _AUGMENTING_LEFT = 0.3  # of its cost to a worker: the labels. From `benchmarks/
 _COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
 # Estimates from the bytes that the operators move; neither has been measured on a GPU.
 _RENDERING = 0.15  # of a step of YOLO11n, with its 2.6 million weights
-_RENDERING_BYTES, _RENDERED_PIXELS = 110, 16 * 640 * 640  # for each pixel, and the most at once
+_RENDERING_BYTES = 110  # for each pixel
 
 
 def _has_boxes(context: Context, settings: Settings) -> bool:
@@ -42,14 +42,12 @@ def _decoded_once(context: Context, settings: Settings, files: Images) -> Images
 
 
 def _can_cache(context: Context, settings: Settings) -> bool:
-    has_npy_files = 2 * context.data.npy_files > context.data.sampled  # which Ultralytics reads in the images' place
-    return context.job.task != "classify" and context.image_cache_bytes > 0 and not has_npy_files
+    return context.job.task != "classify" and context.image_cache_bytes > 0 and not context.data.has_npy_files
 
 
 def _cache_note(context: Context, settings: Settings) -> str:
-    data = context.data
-    most = min(context.image_cache_bytes, data.images * data.channels * context.job.imgsz**2 * data.aspect_ratio)
-    return f"The plan keeps up to {size(most)} of decoded images on disk; `yolotune cache` lists and clears them."
+    most = min(context.image_cache_bytes, context.data.images * held_bytes(context, of_the_dataset(context)))
+    return f"The plan keeps up to {size(most)} of decoded images on disk: see `yolotune cache`."
 
 
 AUGMENT = Acceleration(
@@ -59,7 +57,7 @@ AUGMENT = Acceleration(
     moves_work=True,
     speed=lambda c, s: 1 / (1 + _RENDERING * (2.6e6 / c.parameters) ** 0.8),
     images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
-    device_bytes=lambda c, s: _RENDERING_BYTES * min(_RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
+    device_bytes=lambda c, s: _RENDERING_BYTES * min(RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
     learning="With augment, a few pixel values differ from OpenCV's by a level; labels and random draws are the same.",
     note=untried_on_a_gpu,
 )
@@ -109,4 +107,5 @@ VAL_EVERY = Knob(
         f"The weights learn the same, but best.pt and early stopping see only the first epoch, the last, and one in "
         f"{s.get('val_every')}. In between, results.csv repeats the latest metrics."
     ),
+    words=lambda s: f"validating one epoch in {s.get('val_every')}",
 )

@@ -251,3 +251,6 @@ class Supervisor:
         self._trials.append(trial)
         self._parts.saw(trial)
         return trial
+
+    def close(self) -> None:
+        self._pool.clear()

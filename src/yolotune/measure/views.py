@@ -28,7 +28,7 @@ class Views:
         """What to pass as `data=` and, where that is the user's own dataset, which of its images to take."""
         settings, dataset = request.settings, self._sample.dataset
         images = knobs.images(self._context, settings)
-        cached_already = 2 * dataset.npy_files > dataset.sampled and not images.own_copy
+        cached_already = dataset.has_npy_files and not images.own_copy
         count = _MOST
         if images.setup_seconds or cached_already or self._context.resident(settings.rank_batch):
             # Every image is decoded or copied before the first step.

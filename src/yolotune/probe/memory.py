@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import psutil
@@ -41,6 +41,16 @@ def available_now(cgroups: Cgroups) -> int:
     """Cheap enough to call many times a second."""
     cgroup, host = cgroups.memory(), int(psutil.virtual_memory().available)
     return min(host, cgroup[1] if cgroup else host, commit_free() or host)
+
+
+def own_bytes(processes: Iterable[psutil.Process]) -> int:
+    """What they hold in RAM. On Linux that is without mapped files, which the system can take back."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            held = process.memory_info()
+            total += getattr(held, "private", held.rss - getattr(held, "shared", 0))
+    return total
 
 
 def probe_shm(root: Path = Path("/")) -> Shm:

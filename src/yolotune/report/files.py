@@ -186,4 +186,4 @@ class Outputs:
         elif self.config.exists():
             return
         storage.write_atomically(self.json, storage.to_json(result))
-        storage.write_atomically(self.html, render(result))
+        storage.write_atomically(self.html, render(result, self.config))

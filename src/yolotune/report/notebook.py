@@ -78,7 +78,7 @@ def default_progress(given: Progress | None) -> Iterator[Progress]:
 @contextlib.contextmanager
 def brief_progress() -> Iterator[Progress]:
     """For tuning before a run: a live line that leaves nothing behind."""
-    from yolotune.report.terminal import BriefProgress
+    from yolotune.report.live import BriefProgress
 
     with contextlib.ExitStack() as held:
         if _kernel():

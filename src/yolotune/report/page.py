@@ -6,10 +6,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from yolotune.domain.result import Result
 from yolotune.domain.units import duration
-from yolotune.report import charts, words
+from yolotune.report import charts, verdict, words
 
 
-def render(result: Result) -> str:
+def render(result: Result, config: Path | None = None) -> str:
+    """`config` is where the sweep wrote its files."""
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -17,4 +18,5 @@ def render(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return templates.get_template("page.html").render(result=result, words=words, charts=charts, duration=duration)
+    values = {"result": result, "verdict": verdict.of(result, config)}
+    return templates.get_template("page.html").render(values, words=words, charts=charts, duration=duration)

@@ -1,7 +1,7 @@
 """How a sweep tells of its progress."""
 
 from yolotune.domain.job import Context
-from yolotune.domain.trial import Request, Trial
+from yolotune.domain.trial import Measure, Request, Trial
 
 
 class Progress:
@@ -21,3 +21,9 @@ class Progress:
 
     def finished(self, trial: Trial) -> None:
         """It has ended."""
+
+
+def reported(measure: Measure, progress: Progress, request: Request) -> Trial:
+    progress.running(request)
+    progress.finished(trial := measure(request))
+    return trial

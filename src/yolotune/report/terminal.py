@@ -1,23 +1,22 @@
 """Terminal output. Users' text is never read as markup, and piped output is plain and unwrapped."""
 
-import time
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from yolotune.domain.job import Context
 from yolotune.domain.machine import Machine
 from yolotune.domain.result import Finding, Recommendation, Result, Verification
-from yolotune.domain.trial import STRESS_TEST, Request, Trial
 from yolotune.domain.units import duration
 from yolotune.report import words
-from yolotune.report.progress import Progress
+from yolotune.report.verdict import Line
 
 _SEVERITY = {"error": "bold red", "warning": "yellow", "info": "cyan"}
+_ROLES = {"headline": "bold", "caution": "yellow", "quiet": "dim"}
 
 
 class Screen:
@@ -28,6 +27,17 @@ class Screen:
 
     def line(self, text: str = "", style: str = "") -> None:
         self.console.print(Text(words.printable(text), style), soft_wrap=True)
+
+    def paragraph(self, text: str, style: str = "", indent: int = 0) -> None:
+        """Broken between words, where a terminal would break it anywhere."""
+        margin, text = " " * indent, words.printable(text)
+        options: dict[str, Any] = {"initial_indent": margin, "subsequent_indent": margin, "break_on_hyphens": False}
+        for line in textwrap.wrap(text, self.console.width, **options) if self.console.is_terminal else [margin + text]:
+            self.line(line, style)
+
+    def command(self, text: str) -> None:
+        """Never broken, so that it can be copied."""
+        self.line(f"    {text}", "bold green")
 
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """Columns that say nothing in any row are left out."""
@@ -49,7 +59,7 @@ class Screen:
 
     def findings(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self.line(f"{finding.severity} [{finding.id}] {finding.message}", _SEVERITY[finding.severity])
+            self.paragraph(f"{finding.severity} [{finding.id}] {finding.message}", _SEVERITY[finding.severity])
             self.line(f"    {finding.fix}")
 
     def recommendation(self, advice: Recommendation, out: Path | None) -> None:
@@ -60,124 +70,48 @@ class Screen:
         self.table(
             ("", "", ""), [(name, str(getattr(advice.settings, name)), why) for name, why in advice.reasons.items()]
         )
+        if advice.job_seconds:
+            least, most = map(duration, advice.job_seconds)
+            self.paragraph(f"The job should take {' to '.join(dict.fromkeys((least, most)))}, {advice.basis}.", "bold")
         if out:
             self.line(f"Wrote {out}")
 
     def verification(self, outcome: Verification) -> None:
-        def number(value: float | None) -> str:
-            return "-" if value is None else f"{value:.2g}"
-
-        rows = [(c.name, c.status, number(c.deviation), number(c.tolerance), c.reason) for c in outcome.checks]
+        rows = [(c.name, c.status, *map(words.rounded, (c.deviation, c.tolerance)), c.reason) for c in outcome.checks]
         self.table(("check", "status", "deviation", "tolerance", ""), rows)
         for note in outcome.notes:
             self.line(note, "dim")
         if not outcome.differs:
             self.line("It trains as plain Ultralytics does, to within rounding.", "bold")
 
-    def verdict(self, result: Result, said: Sequence[str] = ()) -> None:
-        """`said` are the notes that the reader has already seen."""
+    def details(self, result: Result, config: Path) -> None:
         self.line()
         self.table(words.TRIAL_COLUMNS, [words.trial_row(n, trial) for n, trial in enumerate(result.trials, 1)])
         self.line()
         self.findings(result.findings)
         for note in result.notes:
-            if note not in said:
-                self.line(note)
+            self.paragraph(note)
         self.line()
-        self.line(
-            "Interrupted. This is what was known; the same command resumes."
-            if result.interrupted
-            else words.headline(result),
-            "bold",
-        )
-        answers = words.answers(result)
         self.table(words.ANSWER_COLUMNS, words.answer_rows(result))
-        self.line(
-            f"Epoch and job times are projected from bursts{', on a simulated device' * result.simulated}.", "dim"
-        )
-        for name, answer in answers.items():
+        self.line(f"Times are projected from bursts{', on a simulated device' * result.simulated}.", "dim")
+        for name, answer in words.answers(result).items():
             self.line(f"{name + ':':<10}{answer.settings}")
         for line in words.limit_lines(result):
-            self.line(line)
+            self.paragraph(line)
         if result.plan:
-            self.line(f"The plan's epoch: {words.split_line(result.plan.split)}.")
-            self.line(words.stability(result), "dim")
+            self.paragraph(f"The plan's epoch: {words.split_line(result.plan.split)}.")
+            self.paragraph(words.stability(result), "dim")
+        if staging := words.staging_commands(result, config):
+            self.line(staging[0])
+            for command in staging[1]:
+                self.command(command)
 
-    def next_steps(self, result: Result, written: Sequence[Path]) -> None:
+    def verdict(self, lines: Iterable[Line]) -> None:
         self.line()
-        self.line(f"Wrote {', '.join(map(str, written))} in {duration(result.elapsed_seconds)}.")
-        for when, commands in words.next_commands(result, *written[:2]):
-            self.line(f"{when}:")
-            for command in commands:
-                self.line(f"    {command}", "bold green")
-
-
-class TerminalProgress(Progress):
-    """A line for each finished trial on standard error, and on a terminal a live one beneath them."""
-
-    def __init__(self, doing: str = "Loading torch and reading the dataset") -> None:
-        self._screen = Screen(stderr=True)
-        self._live = Live(
-            Text(doing),
-            console=self._screen.console,
-            auto_refresh=False,
-            transient=True,
-        )
-        self._deadline = self._drawn = 0.0
-        self._doing = ""
-        self._count = 0
-        self.said: list[str] = []
-
-    def __enter__(self) -> "TerminalProgress":
-        if self._screen.console.is_terminal:
-            self._live.start(refresh=True)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._live.stop()
-
-    def _left(self) -> str:
-        return words.time_left(self._deadline - time.monotonic())
-
-    def say(self, message: str) -> None:
-        if self._screen.console.is_terminal:  # where output is piped, the verdict must stand on its own
-            self.said.append(message)
-        self._screen.line(message, "yellow")
-
-    def begin(self, context: Context, deadline: float) -> None:
-        self._deadline = deadline
-        for line in words.job_lines(context):
-            self._screen.line(line)
-
-    def running(self, request: Request) -> None:
-        self._count += 1
-        self._doing, self._drawn = f"trial {self._count}, {words.plain_word(request.purpose)}: {request.settings}", 0.0
-
-    def tick(self) -> None:
-        if self._live.is_started and time.monotonic() - self._drawn >= 1:
-            self._drawn = time.monotonic()
-            self._live.update(
-                Text(f"{self._left()}; {self._doing}", "cyan", no_wrap=True, overflow="ellipsis"), refresh=True
-            )
-
-    def finished(self, trial: Trial) -> None:
-        outcome = "passed" if trial.purpose == STRESS_TEST else f"{trial.images_per_second or 0:.1f} images/s"
-        if not trial.ok:
-            outcome = f"{trial.status}: {trial.message} {trial.remedy} Log: {trial.log}"
-        self._screen.line(
-            f"[{self._left()}] {self._doing} -> {outcome}{' (from the journal)' * trial.reused}",
-            "dim" if trial.ok else "red",
-        )
-
-
-class BriefProgress(TerminalProgress):
-    """Only the live line."""
-
-    def say(self, message: str) -> None:
-        pass
-
-    def begin(self, context: Context, deadline: float) -> None:
-        self._deadline = deadline
-
-    def finished(self, trial: Trial) -> None:
-        pass
+        for text, role in lines:
+            if role == "heading":
+                self.line()
+            if role == "command":
+                self.command(text)
+            else:
+                self.paragraph(text, _ROLES.get(role, ""), indent=2 * (role == "change"))

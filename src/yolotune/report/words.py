@@ -28,7 +28,8 @@ TRIAL_COLUMNS = (
     "GPU",
     "status",
 )
-ANSWER_COLUMNS = ("", "images/s", "epoch", "whole job", "against the baseline")
+CHECK_COLUMNS = ("", "in the plan", "its check", "deviation", "tolerance", "ran", "fell back", "")
+ANSWER_COLUMNS = ("", "images/s", "epoch", "whole job", "against your settings")
 
 
 def printable(text: object) -> str:
@@ -102,15 +103,21 @@ def best_so_far(trials: Sequence[Trial]) -> str:
     """The first trial is of the user's own settings."""
     if not (timed := [trial for trial in trials if trial.timed]):
         return ""
-    best = min(timed, key=lambda trial: trial.epoch_seconds or math.inf)
-    own = f"; yours: {trials[0].images_per_second:.1f}" if trials[0].timed else ""
-    return f"Best so far: {best.images_per_second:.1f} images/s{own}"
+    best = min(trial.epoch_seconds or math.inf for trial in timed)
+    own = f"; your settings take {duration(trials[0].epoch_seconds)}" if trials[0].timed else ""
+    return f"Best so far: {duration(best)} an epoch{own}."
+
+
+def ratio(answer: Answer) -> str:
+    """With the two times that it comes from: the answer's, and that of the user's settings in the same rounds."""
+    after, speedup = answer.epoch_seconds or 0, answer.speedup or 1
+    return f"{speedup:.2f}× as fast: {duration(after)} an epoch in place of {duration(after * speedup)}"
 
 
 def gain(answer: Answer) -> str:
     if answer.verdict == "baseline":
         return "" if answer.status == "ok" else f"fails: {answer.status}"
-    fixed = {"keep": "no gain: keep your settings", "noisy": "too noisy to tell: keep your settings"}
+    fixed = {"keep": "the same as your settings", "noisy": "too noisy to tell: keep your settings"}
     if answer.verdict == "keep" and answer.alternatives == 0:
         return "your settings: nothing else was timed"
     if answer.verdict in fixed:
@@ -120,7 +127,7 @@ def gain(answer: Answer) -> str:
         "rescued": "runs where yours is not safe",
         "unconfirmed": "unconfirmed",
     }
-    parts = [f"{answer.speedup:.2f}×"] if answer.speedup else []
+    parts = [ratio(answer)] if answer.speedup else []
     if answer.interval:
         low, high = answer.interval
         parts.append(f"(95%: {low:.2f}–{high:.2f}, timed {answer.pairs} times against your settings)")
@@ -150,6 +157,24 @@ def answer_rows(result: Result) -> list[tuple[str, ...]]:
     return [answer_row(name, answer, timed and bool(answer.epochs)) for name, answer in answers(result).items()]
 
 
+def rounded(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2g}"
+
+
+def check_rows(result: Result) -> list[tuple[str, ...]]:
+    """Each acceleration that any trial had. Only a stress test checks them."""
+    planned = {use.name: use for use in result.plan.accelerations} if result.plan else {}
+    tried = sorted(
+        (use for trial in result.trials for use in trial.accelerations), key=lambda u: bool(u.check or u.reason)
+    )
+    rows: list[tuple[str, ...]] = []
+    for name, use in ({use.name: use for use in tried} | planned).items():
+        check = use.check
+        found = (check.status, rounded(check.deviation), rounded(check.tolerance)) if check else ("not run", "-", "-")
+        rows.append((name, _known(name in planned), *found, f"{use.ran} {use.counted}", str(use.fell_back), use.reason))
+    return rows
+
+
 def _nothing_else_timed(result: Result) -> str:
     assert result.plan
     others = [t for t in result.trials if t.requested != result.plan.settings and t.status != "budget"]
@@ -175,10 +200,9 @@ def headline(result: Result) -> str:
         return "Nothing stable was found."
     if plan.verdict == "faster":
         name = "config" if plan == result.config else "plan"
-        return f"The {name} trains {plan.speedup:.2f}× as fast as your settings.{_more_epochs(result)}"
+        return f"The {name} trains {ratio(plan)}.{_more_epochs(result)}"
     if plan.verdict == "unconfirmed":
-        looks = f"The plan looks {plan.speedup:.2f}× as fast as your settings"
-        return f"{looks}, but that is unconfirmed.{_more_epochs(result)}"
+        return f"The plan looks {ratio(plan)}. That is unconfirmed.{_more_epochs(result)}"
     if plan.verdict == "keep" and result.trials and all(t.requested == plan.settings for t in result.trials if t.ok):
         return _nothing_else_timed(result)
     return {
@@ -225,26 +249,13 @@ def stability(result: Result) -> str:
     )
 
 
-def next_commands(result: Result, config: Path, plan: Path) -> list[tuple[str, list[str]]]:
-    """What to run, best first, each under a few words on when."""
-    assert result.config and result.plan
-    command = result.machine.shell.command
-    stock = command(["yolo", "train", f"cfg={config}"])
-    if result.plan.settings == result.config.settings and not result.job.trainer:
-        return [("Next", [stock])]
-    plain = "Or, with plain Ultralytics" + f", which leaves out your trainer {result.job.trainer}" * bool(
-        result.job.trainer
-    )
-    choices = [("Next", [command(["yolotune", "train", str(plan)])]), (plain, [stock])]
-    if (images := knobs.images(result, result.plan.settings.but(cache="none"))).own_copy:
-        job, out = result.job, Path(result.staging.path) / result.job.copy_name(result.data.root)
-        stage = ["yolotune", "stage", str(job.data), "--model", job.model, "--imgsz", str(job.imgsz), "--out", str(out)]
-        data = command([f"data={out if job.task == 'classify' else out / 'data.yaml'}"])
-        cost = duration(images.setup_seconds)
-        choices.append(
-            (
-                f"Plain Ultralytics on a staged copy (an estimated {cost} to make)",
-                [command(stage), f"{stock} {data}"],
-            )
-        )
-    return choices
+def staging_commands(result: Result, config: Path) -> tuple[str, list[str]] | None:
+    """How plain Ultralytics can have the plan's staged copy, under a few words on its cost."""
+    if not (result.plan and (images := knobs.images(result, result.plan.settings.but(cache="none"))).own_copy):
+        return None
+    command, job = result.machine.shell.command, result.job
+    out = Path(result.staging.path) / job.copy_name(result.data.root)
+    stage = ["yolotune", "stage", str(job.data), "--model", job.model, "--imgsz", str(job.imgsz), "--out", str(out)]
+    train = ["yolo", "train", f"cfg={config}", f"data={out if job.task == 'classify' else out / 'data.yaml'}"]
+    when = f"Plain Ultralytics on a staged copy (an estimated {duration(images.setup_seconds)} to make):"
+    return when, [command(stage), command(train)]

@@ -1,5 +1,6 @@
 """Carries out one call of `model.train(...)` or `model.tune(...)`."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -23,8 +24,6 @@ from yolotune.training import resume, tuning
 from yolotune.training.compat import environment, tuner
 from yolotune.training.ranks import Group
 from yolotune.training.run import Run, is_training, run_training
-
-_DEFAULT_ITERATIONS = 10  # of `tune`, in the oldest release; later ones have more
 
 
 def _why_left_alone(call: Call, wishes: Wishes) -> str | None:
@@ -109,14 +108,16 @@ def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, A
 
 
 def tune(plain: Callable[..., Any], model: Any, args: tuple[Any, ...], options: dict[str, Any], wishes: Wishes) -> Any:
-    options_by_name = dict(zip(("use_ray", "iterations"), args, strict=False)) | options
+    given = inspect.signature(plain).bind(*args, **options)
+    given.apply_defaults()
+    options_by_name = given.arguments
     call = Call(model, None, tuner.trial_arguments(options) | {"resume": False})
     if is_training():
         return plain(*args, **options)
     if reason := "Ray starts its own processes." if options_by_name.get("use_ray") else _why_left_alone(call, wishes):
         say(f"Training as written: {reason}")
         return plain(*args, **options)
-    if not (choice := choose(call, wishes, say, options_by_name.get("iterations", _DEFAULT_ITERATIONS))):
+    if not (choice := choose(call, wishes, say, options_by_name["iterations"])):
         return plain(*args, **options)
     with tuning.trials_under(_run(choice), options.get("space") or ()):
         return plain(*args, **options)

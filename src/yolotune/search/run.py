@@ -53,7 +53,7 @@ class Search:
     def baseline(self) -> Settings:
         return self.screening.baseline
 
-    def _time_baseline(self) -> None:
+    def time_baseline(self) -> None:
         """The baseline is whatever Ultralytics makes of the job, so an alteration corrects it."""
         trial = self.ledger.run(self.baseline)
         if trial.status == "altered" and trial.effective:
@@ -182,7 +182,7 @@ class Search:
 
     def _search(self) -> Outcome:
         ledger, screening = self.ledger, self.screening
-        self._time_baseline()
+        self.time_baseline()
         screening.try_first_guess(self.plan)
         if not all(screening.find_settings_that_run(space, space.enter(self.baseline)) for space in self.spaces):
             return self._conclude(screening.best(self.config), None)

@@ -93,6 +93,14 @@ def peak_memory(device: Any) -> int | None:
     return int(torch.mps.driver_allocated_memory()) if device.type == "mps" else None
 
 
+def held_and_free(device: Any) -> tuple[int, int] | None:
+    """The bytes that tensors take on a GPU, and those that they could still have. It does not wait for the device."""
+    if device.type != "cuda":
+        return None
+    held = torch.cuda.memory_allocated(device)
+    return held, torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+
+
 def forget_memory(device: Any) -> None:
     """Give back what earlier settings left in torch's cache, and start the peak anew."""
     if device.type == "cuda":

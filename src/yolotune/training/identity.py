@@ -11,11 +11,10 @@ import psutil
 
 from yolotune import storage
 from yolotune.domain.errors import YolotuneError
-from yolotune.domain.result import RunRecord
+from yolotune.domain.result import RUN_RECORD, RunRecord
 from yolotune.inputs.installed import default_args
 from yolotune.training.trainer import Hook, Plain
 
-RECORD = "yolotune-run.json"
 # What a resumed run may change. Any other argument that comes with `resume=True` says which run is meant.
 ADJUSTABLE = (
     "device", "workers", "batch", "cache", "channels_last", "close_mosaic", "freeze", "patience", "plots",
@@ -63,6 +62,6 @@ class Identity(Hook):
                     storage.write_atomically(folder / _LIVE, json.dumps(_process(os.getpid())))
                     self._held.callback((folder / _LIVE).unlink, missing_ok=True)
                 if record != self._record:
-                    storage.write_atomically(folder / RECORD, storage.to_json(record))
+                    storage.write_atomically(folder / RUN_RECORD, storage.to_json(record))
             self._record = record
         return plain()

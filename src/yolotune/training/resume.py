@@ -12,7 +12,7 @@ from typing import Any
 from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import DEFAULTS
-from yolotune.domain.result import Plan, RunRecord
+from yolotune.domain.result import RUN_RECORD, Plan, RunRecord
 from yolotune.inputs import installed
 from yolotune.inputs.arguments import job_of
 from yolotune.inputs.paths import OUTPUTS, WEIGHTS, canonical
@@ -20,7 +20,7 @@ from yolotune.inputs.resolve import Resolved, resolve
 from yolotune.inputs.yaml_file import read_bytes, read_mapping
 from yolotune.knobs import ARGUMENTS, IMAGE_KNOBS
 from yolotune.training.compat import runs as compat
-from yolotune.training.identity import ADJUSTABLE, RECORD, fingerprint, is_training
+from yolotune.training.identity import ADJUSTABLE, fingerprint, is_training
 
 _WITH_A_PATH = ("data", "imgsz", "distill_model")  # which may change too, once the checkpoint is named
 _SET_BY_THE_TRAINER = ("optimizer", "lr0", "warmup_bias_lr", "exist_ok", "task")
@@ -62,7 +62,7 @@ class Earlier:
         with contextlib.suppress(InputError):
             args = read_mapping(folder / "args.yaml")
         with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
-            storage.check_schema(data := json.loads(read_bytes(folder / RECORD)), RECORD)
+            storage.check_schema(data := json.loads(read_bytes(folder / RUN_RECORD)), RUN_RECORD)
             record = storage.load(RunRecord, data)
         return cls(checkpoint, args, record if checkpoint.parent.name == "weights" else None)
 

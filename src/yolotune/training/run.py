@@ -26,6 +26,7 @@ from yolotune.training.at_stake import AtStake
 from yolotune.training.compat import environment, gpus, models
 from yolotune.training.graphs import CaptureFailed
 from yolotune.training.identity import Identity
+from yolotune.training.leak import LeakWatch
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.observe import StepClock
 from yolotune.training.own import carry
@@ -100,7 +101,7 @@ def _train(run: Run, subject: _Subject, group: Group | None, say: Callable[[str]
             if args.get("device") is not None and (group or not run.as_called):
                 args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
             pace = Pace(plan.measured, say, group.size if group else 1)
-            hooks = Identity(run.record, dict(args), held), at_stake, pace, StepClock(pace.saw)
+            hooks = Identity(run.record, dict(args), held), at_stake, pace, LeakWatch(say), StepClock(pace.saw)
             trainer = applied.trainer(trainer, *hooks, inner=[Mirror(run.mirrored)] * bool(run.mirrored))
         try:
             with contextlib.ExitStack() as after:

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from yolotune.domain.errors import YolotuneError
 from yolotune.training.compat import environment, loaders
 from yolotune.training.own import workers
 from yolotune.training.trainer import Hook, Plain
@@ -55,9 +56,16 @@ class _Starting:
                 with workers.without_the_script():
                     self._process.start()
                 return
-            except (pickle.PicklingError, TypeError, RuntimeError):  # the code holds a lock, a file or the like
-                if workers.fence:
-                    raise
+            except (
+                pickle.PicklingError,
+                TypeError,
+                RuntimeError,
+            ) as error:  # the code holds a lock, a file or the like
+                if workers.fence or not workers.script_can_be_imported():
+                    raise YolotuneError(
+                        f"The script's code cannot be sent to a loader worker: {error}.",
+                        "Put its training under `if __name__ == '__main__':`, or use workers=0.",
+                    ) from error
                 self._task.first = None
         self._process.start()
 

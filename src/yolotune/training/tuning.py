@@ -39,7 +39,7 @@ def _trial(file: Path, words: list[str]) -> None:
         plan = replace(run.plan, train=args | run.plan.train)
         return run_training(replace(run, plan=plan), model, say, trainer, functools.partial(plain, model))
 
-    Model.train, sys.argv = train, ["yolo", *words]
+    Model.train, sys.argv[:] = train, ["yolo", *words]
     entrypoint()
 
 

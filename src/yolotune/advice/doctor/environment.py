@@ -125,3 +125,22 @@ def fp16_faulty(case: Case) -> Diagnosis:
             "yolo train amp=False ...",
         )
     return None
+
+
+def ultralytics_old(case: Case) -> Diagnosis:
+    on_a_gpu = case.settings.kind == "cuda"
+    gains = {
+        "channels_last": ("trains in the channels-last layout, which suits tensor cores", on_a_gpu),
+        "separate_pixels": ("lets yolotune augment on the GPU", on_a_gpu and case.job.has_boxes),
+        "shares_ram_cache": (
+            "shares one RAM cache among spawned workers",
+            on_a_gpu and case.spawns_workers and case.settings.cache == "ram",
+        ),
+    }
+    missed = [gain for feature, (gain, counts) in gains.items() if counts and feature not in case.software.features]
+    if missed:
+        message = (
+            f"A newer Ultralytics than {case.software.ultralytics} should be faster here: it {', and '.join(missed)}."
+        )
+        return "info", message, f"{case.pip} install --upgrade {case.machine.shell.command(['ultralytics<8.5'])}"
+    return None

@@ -30,6 +30,8 @@ def loads_the_same(loader: Any) -> bool:
 
 
 class ImageCache(Accelerator):
+    _holds_any = False
+
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
         return packed(dataset, "image_cache")
@@ -41,6 +43,13 @@ class ImageCache(Accelerator):
 
     def install(self) -> None:
         loading = decoding.loading_of(self.trainer.train_loader.dataset)
-        if loading and not workspace.is_piece(self.trainer):  # which has just read its own few images
+        if loading and not (loading.opened.is_read_ahead or workspace.is_piece(self.trainer)):  # whose images are few
+            loading.opened.is_read_ahead = True
             most = PACK_RAM_SHARE * loading.opened.ram
             threading.Thread(target=loading.opened.pack.read_ahead, args=(most,), daemon=True).start()
+
+    def before_callbacks(self, event: str) -> None:
+        loading = decoding.loading_of(self.trainer.train_loader.dataset)
+        if loading and event == "on_train_batch_end" and not self._holds_any:
+            self._holds_any = bool(loading.opened.checked.values.any())
+            self.aside = None if self._holds_any else "its file has no room, or the images have .npy files."

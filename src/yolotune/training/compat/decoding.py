@@ -55,6 +55,7 @@ class OpenPack:
         self.ram = probe_memory(Cgroups(), os.environ).available_bytes
         self.pack: Pack = packs.open_pack(folder, wanted, len(dataset) * fmean(map(os.path.getsize, files)), self.ram)
         self.checked = SharedBytes(self.pack.checked_bytes)
+        self.is_read_ahead = False
 
     @classmethod
     def of(cls, dataset: Any) -> "OpenPack":

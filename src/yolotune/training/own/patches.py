@@ -116,8 +116,9 @@ def _is_changed(name: str, value: Any, source: _Source) -> bool:
         return not source.imports_all
     if name in source.constants and isinstance(value, bool | int | float | str):
         return value not in source.constants[name] and None not in source.constants[name]
-    is_code = isinstance(value, type | FunctionType)
-    return is_code and value.__name__ not in source.named.get(name, {value.__name__})
+    # A decorator's wrapper, and a built-in type such as `MethodType`, go by another name than the one that they have.
+    is_code = isinstance(value, type | FunctionType) and "<locals>" not in value.__qualname__
+    return is_code and value.__module__ != "builtins" and value.__name__ not in source.named.get(name, {value.__name__})
 
 
 def _sendable(value: Any) -> Any:

@@ -6,14 +6,17 @@ Python would import the script in each worker, which trains anew unless the scri
 import contextlib
 import io
 import multiprocessing.spawn
+import sys
 import threading
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from yolotune import storage
 from yolotune.training.own import patches
 from yolotune.training.own.fence import Fence
 
@@ -40,6 +43,12 @@ def without_the_script() -> Iterator[None]:
         _here.skips_main = False
 
 
+def script_can_be_imported() -> bool:
+    """Without a main guard, it would train again. A notebook has no file, and is never imported."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return not file or b"__main__" in Path(file).read_bytes()
+
+
 def dumps(value: Any) -> bytes:
     """With the script's classes and functions whole, and tensors and queues shared as multiprocessing shares them."""
 
@@ -47,6 +56,9 @@ def dumps(value: Any) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dispatch_table = reducers
+
+        def reducer_override(self, each: Any) -> Any:
+            return super().reducer_override(each) if (way := storage.by_import(each)) is NotImplemented else way
 
     Pickler(content := io.BytesIO()).dump(value)
     return content.getvalue()

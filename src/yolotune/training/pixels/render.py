@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 import torch
 
+from yolotune.cost.images import RENDERED_PIXELS
 from yolotune.training.device import ready_to_send
 from yolotune.training.pixels.recipe import GREY, Box, Recipe
 
-_PIXELS_AT_ONCE = 16 * 640 * 640  # which takes up to 110 bytes each
 _FIXED_POINT = 4096  # OpenCV turns bytes into hue and saturation with 12 binary places
 _WARP_STEPS, _TERM_STEPS = 32, 1024  # in a pixel, where it warps in fixed point: of a place, and of its two terms
 
@@ -139,6 +139,6 @@ def _rendered(recipes: Sequence[Recipe], device: Any) -> Any:
 
 def render(recipes: Sequence[Recipe], device: Any) -> Any:
     """Their tiles are tensors on the device. Returns bytes, as Ultralytics' loader does, without a wait."""
-    count = max(1, _PIXELS_AT_ONCE // math.prod(recipes[0].shape[:2]))
+    count = max(1, RENDERED_PIXELS // math.prod(recipes[0].shape[:2]))
     parts = [_rendered(recipes[start : start + count], device) for start in range(0, len(recipes), count)]
     return torch.cat(parts) if parts[1:] else parts[0]

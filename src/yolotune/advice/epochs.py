@@ -1,0 +1,150 @@
+"""Explains a run from its epochs' times and its arguments."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, linear_regression, median
+from typing import Any
+
+from yolotune.domain.explanation import Epoch, Explanation, Limit, PastRun
+from yolotune.domain.result import Finding
+from yolotune.domain.shell import Shell
+from yolotune.domain.units import duration
+
+# Judgements, wide enough for the swings of a shared machine. Each is a ratio of epoch times.
+_SLOWER, _STALL, _FASTER_WITHOUT_MOSAIC = 1.2, 2.0, 1.15
+_STANDARD_ERRORS = 5  # by which a change must exceed the epochs' own scatter; it is the best of many possible ones
+_FEWEST = 2  # epochs on each side of a change
+_MOST_SPLITS = 200
+_WATCH = "yolotune explain --pid PID"
+
+
+def _number(value: Any) -> float:
+    return value if isinstance(value, int | float) else 0
+
+
+def _first_without_mosaic(run: PastRun) -> float:
+    args = run.asked | run.used
+    has_mosaic = _number(args.get("mosaic")) > 0 and args.get("task") != "classify" and not args.get("time")
+    closing = _number(args.get("close_mosaic"))
+    return _number(args.get("epochs")) - closing + 1 if has_mosaic and closing else math.inf
+
+
+def _typical(epochs: Sequence[Epoch]) -> float:
+    return median(epoch.seconds for epoch in epochs)
+
+
+def _span(epochs: Sequence[Epoch]) -> str:
+    first, last = epochs[0].number, epochs[-1].number
+    return f"epochs {first}–{last}" if last != first else f"epoch {first}"
+
+
+def _stalls(epochs: Sequence[Epoch]) -> list[Epoch]:
+    """Those far slower than the epochs on both sides."""
+    sides = ((epoch, epochs[max(0, i - 3) : i], epochs[i + 1 : i + 4]) for i, epoch in enumerate(epochs))
+    return [
+        epoch
+        for epoch, before, after in sides
+        if len(before) + len(after) > _FEWEST
+        and all(epoch.seconds > _STALL * _typical(s) for s in (before, after) if s)
+    ]
+
+
+def _squares(values: Sequence[float]) -> float:
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values)
+
+
+def _slowdown(epochs: Sequence[Epoch], shell: Shell) -> Finding | None:
+    """Fits one step and one slope to the log times, and reports the one that fits better."""
+    count, logs = len(epochs), [math.log(epoch.seconds) for epoch in epochs]
+    if count < 2 * _FEWEST:
+        return None
+    splits = range(_FEWEST, count - _FEWEST + 1, max(1, count // _MOST_SPLITS))
+    of_a_step, split = min((_squares(logs[:i]) + _squares(logs[i:]), i) for i in splits)
+    line = linear_regression(range(count), logs)
+    of_a_slope = _squares([value - line.slope * i for i, value in enumerate(logs)])
+    is_step, third = of_a_step <= of_a_slope, max(_FEWEST, count // 3)
+    before, after = (epochs[:split], epochs[split:]) if is_step else (epochs[:third], epochs[-third:])
+    ratio = _typical(after) / _typical(before)
+    error = math.sqrt(min(of_a_step, of_a_slope) / (count - 2) * (1 / len(before) + 1 / len(after)))
+    if ratio < _SLOWER or math.log(ratio) < _STANDARD_ERRORS * error:
+        return None
+    times = (
+        f"{duration(_typical(after))} in {_span(after)}, {ratio:.2f}× the {duration(_typical(before))} "
+        f"in {_span(before)}."
+    )
+    fix = shell.remarked(_WATCH, "while it is slow")
+    if is_step:
+        causes = "Usual causes are another job, a hot GPU, or images that no longer stay in RAM."
+        return Finding("slowdown", "warning", f"It slowed at epoch {after[0].number}: {times} {causes}", fix)
+    causes = "Usual causes are growing memory, heat, or validation that finds more boxes."
+    return Finding("drift", "warning", f"It slows steadily: {times} {causes}", fix)
+
+
+def _findings(run: PastRun, steady: Sequence[Epoch], shell: Shell) -> Iterator[Finding]:
+    validates_rarely = bool(run.settings and run.settings.get("val_every"))
+    stalls = [] if validates_rarely else _stalls(steady)
+    usual, closing = [epoch for epoch in steady if epoch not in stalls], _first_without_mosaic(run)
+    with_mosaic = [epoch for epoch in usual if epoch.number < closing]
+    if slowdown := _slowdown(usual, shell) or _slowdown(with_mosaic, shell):
+        yield slowdown
+    if stalls:
+        worst = max(stalls, key=lambda epoch: epoch.seconds)
+        message = (
+            f"{len(stalls)} of {len(run.epochs)} epochs stalled. Epoch {worst.number} took {duration(worst.seconds)}, "
+            f"where {duration(_typical(usual))} is usual. Another job, slow storage or a sleeping machine does that."
+        )
+        yield Finding("stalls", "warning", message, "yolotune doctor")
+    if steady and (first := run.epochs[0]).seconds > _STALL * _typical(steady):
+        message = (
+            f"Epoch {first.number} took {duration(first.seconds)}, and later ones {duration(_typical(steady))}. "
+            "It fills caches and starts the device, so do not judge a run by it."
+        )
+        yield Finding("slow-start", "info", message, shell.remarked("yolotune doctor", "finds slow storage"))
+
+
+def _by_mosaic(run: PastRun, steady: Sequence[Epoch]) -> tuple[Limit | None, str]:
+    """Without mosaic the loader has about half the work, and the device nearly the same."""
+    closing = _first_without_mosaic(run)
+    before = [epoch for epoch in steady if epoch.number < closing][-5:]
+    after = [epoch for epoch in steady if epoch.number > closing][:5]
+    if min(len(before), len(after)) < _FEWEST:
+        return None, f"Epoch times alone do not show the limit. `{_WATCH}` watches a run while it trains."
+    times = f"An epoch took {duration(_typical(before))} with mosaic, and {duration(_typical(after))} without it."
+    apart = min(epoch.seconds for epoch in before) > max(epoch.seconds for epoch in after)
+    if apart and _typical(before) > _FASTER_WITHOUT_MOSAIC * _typical(after):
+        return "loader", f"{times} Mosaic is the loader's work, so training waited for it."
+    return None, f"{times} That does not point to the loader. `{_WATCH}` tells the other limits apart."
+
+
+def applied_settings(run: PastRun) -> dict[str, str]:
+    """Ultralytics writes `args.yaml` before it changes workers and batch. The checkpoint has them afterwards."""
+    used = run.asked | run.used
+    if str(used.get("device")) in {"cpu", "mps"} and "workers" in used and not run.standalone:
+        used["workers"] = 0
+    planned = run.settings.as_dict() if run.settings else {}
+    shown = {}
+    for name in ("model", "weights", "imgsz", "device", "batch", "batch_size", "workers", "cache"):
+        if (value := planned.get(name, used.get(name))) not in (None, ""):
+            changed = name in {"batch", "workers"} and run.asked.get(name, value) != value and not planned
+            shown[name] = f"{value}" + f" (not the {run.asked.get(name)} in args.yaml)" * changed
+    if run.settings:
+        more = {"amp": run.settings.amp, "ranks": str(run.settings.ranks), "also": run.settings.extras()}
+        shown |= {name: value for name, value in more.items() if value}
+    return shown
+
+
+def explained(run: PastRun, shell: Shell) -> Explanation:
+    closing = _first_without_mosaic(run)  # where the loader starts anew
+    steady = [epoch for epoch in run.epochs if not epoch.starts_a_process and epoch.number != closing]
+    limit, evidence = _by_mosaic(run, steady)
+    if not run.epochs:
+        evidence = f"The folder has no epoch times: the run is too young, or does not record them. Try `{_WATCH}`."
+    return Explanation(
+        limit=limit,
+        evidence=(evidence,),
+        findings=tuple(_findings(run, steady, shell)),
+        epoch_seconds=_typical(steady or run.epochs) if run.epochs else None,
+        epochs=run.epochs,
+        settings=applied_settings(run),
+    )

@@ -1,0 +1,57 @@
+"""Shares a plan's gain out among its changes. Few were timed alone, so the shares are estimates from all trials."""
+
+import math
+from dataclasses import dataclass
+
+from yolotune import knobs
+from yolotune.domain.options import Options
+from yolotune.domain.result import Result
+from yolotune.domain.settings import Settings
+from yolotune.search.belief import Belief
+from yolotune.search.space import Space
+
+
+@dataclass(frozen=True)
+class Change:
+    words: str
+    factor: float
+    """By which it speeds up an epoch that has the earlier changes already."""
+    epoch_seconds: float
+    """With it and those."""
+
+
+def _towards(space: Space, now: Settings, goal: Settings, name: str) -> Settings:
+    """With the goal's values for those knobs too that cannot stay as they are beside it."""
+    brought_along = space.move(now, name, goal.get(name)).differences(now)
+    return now.but(**{other: goal.get(other) for other in (name, *brought_along)})
+
+
+def _steps(result: Result, start: Settings, goal: Settings) -> list[tuple[str, float]]:
+    """The largest gain first, each in log time."""
+    timings = [trial for trial in result.trials if trial.timed and trial.costs]
+    context = result.for_epochs_of(timings[0].epoch_seconds or 1)
+    belief, space = Belief(context, timings, {}), Space(context, Options(), stock=False)
+    steps = []
+    while left := goal.differences(start):
+        moves = {name: _towards(space, start, goal, name) for name in left}
+        name = min(moves, key=lambda name: belief.log_time(moves[name]))
+        steps.append((knobs.BY_NAME[name].in_words(goal), belief.log_time(start) - belief.log_time(moves[name])))
+        start = moves[name]
+    return steps
+
+
+def changes(result: Result) -> list[Change]:
+    """Their factors multiply to the measured speed-up."""
+    baseline, plan = result.baseline, result.plan
+    if not (
+        baseline and plan and plan.speedup and plan.epoch_seconds and any(t.timed and t.costs for t in result.trials)
+    ):
+        return []
+    steps = _steps(result, baseline.settings, plan.settings)
+    weights = [abs(gain) + 1e-9 for _, gain in steps]
+    unexplained = math.log(plan.speedup) - sum(gain for _, gain in steps)
+    found, seconds = [], plan.epoch_seconds * plan.speedup
+    for (words, gain), weight in zip(steps, weights, strict=True):
+        factor = math.exp(gain + unexplained * weight / sum(weights))
+        found.append(Change(words, factor, seconds := seconds / factor))
+    return found

@@ -1,0 +1,127 @@
+"""Names the limit of a training that was watched from outside."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from yolotune.advice.growth import steady_growth
+from yolotune.domain.explanation import Activity, Explanation, Limit, Observation
+from yolotune.domain.result import Finding
+from yolotune.domain.units import duration, size
+
+# Judgements. The tests hold them against real runs; those for a GPU have met only a simulated driver.
+_BUSY, _IDLE = 0.85, 0.3  # of the time
+_WAITS_FOR_WORKERS, _MOSTLY = 0.15, 0.5
+_GPU_BUSY, _GPU_IDLE = 80, 60  # percent
+_SOON = 3600  # seconds
+
+
+def _at_work(workers: Sequence[Activity]) -> list[Activity]:
+    """Validation's workers sleep while the model trains, and the other way round."""
+    most = max((worker.running + (worker.in_io or 0) for worker in workers), default=0)
+    return [worker for worker in workers if worker.running + (worker.in_io or 0) >= _IDLE * most]
+
+
+def _running(processes: Sequence[Activity]) -> float:
+    return fmean(process.running for process in processes)
+
+
+def _in_io(processes: Sequence[Activity]) -> float:
+    return fmean(process.in_io or 0 for process in processes)
+
+
+def _of_loading(seen: Observation) -> Limit:
+    loading = _at_work(seen.workers) or seen.trainers
+    return "storage" if _in_io(loading) > _running(loading) else "loader"
+
+
+def _of_the_step(seen: Observation) -> Limit | None:
+    if not seen.on_a_gpu:
+        return "device" if _running(seen.trainers) > _MOSTLY else None
+    if seen.gpu_percent is None or seen.gpu_is_shared:
+        return None
+    if seen.gpu_percent >= _GPU_BUSY:
+        return "device"
+    return "launches" if seen.gpu_percent < _GPU_IDLE and _running(seen.trainers) > _BUSY else None
+
+
+def _by_phases(seen: Observation) -> Limit | None:
+    loading, step = seen.phases.get("loader", 0), seen.phases.get("step", 0)
+    if seen.phases.get("validation", 0) > max(loading + step, seen.phases.get("checkpoint", 0)):
+        return "validation"
+    if seen.phases.get("checkpoint", 0) > loading + step:
+        return "checkpoint"
+    enough = _WAITS_FOR_WORKERS if seen.workers else _MOSTLY
+    return _of_loading(seen) if loading > enough * (loading + step) else _of_the_step(seen)
+
+
+def _limit(seen: Observation) -> Limit | None:
+    if seen.phases:
+        return _by_phases(seen)
+    if (seen.gpu_percent or 0) >= _GPU_BUSY and not seen.gpu_is_shared:
+        return "device"
+    if workers := _at_work(seen.workers):
+        # A worker rests only when its queue is full. One that never rests, beside a trainer that does, is the limit.
+        if _running(workers) + _in_io(workers) < _BUSY:
+            return _of_the_step(seen)
+        return _of_loading(seen) if _running(seen.trainers) < _BUSY else None
+    if _in_io(seen.trainers) > _running(seen.trainers):
+        return "storage"
+    if seen.reading_share is None:
+        return None
+    if seen.reading_share > _MOSTLY:
+        return "loader"
+    # Beside a GPU, augmenting alone can hold the trainer up, and cannot be told from launching.
+    return None if seen.on_a_gpu else _of_the_step(seen)
+
+
+def _activity(name: str, processes: Sequence[Activity]) -> str:
+    waiting = f", waiting for a disk {_in_io(processes):.0%}" * (processes[0].in_io is not None)
+    cores = sum(process.cores for process in processes)
+    return f"{name}: busy {_running(processes):.0%} of the time{waiting}; {cores:.1f} cores."
+
+
+def _evidence(seen: Observation) -> Iterator[str]:
+    yield _activity("Trainer" if len(seen.trainers) == 1 else f"{len(seen.trainers)} trainers", seen.trainers)
+    if workers := _at_work(seen.workers):
+        yield _activity(f"Loader workers ({len(workers)} of {len(seen.workers)} at work)", workers)
+    elif seen.phases or seen.reading_share is None:
+        yield "There are no loader workers, so the trainer loads its own images."
+    elif seen.reading_share:
+        yield f"There are no loader workers. The trainer loads images for about {seen.reading_share:.0%} of the time."
+    else:
+        yield "There are no loader workers, and no files are read. Augmenting cannot be told from the step here."
+    if seen.phases:
+        names = {"loader": "getting batches", "step": "the step", "checkpoint": "saving checkpoints"}
+        parts = sorted(seen.phases.items(), key=lambda part: -part[1])
+        yield f"Its Python stack: {', '.join(f'{names.get(phase, phase)} {share:.0%}' for phase, share in parts)}."
+    if seen.on_a_gpu:
+        shared = ", by this job and others" * seen.gpu_is_shared
+        yield "GPU: its use is unknown." if seen.gpu_percent is None else f"GPU: {seen.gpu_percent:.0f}% busy{shared}."
+    if held := seen.memory_bytes:
+        change = f"{size(abs(held[-1] - held[0]))} {'less' if held[-1] < held[0] else 'more'}"
+        yield f"Memory: {size(held[-1])}, {change} than {duration(seen.seconds)} before."
+
+
+def _findings(seen: Observation) -> Iterator[Finding]:
+    if growth := steady_growth(seen.memory_bytes):
+        a_second = growth * (len(seen.memory_bytes) - 1) / seen.seconds
+        if (left := seen.available_bytes / a_second) < _SOON:
+            message = (
+                f"Memory grows by {size(60 * a_second)} a minute, which would use it up in {duration(left)}. "
+                "In the first epoch, caches that fill look the same."
+            )
+            yield Finding("memory-growth", "warning", message, f"yolotune explain --pid {seen.pid} --seconds 60")
+    if seen.gpu_is_shared:
+        yield Finding("gpu-shared", "warning", "Another process computes on this job's GPU.", "nvidia-smi")
+    if seen.on_a_gpu and not seen.workers:
+        message = "With workers=0 the GPU stands still while each batch is loaded."
+        yield Finding("no-workers", "warning", message, "yolo train workers=8 ...")
+
+
+def explained(seen: Observation) -> Explanation:
+    limit, evidence = _limit(seen), list(_evidence(seen))
+    if limit is None and _running(seen.trainers) < _IDLE:
+        evidence.append("It waits for something that does not show here, such as a network drive or another machine.")
+    if limit is None and not seen.phases:
+        evidence.append("Watch for longer, or install py-spy, with which its Python stack is read too.")
+    return Explanation(limit, tuple(evidence), tuple(_findings(seen)), observation=seen)

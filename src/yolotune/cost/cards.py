@@ -1,0 +1,78 @@
+"""Common NVIDIA cards, and how fast each should train.
+
+The figures are from NVIDIA's data sheets (T4, V100, A100, H100, H200, A10, L4, L40S) and its whitepapers on the GA102,
+Ada and RTX Blackwell architectures. For the smaller GeForce cards, TFLOPS are twice the fp32 figure, as the whitepapers
+have it for the larger ones. A card that comes in several forms is the SXM or the desktop one, unless its name says
+otherwise.
+"""
+
+import functools
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    gib: int
+    """What a job can have of its memory."""
+    gigabytes_a_second: int
+    teraflops: float
+    """Of dense fp16 products that are summed in fp32."""
+    capability: tuple[int, int]
+
+    @property
+    def slowness(self) -> float:
+        """Its time for a step that keeps it busy, against an H200's.
+
+        The powers are guesses: YOLO's layers move many bytes for each product, and small ones leave a large card idle.
+        """
+        return float(
+            (_H200.gigabytes_a_second / self.gigabytes_a_second) ** 0.55 * (_H200.teraflops / self.teraflops) ** 0.25
+        )
+
+
+_H200 = Card("H200", 140, 4800, 989, (9, 0))
+CARDS = (
+    Card("T4", 15, 320, 65, (7, 5)),
+    Card("V100", 16, 900, 125, (7, 0)),
+    Card("A10", 22, 600, 125, (8, 6)),
+    Card("L4", 22, 300, 121, (8, 9)),
+    Card("L40S", 45, 864, 362, (8, 9)),
+    Card("A100", 40, 1555, 312, (8, 0)),
+    Card("A100 80GB", 80, 2039, 312, (8, 0)),
+    Card("H100", 80, 3350, 989, (9, 0)),
+    Card("H100 PCIe", 80, 2000, 756, (9, 0)),
+    _H200,
+    Card("RTX 3060", 12, 360, 25.5, (8, 6)),
+    Card("RTX 3060 Ti", 8, 448, 32.4, (8, 6)),
+    Card("RTX 3070", 8, 448, 40.6, (8, 6)),
+    Card("RTX 3080", 10, 760, 59.5, (8, 6)),
+    Card("RTX 3080 Ti", 12, 912, 68.2, (8, 6)),
+    Card("RTX 3090", 24, 936, 71.2, (8, 6)),
+    Card("RTX 4060", 8, 272, 30.2, (8, 9)),
+    Card("RTX 4060 Ti", 8, 288, 44.1, (8, 9)),
+    Card("RTX 4070", 12, 504, 58.3, (8, 9)),
+    Card("RTX 4070 Ti", 12, 504, 80.2, (8, 9)),
+    Card("RTX 4080", 16, 717, 97.5, (8, 9)),
+    Card("RTX 4090", 24, 1008, 165.2, (8, 9)),
+    Card("RTX 5060", 8, 448, 38.4, (12, 0)),
+    Card("RTX 5070", 12, 672, 61.7, (12, 0)),
+    Card("RTX 5070 Ti", 16, 896, 87.9, (12, 0)),
+    Card("RTX 5080", 16, 960, 112.6, (12, 0)),
+    Card("RTX 5090", 32, 1792, 209.5, (12, 0)),
+)
+
+
+def _words(name: str) -> set[str]:
+    """`rtx4070ti` has the same as `NVIDIA GeForce RTX 4070 Ti`, but for the maker's."""
+    spaced = re.sub(r"(?<=\d)(?=ti\b|super\b)|(?<=rtx)", " ", re.sub(r"(?<=\d) gb", "gb", name.lower()))
+    return set(re.findall(r"[a-z\d]+", spaced)) - {"rtx"}
+
+
+@functools.cache
+def named(name: str | None) -> Card | None:
+    """By a name that NVML gives or a user types. A laptop's chip and a MIG slice are slower than their namesake."""
+    words = _words(name or "")
+    matches = [] if words & {"laptop", "mobile", "mig"} else [card for card in CARDS if _words(card.name) <= words]
+    return max(matches, key=lambda card: len(card.name), default=None)

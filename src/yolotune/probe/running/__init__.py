@@ -1,0 +1,124 @@
+"""Watches a training that is already running. It only reads what the system reports, and never stops a process."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from yolotune.domain.errors import YolotuneError
+from yolotune.domain.explanation import Activity, Observation
+from yolotune.domain.machine import Gpu
+from yolotune.probe import nvml
+from yolotune.probe.cgroup import Cgroups
+from yolotune.probe.gpu import probe_gpus
+from yolotune.probe.memory import available_now, own_bytes, probe_memory
+from yolotune.probe.running import family, stacks
+from yolotune.probe.telemetry import Sampler
+
+_READS_EVERY, _STATES_EVERY = 0.004, 0.05  # seconds; an image takes longer to load than the first
+_MEMORY_READINGS = 10
+_BETWEEN_BATCHES = 3  # a gap between reads of so many times the usual one holds a training step
+_FEWEST_READS = 8
+
+
+class _Follower:
+    def __init__(self, process: psutil.Process) -> None:
+        self.process = process
+        self._first = self._last = self._cpu()
+        self._states: list[str] = []
+
+    def _cpu(self) -> tuple[float, float]:
+        return time.monotonic(), sum(self.process.cpu_times()[:2])
+
+    def look(self) -> None:
+        with contextlib.suppress(psutil.Error), self.process.oneshot():  # workers end when mosaic closes
+            self._states.append(self.process.status())
+            self._last = self._cpu()
+
+    def activity(self) -> Activity:
+        """Linux gives the main thread's state, which counts waiting for a core. Other threads show only as CPU time."""
+        cores = (self._last[1] - self._first[1]) / max(_STATES_EVERY, self._last[0] - self._first[0])
+        if sys.platform != "linux" or not self._states:
+            return Activity(cores, min(1.0, cores), None)
+        running, in_io = (self._states.count(s) / len(self._states) for s in ("running", "disk-sleep"))
+        return Activity(cores, max(running, min(1.0, cores)), in_io)
+
+
+def _bytes_read(process: psutil.Process) -> int | None:
+    """From the page cache too. macOS does not count them."""
+    with contextlib.suppress(psutil.Error, AttributeError, ValueError):
+        counters = process.io_counters()
+        return int(getattr(counters, "read_chars", counters.read_bytes))
+    return None
+
+
+def reading_share(moments: Sequence[float], seconds: float) -> float:
+    """A loader reads a file for each image, and a step reads none. So reads come in runs, which last while it loads."""
+    gaps = [later - earlier for earlier, later in pairwise(moments)]
+    if len(gaps) < _FEWEST_READS:
+        return 0.0
+    usual = median(gaps)
+    return sum(gap if gap <= _BETWEEN_BATCHES * usual else usual for gap in gaps) / seconds
+
+
+def _gpus_of(trainers: Sequence[psutil.Process]) -> tuple[list[Gpu], bool]:
+    """And whether others compute there. In a container NVML has the host's process numbers, so it is a guess there."""
+    cards = probe_gpus(probe_memory(Cgroups(), os.environ), {}, Path("/"), everything=True).gpus
+    ours, users = {trainer.pid for trainer in trainers}, {}
+    for card in cards:
+        handle = nvml.query("nvmlDeviceGetHandleByUUID", card.uuid)
+        users[card] = {each.pid for each in nvml.query("nvmlDeviceGetComputeRunningProcesses", handle) or ()}
+    found = [card for card in cards if users[card] & ours]
+    in_use = [card for card in cards if users[card]] or list(cards)
+    if not found and family.has_opened_cuda(trainers[0]) and len(in_use) <= len(trainers):
+        found = in_use
+    return found, any((card.other_processes or 0) > len(trainers) for card in found)
+
+
+def observe(pid: int, seconds: float, tick: Callable[[], None] = lambda: None) -> Observation:
+    trainers, workers = family.of(pid)
+    first, followers = trainers[0], {}
+    for process in (*trainers, *workers):
+        with contextlib.suppress(psutil.Error):
+            followers[process] = _Follower(process)
+    reads: list[float] = []
+    held: list[int] = []
+    with nvml.session(), stacks.sampled(first.pid, seconds) as phases:
+        gpus, shared = _gpus_of(trainers)
+        sampler, began, start, looked = Sampler(gpus), time.time(), time.monotonic(), 0.0
+        read = None if workers else _bytes_read(first)
+        while (now := time.monotonic()) < start + seconds:
+            if read is not None and (so_far := _bytes_read(first) or read) > read:
+                read = so_far
+                reads.append(now)
+            if now - looked >= _STATES_EVERY:
+                looked = now
+                if not family.is_alive(first):
+                    raise YolotuneError(f"Process {first.pid} ended while it was watched.", "Explain its run's folder.")
+                for follower in followers.values():
+                    follower.look()
+                sampler.sample()
+                tick()
+            if now - start >= len(held) * seconds / _MEMORY_READINGS:
+                held.append(own_bytes(followers))
+            time.sleep(_STATES_EVERY if read is None else _READS_EVERY)
+        telemetry = sampler.during(began, time.time())
+    return Observation(
+        pid=first.pid,
+        seconds=seconds,
+        trainers=tuple(followers[process].activity() for process in trainers if process in followers),
+        workers=tuple(followers[process].activity() for process in workers if process in followers),
+        reading_share=None if read is None else reading_share(reads, seconds),
+        phases=phases,
+        on_a_gpu=bool(gpus) or family.has_opened_cuda(first),
+        gpu_percent=telemetry.utilisation if telemetry else None,
+        gpu_is_shared=shared,
+        memory_bytes=(*held, own_bytes(followers)),
+        available_bytes=available_now(Cgroups()),
+    )

@@ -1,0 +1,83 @@
+"""Finds a training's trainers and loader workers from any one of its processes, or from the shell that started it."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+import psutil
+
+from yolotune.domain.errors import InputError
+
+_WORKER = re.compile(r"pt_data_worker|multiprocessing[.-](spawn|fork)")
+_HELPER = re.compile(r"resource_tracker|torch_shm_manager|compile_worker")
+_FIND_IT = "Give the PID of the training's Python process; `nvidia-smi`, `top` or the Task Manager shows it."
+_GLANCE = 0.3  # seconds
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _described(process: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):
+        return " ".join([process.name(), *process.cmdline()])
+    return ""
+
+
+def _is_python(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any("python" in os.path.basename(name).lower() for name in (*process.cmdline()[:1], process.name()))
+    return False
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    """A forked one has its parent's command line. Recent torch also gives it a name."""
+    with contextlib.suppress(psutil.Error):
+        parent = process.parent()
+        if parent and _is_python(parent) and not process.children():
+            return bool(_WORKER.search(_described(process))) or process.cmdline() == parent.cmdline()
+    return False
+
+
+def _owner(worker: psutil.Process) -> psutil.Process:
+    """Its parent, or the parent of the server that forked it."""
+    parent = worker.parent() or worker
+    return (parent.parent() or parent) if "multiprocessing.forkserver" in _described(parent) else parent
+
+
+def _busiest(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Launchers, such as torchrun, only wait."""
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(_GLANCE)
+    used = [sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True)]
+    return [process for process, seconds in zip(processes, used, strict=True) if seconds >= max(used) / 4]
+
+
+def has_opened_cuda(process: psutil.Process) -> bool:
+    """Only Linux tells."""
+    files = Path("/proc", str(process.pid), "fd").glob("*")
+    with contextlib.suppress(OSError):
+        return any(os.path.realpath(file) in {"/dev/nvidia-uvm", "/dev/dxg"} for file in files)
+    return False
+
+
+def of(pid: int) -> tuple[list[psutil.Process], list[psutil.Process]]:
+    """The trainers, first rank first, and their workers."""
+    try:
+        named = psutil.Process(pid)
+        root = _owner(named) if _is_worker(named) else named
+        members = [each for each in (root, *root.children(recursive=True)) if each.pid != os.getpid()]
+        members = [each for each in members if _is_python(each) and not _HELPER.search(_described(each))]
+        if not members:
+            raise InputError(f"Process {pid} ({named.name()}) is not Python, and has not started Python.", _FIND_IT)
+        workers = [each for each in members if _is_worker(each)]
+        trainers = {*map(_owner, workers)} or {*_busiest(members)}
+        return sorted(trainers, key=lambda trainer: (trainer.create_time(), trainer.pid)), workers
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise InputError(f"No process {pid} is running here.", _FIND_IT) from None
+    except psutil.AccessDenied:
+        raise InputError(f"Process {pid} is another user's.", "Run this as that user.") from None

@@ -1,0 +1,62 @@
+"""The least measuring that gives a job's time: its own settings, and those that the rate model then favours."""
+
+from dataclasses import replace
+
+from yolotune.cost import priors
+from yolotune.domain.forecast import JobForecast, Projection
+from yolotune.domain.job import Context
+from yolotune.domain.options import Options
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Measure, Request, Trial
+from yolotune.search.answer import summarise
+from yolotune.search.moves import predicted_best
+from yolotune.search.run import Search
+
+_LACKS_ROOM = ("gpu_oom", "host_oom", "shm", "disk_full", "worker_killed")
+_LONGEST_STEP, _FEWEST_IMAGES = 2.0, 4  # seconds by the first guess, and images for each rank; judgements
+
+
+def in_short_steps(context: Context, measure: Measure) -> Measure:
+    """A CPU takes about as long for an image in a small batch, and a large model's step can take minutes."""
+
+    def shortened(request: Request) -> Trial:
+        settings = request.settings
+        step = priors.step_seconds(context, settings) / priors.thread_speed(context, settings)
+        images = max(_FEWEST_IMAGES, int(_LONGEST_STEP / step))
+        if settings.kind != "cpu" or images >= settings.rank_batch:
+            return measure(request)
+        trial = measure(replace(request, settings=settings.but(batch=images * settings.ranks)))
+        effective = trial.effective and trial.effective.but(batch=settings.batch)
+        return replace(trial, requested=settings, effective=effective, peak_ram_bytes=None, peak_shm_bytes=None)
+
+    return shortened
+
+
+def _projection(search: Search, settings: Settings, deadline: float | None) -> Projection:
+    answer = summarise(search.ledger, settings, "unconfirmed")
+    if answer.status != "ok" or answer.job_seconds is None:
+        return Projection(settings, answer.status, in_time=None if deadline is None else False)
+    in_time = None if deadline is None else answer.job_seconds <= deadline
+    return Projection(settings, "ok", answer.epoch_seconds, answer.job_seconds, in_time)
+
+
+def glance(
+    context: Context, options: Options, measure: Measure, unsupported: tuple[str, ...], deadline: float | None
+) -> tuple[JobForecast, tuple[Trial, ...]]:
+    search = Search(context, options, in_short_steps(context, measure), unsupported=unsupported)
+    ledger, screening, space = search.ledger, search.screening, search.plan
+    search.time_baseline()
+    status = ledger.trials[-1].status
+    if status in {"ok", *_LACKS_ROOM} and screening.find_settings_that_run(space, space.enter(search.baseline)):
+        belief, start = screening.belief(), screening.best(space)
+        assert start
+        if (favoured := predicted_best(space, start, belief.rates, ledger.obstacle, belief.log_time)) != start:
+            ledger.run(favoured)
+    baseline = _projection(search, search.baseline, deadline)
+    timed = (_projection(search, trial.requested, deadline) for trial in ledger.timings)
+    plan = min((each for each in timed if each.job_seconds), key=lambda each: each.job_seconds or 0, default=None)
+    against = ledger.obstacle(search.baseline) if baseline.status != "ok" else None
+    fits = True if plan else False if baseline.status in _LACKS_ROOM else None
+    job, failed = context.job, replace(baseline, settings=None)
+    reason = against[1] if against else ledger.trials[0].message
+    return JobForecast(job.model, job.imgsz, job.epochs, fits, baseline, plan or failed, reason), tuple(ledger.trials)
