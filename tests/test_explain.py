@@ -49,6 +49,7 @@ def found(folder):
     "seconds, name, words",
     [
         ([60] * 30 + [90] * 20, "slowdown", "at epoch 31"),
+        ([60] * 40 + [100] * 15 + [60] * 45, "slowdown", "at epoch 41, and recovered"),
         ([60 + number for number in range(50)], "drift", "steadily"),
         ([60] * 20 + [400] + [60] * 20, "stalls", "Epoch 21"),
         ([300] + [60] * 20, "slow-start", "Epoch 1"),
@@ -62,6 +63,7 @@ def test_each_planted_change_is_found_and_nothing_else(cli, seconds, name, words
 def test_noise_and_a_resume_are_no_finding(cli):
     for seed in range(20):
         assert not found(run_folder([60] * (8 + 5 * seed), seed, noise=0.1, resumed_at=5))
+    assert not found(run_folder([60] * 19 + [150], val=False))
     assert yolotune.explain(run_folder([60] * 9, noise=0, resumed_at=5)).epoch_seconds == 60
 
 
@@ -189,6 +191,10 @@ BUSY, RESTING, READING = Activity(1, 1, 0), Activity(0.3, 0.3, 0), Activity(0.2,
         (BUSY, [RESTING] * 8, {"gpu_percent": 95, "gpu_is_shared": True}, None),
         (RESTING, [RESTING] * 8, {"gpu_percent": 5}, None),
         (BUSY, [RESTING] * 8, {}, None),
+        (BUSY, [Activity(0, 0, 0)] * 8, {"gpu_percent": 0}, None),
+        (Activity(0, 0, 0), [BUSY], {}, None),
+        (RESTING, [RESTING], {"phases": {"loader": 0.9, "step": 0.1}}, None),
+        (BUSY, [], {"gpu_percent": 35, "reading_share": 0.4}, "loader"),
         (BUSY, [], {"gpu_percent": 20, "reading_share": 0.0}, None),
     ],
 )

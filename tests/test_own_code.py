@@ -137,7 +137,7 @@ def _write_behind_a_fence():
 
     import cv2
     import numpy as np
-    import torch
+    from torch import save
 
     from yolotune.training.own.fence import Fence
 
@@ -153,7 +153,7 @@ def _write_behind_a_fence():
         assert file.read() and file.write("more")
     np.save("array", np.ones(2))
     assert Path("array.npy").exists() and np.load("array.npy").sum() == 2
-    torch.save({}, "weights.pt")
+    save({}, "weights.pt")
     assert cv2.imwrite("picture.png", np.zeros((4, 4), np.uint8))
     Path("data/data.yaml").unlink()
     for change in (

@@ -42,7 +42,8 @@ def script(folder, *lines):
 @trains
 def test_a_script_is_tuned_once_and_only_the_real_run_shows(tmp_path):
     folder = home(tmp_path / "user", "habits.py")
-    first = forked.yolotune(folder, "run", "--budget", "9m", "habits.py", first=tune_briefly)
+    (folder / "main.py").write_text("import habits")
+    first = forked.yolotune(folder, "run", "--budget", "9m", "main.py", first=tune_briefly)
     (result,) = stored()
     assert {trial["status"] for trial in result["trials"]} == {"ok"} and result["job"]["own_dataset"]
     assert (folder / "said.txt").read_text().split("\n") == ["before", "epoch 0", "epoch 1", "after", ""]
@@ -133,7 +134,7 @@ def test_a_script_fails_as_it_does_under_python(text, tmp_path):
         (("train",), "No dataset"),
         (("train", "data=a.py", "mosiac=0"), "Did you mean mosaic"),
         (("train", "data=a.py", "--stage-dir", "here"), "nothing is staged"),
-        (("train", "resume=True"), "no checkpoint"),
+        (("train", "resume"), "no checkpoint"),
     ],
 )
 def test_bad_input_is_refused_before_the_script_starts(cli, words, cause):

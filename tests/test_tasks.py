@@ -33,6 +33,7 @@ def load(*args, **options):
     return Model(), None
 def tokenize(texts, **options):
     return torch.tensor([[sum(text.encode())] for text in texts])
+clip = __import__("types").SimpleNamespace(tokenize=tokenize)
 """
 
 
@@ -134,12 +135,18 @@ def test_ndjson_is_converted_without_a_download_only_if_its_images_are_here(own_
 
 
 @trains
-def test_yolo_world_is_swept_where_its_text_model_is_and_says_so_where_not(own_data, tmp_path, monkeypatch):
-    model = yaml.safe_load(Path(TINY).read_text()) | {"head": [[[1, 2], 1, "WorldDetect", ["nc", 512, True]]]}
-    (file := tmp_path / "tiny-world.yaml").write_text(yaml.safe_dump(model))
+@pytest.mark.parametrize("name, head", [("tiny-world", "WorldDetect"), ("yoloe-tiny", "YOLOEDetect")])
+def test_a_model_that_takes_text_is_swept_where_its_text_model_is(name, head, own_data, tmp_path, monkeypatch):
+    import torch
+
+    model = yaml.safe_load(Path(TINY).read_text()) | {"head": [[[1, 2], 1, head, ["nc", 512, True]]]}
+    (file := tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(model))
+    monkeypatch.chdir(tmp_path)
     before, job = tree(own_data.parent), {"model": file, "imgsz": 64, "preset": QUICK}
-    with pytest.raises(yolotune.InputError, match="needs a text model"):
-        yolotune.sweep(own_data, **job)
+    if head == "WorldDetect":
+        with pytest.raises(yolotune.InputError, match="needs a text model"):
+            yolotune.sweep(own_data, **job)
+    torch.jit.trace(lambda tokens: torch.sin(tokens * torch.arange(1, 513)), torch.ones(2, 1)).save("mobileclip_blt.ts")
     (tmp_path / "clip.py").write_text(CLIP)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join((os.environ["PYTHONPATH"], str(tmp_path))))
     assert yolotune.sweep(own_data, **job).plan.soaked

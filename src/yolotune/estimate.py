@@ -1,7 +1,6 @@
 """The answers that need no training and no torch: `recommend` and `doctor`."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,9 +29,9 @@ def _described_gpu(name: str | None, memory: str | None) -> Gpu:
     if name is not None and not card:
         known = ", ".join(each.name for each in cards.CARDS)
         raise InputError(f"The GPU {name!r} is not known.", f"Give --gpu-memory in its place, or one of: {known}.")
-    in_its_name = re.search(r"(?<![a-z\d])([1-9]\d*) ?GB", name or "", re.IGNORECASE)
-    memory = memory or (in_its_name and in_its_name[1]) or None
-    count = parse_size(memory, "--gpu-memory") if memory else card.gib * GIB if card else 0
+    count = parse_size(memory, "--gpu-memory") if memory else 0
+    if card and not memory:
+        count = (cards.stated_gib(str(name)) or card.gib) * GIB
     return Gpu(0, None, card.name if card else None, count, count, card.capability if card else None)
 
 

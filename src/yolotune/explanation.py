@@ -33,7 +33,14 @@ def _of_a_folder(run: PastRun) -> Explanation:
     if run.standalone or not run.asked:
         data = str(run.asked.get("data") or "DATA")
         return replace(explanation, command=shell.command(["yolotune", "sweep", data]))
-    explanation = replace(explanation, command=shell.command(["yolotune", "sweep", f"cfg={arguments}"]))
+    words = ["yolotune", "sweep", f"cfg={arguments}"]
+    if run.asked.get("resume"):
+        resumed = "It was resumed, so its args.yaml names its own checkpoint. For MODEL, give the one it started from."
+        words, explanation = (
+            [*words, "--model", "MODEL"],
+            replace(explanation, evidence=(*explanation.evidence, resumed)),
+        )
+    explanation = replace(explanation, command=shell.command(words))
     return explanation if run.settings else _with_the_doctors_findings(explanation, arguments)
 
 

@@ -158,7 +158,7 @@ def train(
         return run_training(run, model, say, trainer if isinstance(trainer, type) else None)
 
 
-def _tune(source: Source, model: Any, use_ray: bool = False, *args: Any, **options: Any) -> Any:
+def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **options: Any) -> Any:
     from yolotune.training import tuning
     from yolotune.training.compat import environment, tuner
     from yolotune.training.run import as_our_own
@@ -185,5 +185,6 @@ def apply(file: Source, model: Any) -> None:
     model.tune = functools.partial(_tune, file, model)
 
 
-def _train_as_method(source: Source, model: Any, trainer: Any = None, **args: Any) -> Any:
+def _train_as_method(source: Source, model: Any, /, trainer: Any = None, **args: Any) -> Any:
+    args.pop("model", None)  # the object is what trains, as in Ultralytics
     return train(source, model, trainer=trainer, **args)

@@ -12,7 +12,7 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
@@ -138,6 +138,25 @@ def by_import(value: Any) -> Any:
     return NotImplemented
 
 
+@contextlib.contextmanager
+def scripts_by_value() -> Iterator[set[str]]:
+    """Yields the names of `__main__` and of the modules whose import has not ended, because they train at the top.
+
+    Inside, cloudpickle sends their code whole. Another process would run them again if it imported them.
+    """
+    import cloudpickle
+
+    specs = (
+        (module, vars(module).get("__spec__")) for module in sys.modules.copy().values() if type(module) is ModuleType
+    )
+    running = [module for module, spec in specs if getattr(spec, "_initializing", False)]
+    with contextlib.ExitStack() as undo:
+        for module in running:
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield {"__main__", *(module.__name__ for module in running)}
+
+
 def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemented) -> bytes:
     """For a child process of ours. It may hold objects of classes that the user's script defines."""
     import cloudpickle
@@ -146,14 +165,15 @@ def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemente
 
     class Noting(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, each: Any) -> Any:
-            if isinstance(each, type | FunctionType) and each.__module__ == "__main__":
+            if isinstance(each, type | FunctionType) and each.__module__ in scripts:
                 of_the_script.append(each)
             reduced = (reducer(each) for reducer in (reduce, by_import, super().reducer_override))
             return next((way for way in reduced if way is not NotImplemented), NotImplemented)
 
     try:
         # The list comes second, and so is whole by the time that it is written.
-        Noting(content := io.BytesIO()).dump((value, of_the_script))
+        with scripts_by_value() as scripts:
+            Noting(content := io.BytesIO()).dump((value, of_the_script))
     except Exception as error:
         raise InputError(
             f"A part of the job cannot be passed to another process: {error}.", "Give an object that can be pickled."
@@ -167,7 +187,7 @@ def unpacked(content: bytes) -> Any:
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     value, of_the_script = pickle.loads(content)
     for each in of_the_script:
-        vars(sys.modules["__main__"]).setdefault(each.__qualname__, each)
+        vars(sys.modules.setdefault(each.__module__, ModuleType(each.__module__))).setdefault(each.__qualname__, each)
     return value
 
 

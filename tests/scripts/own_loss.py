@@ -25,6 +25,9 @@ class Trainer(DetectionTrainer):
     def get_model(self, cfg=None, weights=None, verbose=True):
         return Network(cfg, nc=self.data["nc"], verbose=False)
 
+    def save_model(self, twice=True):
+        return self.save_model(twice=False) and super().save_model() if twice else True
+
 
 if __name__ == "__main__":
     model = YOLO("tiny.yaml")

@@ -13,8 +13,8 @@ def main():
     parser.add_argument("--budget", type=float, default=0.01)
     options = parser.parse_args()
     metrics = YOLO("tiny.yaml").train(
-        data="data/data.yaml", imgsz=64, epochs=options.epochs, lr0=options.budget, optimizer="SGD", plots=False,
-        project=Path.cwd() / "runs",
+        model="tiny.yaml", data="data/data.yaml", imgsz=64, epochs=options.epochs, lr0=options.budget,
+        optimizer="SGD", plots=False, project=Path.cwd() / "runs",
     )  # fmt: skip
     Path("said.txt").write_text(f"{type(metrics).__name__} {sys.argv[1:]} {Path(sys.path[0]) == Path.cwd()}")
     return 7

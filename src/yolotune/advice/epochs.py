@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from statistics import fmean, linear_regression, median
 from typing import Any
 
@@ -11,7 +12,7 @@ from yolotune.domain.shell import Shell
 from yolotune.domain.units import duration
 
 # Judgements, wide enough for the swings of a shared machine. Each is a ratio of epoch times.
-_SLOWER, _STALL, _FASTER_WITHOUT_MOSAIC = 1.2, 2.0, 1.15
+_SLOWER, _SLOW_STRETCH, _STALL, _FASTER_WITHOUT_MOSAIC = 1.2, 1.35, 2.0, 1.15
 _STANDARD_ERRORS = 5  # by which a change must exceed the epochs' own scatter; it is the best of many possible ones
 _FEWEST = 2  # epochs on each side of a change
 _MOST_SPLITS = 200
@@ -81,12 +82,28 @@ def _slowdown(epochs: Sequence[Epoch], shell: Shell) -> Finding | None:
     return Finding("drift", "warning", f"It slows steadily: {times} {causes}", fix)
 
 
+def _slow_stretch(epochs: Sequence[Epoch], shell: Shell) -> Finding | None:
+    """Several slow epochs in a row, between others at the usual pace."""
+    usual = _typical(epochs) if epochs else 0
+    runs = [(slow, [*run]) for slow, run in groupby(epochs, lambda epoch: epoch.seconds > _SLOW_STRETCH * usual)]
+    stretches = [run for slow, run in runs[1:-1] if slow and len(run) > _FEWEST]
+    if not (worst := max(stretches, key=lambda run: sum(epoch.seconds - usual for epoch in run), default=None)):
+        return None
+    if sum(epoch.number > worst[-1].number for epoch in epochs if epoch.seconds <= _SLOW_STRETCH * usual) < _FEWEST:
+        return None
+    message = (
+        f"It slowed at epoch {worst[0].number}, and recovered: {duration(_typical(worst))} in {_span(worst)}, "
+        f"{_typical(worst) / usual:.2f}× the usual {duration(usual)}. The usual cause is another job."
+    )
+    return Finding("slowdown", "warning", message, shell.remarked(_WATCH, "while it is slow"))
+
+
 def _findings(run: PastRun, steady: Sequence[Epoch], shell: Shell) -> Iterator[Finding]:
     validates_rarely = bool(run.settings and run.settings.get("val_every"))
     stalls = [] if validates_rarely else _stalls(steady)
     usual, closing = [epoch for epoch in steady if epoch not in stalls], _first_without_mosaic(run)
     with_mosaic = [epoch for epoch in usual if epoch.number < closing]
-    if slowdown := _slowdown(usual, shell) or _slowdown(with_mosaic, shell):
+    if slowdown := _slow_stretch(with_mosaic, shell) or _slowdown(usual, shell) or _slowdown(with_mosaic, shell):
         yield slowdown
     if stalls:
         worst = max(stalls, key=lambda epoch: epoch.seconds)
@@ -136,7 +153,10 @@ def applied_settings(run: PastRun) -> dict[str, str]:
 
 def explained(run: PastRun, shell: Shell) -> Explanation:
     closing = _first_without_mosaic(run)  # where the loader starts anew
-    steady = [epoch for epoch in run.epochs if not epoch.starts_a_process and epoch.number != closing]
+    validated_alone = run.asked.get("epochs") if run.asked.get("val") is False else None
+    steady = [
+        epoch for epoch in run.epochs if not epoch.starts_a_process and epoch.number not in (closing, validated_alone)
+    ]
     limit, evidence = _by_mosaic(run, steady)
     if not run.epochs:
         evidence = f"The folder has no epoch times: the run is too young, or does not record them. Try `{_WATCH}`."

@@ -10,8 +10,8 @@ from yolotune.domain.units import duration, size
 
 # Judgements. The tests hold them against real runs; those for a GPU have met only a simulated driver.
 _BUSY, _IDLE = 0.85, 0.3  # of the time
-_WAITS_FOR_WORKERS, _MOSTLY = 0.15, 0.5
-_GPU_BUSY, _GPU_IDLE = 80, 60  # percent
+_WAITS_FOR_DATA, _MOSTLY = 0.15, 0.5
+_GPU_BUSY, _GPU_IDLE, _GPU_UNUSED = 80, 60, 5  # percent
 _SOON = 3600  # seconds
 
 
@@ -29,9 +29,15 @@ def _in_io(processes: Sequence[Activity]) -> float:
     return fmean(process.in_io or 0 for process in processes)
 
 
-def _of_loading(seen: Observation) -> Limit:
+def _of_loading(seen: Observation) -> Limit | None:
+    """A wait for a FUSE mount, or for any disk off Linux, looks like sleep."""
     loading = _at_work(seen.workers) or seen.trainers
-    return "storage" if _in_io(loading) > _running(loading) else "loader"
+    return "storage" if _in_io(loading) > _running(loading) else "loader" if _running(loading) > _MOSTLY else None
+
+
+def _too_much_loading(seen: Observation) -> float:
+    """Where one process loads and computes on the same cores, the larger part is the limit."""
+    return _WAITS_FOR_DATA if seen.workers or seen.on_a_gpu else _MOSTLY
 
 
 def _of_the_step(seen: Observation) -> Limit | None:
@@ -41,7 +47,7 @@ def _of_the_step(seen: Observation) -> Limit | None:
         return None
     if seen.gpu_percent >= _GPU_BUSY:
         return "device"
-    return "launches" if seen.gpu_percent < _GPU_IDLE and _running(seen.trainers) > _BUSY else None
+    return "launches" if _GPU_UNUSED < seen.gpu_percent < _GPU_IDLE and _running(seen.trainers) > _BUSY else None
 
 
 def _by_phases(seen: Observation) -> Limit | None:
@@ -50,13 +56,14 @@ def _by_phases(seen: Observation) -> Limit | None:
         return "validation"
     if seen.phases.get("checkpoint", 0) > loading + step:
         return "checkpoint"
-    enough = _WAITS_FOR_WORKERS if seen.workers else _MOSTLY
-    return _of_loading(seen) if loading > enough * (loading + step) else _of_the_step(seen)
+    return _of_loading(seen) if loading > _too_much_loading(seen) * (loading + step) else _of_the_step(seen)
 
 
 def _limit(seen: Observation) -> Limit | None:
     if seen.phases:
         return _by_phases(seen)
+    if seen.workers and not all(any(each.cores for each in side) for side in (seen.trainers, seen.workers)):
+        return None  # one of them never ran, so no batch went from one to the other
     if (seen.gpu_percent or 0) >= _GPU_BUSY and not seen.gpu_is_shared:
         return "device"
     if workers := _at_work(seen.workers):
@@ -68,7 +75,7 @@ def _limit(seen: Observation) -> Limit | None:
         return "storage"
     if seen.reading_share is None:
         return None
-    if seen.reading_share > _MOSTLY:
+    if seen.reading_share > _too_much_loading(seen):
         return "loader"
     # Beside a GPU, augmenting alone can hold the trainer up, and cannot be told from launching.
     return None if seen.on_a_gpu else _of_the_step(seen)
@@ -120,7 +127,9 @@ def _findings(seen: Observation) -> Iterator[Finding]:
 
 def explained(seen: Observation) -> Explanation:
     limit, evidence = _limit(seen), list(_evidence(seen))
-    if limit is None and _running(seen.trainers) < _IDLE:
+    if limit and not seen.phases:
+        evidence.append("This is of those seconds alone, which may have fallen in validation.")
+    if limit is None and _running([*seen.trainers, *_at_work(seen.workers)]) < _IDLE:
         evidence.append("It waits for something that does not show here, such as a network drive or another machine.")
     if limit is None and not seen.phases:
         evidence.append("Watch for longer, or install py-spy, with which its Python stack is read too.")

@@ -72,6 +72,8 @@ def _workers_reason(context: Context, settings: Settings, rates: Rates) -> str:
         return f"Plain Ultralytics ignores workers on {settings.kind}. A sweep's plan can use them."
     needed = _needed_workers(settings, rates)
     enough = "the others are a margin" if needed < settings.workers else "cores or memory allow no more"
+    if needed >= settings.workers == rules.stock_workers(context, settings):
+        enough = "Ultralytics starts no more than there are cores, or batches in an epoch"
     return (
         f"One worker loads about {1 / rates.loader(settings):.0f} images/s and the GPU takes about "
         f"{1 / rates.device(settings):.0f}. That needs {needed} for each GPU; {enough}. "

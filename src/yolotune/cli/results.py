@@ -17,12 +17,14 @@ def report(
 ) -> None:
     """Write a sweep's result as one self-contained HTML page."""
     from yolotune.inputs.saved import read_result
-    from yolotune.report.files import check_writable
+    from yolotune.report.files import Outputs, check_writable
     from yolotune.report.page import render
     from yolotune.report.terminal import Screen
     from yolotune.storage import write_atomically
 
-    page, out = render(read_result(result), result.with_suffix(".yaml")), out or result.with_suffix(".html")
+    loaded, configs = read_result(result), map(result.with_suffix, (".yaml", ".yml"))
+    config = next((each for each in configs if all(map(Path.exists, Outputs.beside(each).paths[:2]))), None)
+    page, out = render(loaded, config), out or result.with_suffix(".html")
     check_writable(out, force, (".html", ".htm"))
     write_atomically(out, page)
     Screen().line(f"Wrote {out}")

@@ -36,6 +36,14 @@ def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool)
     command.train(args, Wishes(pin, cpu_ranks=True, **checked(None, budget, fresh)))
 
 
+def _is_an_argument(word: str) -> bool:
+    """Such as `epochs=3`, or a bare `resume`."""
+    from yolotune.inputs.installed import default_args
+
+    key, equals, _ = word.partition("=")
+    return not os.path.exists(word) and (key.isidentifier() if equals else isinstance(default_args().get(key), bool))
+
+
 def train(
     file: Annotated[
         Path | None, Argument(metavar="[FILE]", help="A config or a plan. Without one, the job is tuned first.")
@@ -54,7 +62,7 @@ def train(
     from yolotune.measure.causes import diagnose
 
     words = words or []
-    if file is None or ("=" in str(file) and not os.path.exists(file) and str(file).partition("=")[0].isidentifier()):
+    if file is None or _is_an_argument(str(file)):
         # As typed: a path loses the second slash of a URL.
         words, file = [*(word for word in sys.argv if file and Path(word) == file), *words][-len(words) - 1 :], None
         if stage_dir:

@@ -1,9 +1,9 @@
 """Common NVIDIA cards, and how fast each should train.
 
-The figures are from NVIDIA's data sheets (T4, V100, A100, H100, H200, A10, L4, L40S) and its whitepapers on the GA102,
-Ada and RTX Blackwell architectures. For the smaller GeForce cards, TFLOPS are twice the fp32 figure, as the whitepapers
-have it for the larger ones. A card that comes in several forms is the SXM or the desktop one, unless its name says
-otherwise.
+The figures are NVIDIA's published ones. The bandwidths, and the TFLOPS of the data-centre and the larger GeForce cards,
+were held against public tables such as github.com/VladislavDuma/gpu_specs and github.com/astroC86/gpu-datasheet. A
+GeForce card's TFLOPS are twice its fp32 figure. One that comes in several forms is the SXM or the desktop one, unless
+its name says otherwise.
 """
 
 import functools
@@ -47,16 +47,20 @@ CARDS = (
     Card("RTX 3060", 12, 360, 25.5, (8, 6)),
     Card("RTX 3060 Ti", 8, 448, 32.4, (8, 6)),
     Card("RTX 3070", 8, 448, 40.6, (8, 6)),
+    Card("RTX 3070 Ti", 8, 608, 43.5, (8, 6)),
     Card("RTX 3080", 10, 760, 59.5, (8, 6)),
     Card("RTX 3080 Ti", 12, 912, 68.2, (8, 6)),
     Card("RTX 3090", 24, 936, 71.2, (8, 6)),
+    Card("RTX 3090 Ti", 24, 1008, 80.0, (8, 6)),
     Card("RTX 4060", 8, 272, 30.2, (8, 9)),
     Card("RTX 4060 Ti", 8, 288, 44.1, (8, 9)),
     Card("RTX 4070", 12, 504, 58.3, (8, 9)),
     Card("RTX 4070 Ti", 12, 504, 80.2, (8, 9)),
+    Card("RTX 4070 Ti SUPER", 16, 672, 88.2, (8, 9)),
     Card("RTX 4080", 16, 717, 97.5, (8, 9)),
     Card("RTX 4090", 24, 1008, 165.2, (8, 9)),
     Card("RTX 5060", 8, 448, 38.4, (12, 0)),
+    Card("RTX 5060 Ti", 8, 448, 47.4, (12, 0)),
     Card("RTX 5070", 12, 672, 61.7, (12, 0)),
     Card("RTX 5070 Ti", 16, 896, 87.9, (12, 0)),
     Card("RTX 5080", 16, 960, 112.6, (12, 0)),
@@ -64,15 +68,24 @@ CARDS = (
 )
 
 
+_MEMORY = re.compile(r"[ -](\d\d?)(?: ?gi?b?\b|$)")
+
+
+def stated_gib(name: str) -> int | None:
+    """As in `V100 32GB`."""
+    return (int(found[1]) or None) if (found := _MEMORY.search(name.lower())) else None
+
+
 def _words(name: str) -> set[str]:
     """`rtx4070ti` has the same as `NVIDIA GeForce RTX 4070 Ti`, but for the maker's."""
-    spaced = re.sub(r"(?<=\d)(?=ti\b|super\b)|(?<=rtx)", " ", re.sub(r"(?<=\d) gb", "gb", name.lower()))
+    spaced = re.sub(r"(?<=\d)(?=ti\b|super\b)|(?<=rtx)", " ", _MEMORY.sub(r" \1gb", name.lower()))
     return set(re.findall(r"[a-z\d]+", spaced)) - {"rtx"}
 
 
 @functools.cache
 def named(name: str | None) -> Card | None:
-    """By a name that NVML gives or a user types. A laptop's chip and a MIG slice are slower than their namesake."""
+    """By a name that NVML gives or a user types. A laptop's chip and a slice of a card are slower than their namesake."""
     words = _words(name or "")
-    matches = [] if words & {"laptop", "mobile", "mig"} else [card for card in CARDS if _words(card.name) <= words]
+    is_a_part = words & {"laptop", "mobile", "mig", "grid"} or any(re.fullmatch(r"\d+[cq]", word) for word in words)
+    matches = [] if is_a_part else [card for card in CARDS if _words(card.name) <= words]
     return max(matches, key=lambda card: len(card.name), default=None)

@@ -33,6 +33,7 @@ WORKERS = Knob(
     stock=lambda c, s: s.workers <= rules.stock_workers(c, s),
     relieves={"open_files": 1, "worker_killed": 2, "host_oom": 3, "shm": 4, ANY_CAUSE: 8},
     lighter=smaller,
+    learning=lambda c, s: "Random augmentations differ, as with another seed.",
     same_training=False,
     words=lambda s: f"{s.workers} loader worker{'s' * (s.workers != 1)}",
 )
@@ -72,5 +73,6 @@ VAL_BATCH = Knob(
     speed=lambda c, s: 1 / 1.03 if s.val_batch and s.kind == "cuda" else 1.0,  # a guess
     relieves={"shm": 2},
     lighter=smaller,
-    same_training=False,  # a batch's images decide how far each is padded
+    learning=lambda c, s: "Validation pads its images differently, which can move its metrics slightly.",
+    same_training=False,
 )

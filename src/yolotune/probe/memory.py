@@ -1,6 +1,7 @@
 """Usable RAM and shared memory."""
 
 import contextlib
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -44,12 +45,21 @@ def available_now(cgroups: Cgroups) -> int:
 
 
 def own_bytes(processes: Iterable[psutil.Process]) -> int:
-    """What they hold in RAM. On Linux that is without mapped files, which the system can take back."""
+    """What they hold in RAM, on Linux without mapped files. It is quick, but counts what a fork shares in each."""
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
             held = process.memory_info()
             total += getattr(held, "private", held.rss - getattr(held, "shared", 0))
+    return total
+
+
+def shared_out_bytes(processes: Iterable[psutil.Process]) -> int:
+    """The same, with each shared page counted once where Linux can tell. That takes some milliseconds for each."""
+    total = 0
+    for process in processes:
+        found = re.search(r"Pss_Anon: +(\d+) kB", sysfs.text(Path(f"/proc/{process.pid}/smaps_rollup")))
+        total += 1024 * int(found[1]) if found else own_bytes([process])
     return total
 
 

@@ -17,8 +17,8 @@ _LIMITS: dict[Limit, tuple[str, str]] = {
         "A copy on a local disk would help; `yolotune stage` makes one.",
     ),
     "device": (
-        "the device. It computes all the time",
-        "More workers or a cache would not help. Lower precision, more cores or a smaller model may.",
+        "the device. Computing the steps takes most of the time",
+        "Lower precision, more cores or a smaller model may help. A faster loader saves only the time spent loading.",
     ),
     "launches": (
         "Python, which cannot launch work as fast as the GPU does it",

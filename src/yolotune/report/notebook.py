@@ -56,7 +56,7 @@ def _inline(result: Result) -> str:
     """In a frame, so that neither the page's styles nor the notebook's reach the other."""
     from yolotune.report.page import render
 
-    page = html.escape(render(result))
+    page = html.escape(render(result, command="yolotune.train(result)"))
     return f'<iframe sandbox title="yolotune" srcdoc="{page}" style="width: 100%; height: 640px; border: 0"></iframe>'
 
 

@@ -1,5 +1,6 @@
 """A sweep's result as one HTML page, with no scripts and nothing to fetch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -9,8 +10,8 @@ from yolotune.domain.units import duration
 from yolotune.report import charts, verdict, words
 
 
-def render(result: Result, config: Path | None = None) -> str:
-    """`config` is where the sweep wrote its files."""
+def render(result: Result, config: Path | None = None, command: str = "") -> str:
+    """`config` is where the sweep wrote its files. Without those, `command` is what trains the plan."""
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -18,5 +19,6 @@ def render(result: Result, config: Path | None = None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    values = {"result": result, "verdict": verdict.of(result, config)}
+    found = verdict.of(result, config)
+    values = {"result": result, "verdict": replace(found, command=found.command or command * bool(result.plan))}
     return templates.get_template("page.html").render(values, words=words, charts=charts, duration=duration)

@@ -53,14 +53,13 @@ def _learning(result: Result) -> tuple[str, ...]:
     settings = result.plan.settings
     changed = [knobs.BY_NAME[name] for name in settings.differences(result.baseline.settings)]
     effects = dict.fromkeys(filter(None, (knob.learning(result, settings) for knob in changed)))
-    return tuple(effects) or ("Only rounding can differ.",) * bool(changed)
+    return tuple(effects) or ("Only rounding can differ.",) * (bool(changed) and all(k.same_training for k in changed))
 
 
 def _commands(result: Result, config: Path | None) -> tuple[str, tuple[str, str] | None]:
-    """Without files, the result itself is what trains."""
     assert result.config and result.plan
     if config is None:
-        return "yolotune.train(result)", None
+        return "", None
     command, stock = result.machine.shell.command, result.config
     plainly = command(["yolo", "train", f"cfg={config}"])
     if result.plan.settings == stock.settings and not result.job.trainer:
@@ -72,7 +71,7 @@ def _commands(result: Result, config: Path | None) -> tuple[str, tuple[str, str]
 
 
 def of(result: Result, config: Path | None) -> Verdict:
-    """`config` is where the files were written."""
+    """`config` is where the files were written. Without it there is no command."""
     headline = "Simulated: " * result.simulated + words.headline(result)
     if result.interrupted:
         best = words.best_so_far(result.trials)

@@ -40,7 +40,7 @@ def _stand_in(module: ModuleType) -> None:
     plain_train, plain_tune = module.Model.train, module.Model.tune
 
     @functools.wraps(plain_train)
-    def train(model: Any, trainer: Any = None, **args: Any) -> Any:
+    def train(model: Any, /, trainer: Any = None, **args: Any) -> Any:
         if isinstance(trainer, bool):  # torch's own `train(mode)`, from a module that holds this one
             return plain_train(model, trainer, **args)
         if not (call := _ready()):
@@ -48,7 +48,7 @@ def _stand_in(module: ModuleType) -> None:
         return call.train(functools.partial(plain_train, model), model, trainer, args, _wishes)
 
     @functools.wraps(plain_tune)
-    def tune(model: Any, *args: Any, **options: Any) -> Any:
+    def tune(model: Any, /, *args: Any, **options: Any) -> Any:
         if not (call := _ready()):
             return plain_tune(model, *args, **options)
         return call.tune(functools.partial(plain_tune, model), model, args, options, _wishes)

@@ -12,7 +12,6 @@ from yolotune.training import workspace
 from yolotune.training.accelerations.guard import Guard
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import environment
-from yolotune.training.own import carry, workers
 from yolotune.training.ranks import Group, RankHook, membership
 from yolotune.training.spawn import SideBySide
 from yolotune.training.trainer import Hook, hooked, load_class
@@ -37,7 +36,7 @@ class Applied:
         own_code: bool = False,
     ) -> None:
         self._group, self._cores = group, cores
-        self._spawning = SideBySide(own_code or carry.has_received() or bool(workers.fence))
+        self._spawning = SideBySide(own_code)
         self.guard = Guard(knobs.accelerations(settings) if settings and not stock else [], check, say)
         self._undo = contextlib.ExitStack()
         self._outer: tuple[Hook, ...] = ()

@@ -14,7 +14,7 @@ from typing import Any
 
 from yolotune.domain.errors import YolotuneError
 from yolotune.training.compat import environment, loaders
-from yolotune.training.own import workers
+from yolotune.training.own import carry, workers
 from yolotune.training.trainer import Hook, Plain
 
 _PICKLING = threading.Lock()  # pickling a tensor moves it to shared memory, which two threads must not do at once
@@ -31,12 +31,12 @@ class _Task:
     def __reduce__(self) -> tuple[Any, ...]:
         with _PICKLING:
             call = self.first or [], self._target, self._args
-            content = ForkingPickler.dumps(call) if self.first is None else workers.dumps(call)
+            content = ForkingPickler.dumps(call) if self.first is None else workers.dumps(*call)
             return ForkingPickler.loads, (bytes(content),)
 
 
-def _carry_out(call: tuple[list[Callable[[], None]], Callable[..., Any], tuple[Any, ...]]) -> None:
-    preparations, target, args = call
+def _carry_out(call: tuple[Any, ...]) -> None:
+    preparations, target, args = call[-3:]
     for prepare in preparations:
         prepare()
     target(*args)
@@ -61,7 +61,7 @@ class _Starting:
                 TypeError,
                 RuntimeError,
             ) as error:  # the code holds a lock, a file or the like
-                if workers.fence or not workers.script_can_be_imported():
+                if workers.fence or workers.has_a_main_guard() is False:
                     raise YolotuneError(
                         f"The script's code cannot be sent to a loader worker: {error}.",
                         "Put its training under `if __name__ == '__main__':`, or use workers=0.",
@@ -102,15 +102,19 @@ def side_by_side(method: str, first: _Preparations = None) -> Any:
 
 class SideBySide(Hook):
     def __init__(self, own_code: bool = False) -> None:
-        """With `own_code`, workers are sent the user's code where it can be sent, and then do not import the script."""
         self._own_code = own_code
+
+    def _preparations(self, trainer: Any) -> _Preparations:
+        """Workers are sent the user's code, except where plain Ultralytics would have them import the script too."""
+        if workers.fence or carry.has_received():
+            return workers.preparations()
+        imports_it = trainer.device.type == "cuda" and workers.has_a_main_guard()
+        return workers.preparations() if self._own_code and not imports_it else None
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         chosen = os.environ.get("YOLOTUNE_START_METHOD") or multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
         if method == "fork" or not environment.has_all(loaders.NEEDS):
             return plain(path, batch, rank, mode)
-        with loaders.options(
-            multiprocessing_context=side_by_side(method, workers.preparations() if self._own_code else None)
-        ):
+        with loaders.options(multiprocessing_context=side_by_side(method, self._preparations(trainer))):
             return plain(path, batch, rank, mode)

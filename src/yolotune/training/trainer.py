@@ -93,21 +93,21 @@ def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
             for hook in hooks:
                 hook.created(self)
 
-        def run_callbacks(self, event: str) -> None:
+        def run_callbacks(self, event: str, *more: Any, **options: Any) -> None:
             for hook in hooks:
                 hook.before_callbacks(self, event)
-            super().run_callbacks(event)
+            super().run_callbacks(event, *more, **options)
             for hook in reversed(hooks):
                 hook.after_callbacks(self, event)
 
         def check_resume(self, overrides: Any) -> Any:
             return through(self, "check_resume", super().check_resume)(overrides)
 
-        def _setup_ddp(self) -> Any:
-            return through(self, "setup_ddp", super()._setup_ddp)()
+        def _setup_ddp(self, *more: Any, **options: Any) -> Any:
+            return through(self, "setup_ddp", functools.partial(super()._setup_ddp, *more, **options))()
 
-        def _setup_train(self) -> Any:
-            return through(self, "setup_train", super()._setup_train)()
+        def _setup_train(self, *more: Any, **options: Any) -> Any:
+            return through(self, "setup_train", functools.partial(super()._setup_train, *more, **options))()
 
         def get_dataloader(self, *args: Any, **options: Any) -> Any:
             return as_called(self, "get_dataloader", super().get_dataloader, args, options)
@@ -118,20 +118,21 @@ def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
         def build_optimizer(self, *args: Any, **options: Any) -> Any:
             return through(self, "build_optimizer", super().build_optimizer)(*args, **options)
 
-        def preprocess_batch(self, batch: Any) -> Any:
-            return through(self, "preprocess_batch", super().preprocess_batch)(batch)
+        def preprocess_batch(self, batch: Any, *more: Any, **options: Any) -> Any:
+            method = super().preprocess_batch
+            return through(self, "preprocess_batch", lambda batch: method(batch, *more, **options))(batch)
 
-        def optimizer_step(self) -> Any:
-            return through(self, "optimizer_step", super().optimizer_step)()
+        def optimizer_step(self, *more: Any, **options: Any) -> Any:
+            return through(self, "optimizer_step", functools.partial(super().optimizer_step, *more, **options))()
 
-        def validate(self) -> Any:
-            return through(self, "validate", super().validate)()
+        def validate(self, *more: Any, **options: Any) -> Any:
+            return through(self, "validate", functools.partial(super().validate, *more, **options))()
 
-        def save_model(self) -> Any:
-            return through(self, "save_model", super().save_model)()
+        def save_model(self, *more: Any, **options: Any) -> Any:
+            return through(self, "save_model", functools.partial(super().save_model, *more, **options))()
 
-        def final_eval(self) -> Any:
-            return through(self, "final_eval", super().final_eval)()
+        def final_eval(self, *more: Any, **options: Any) -> Any:
+            return through(self, "final_eval", functools.partial(super().final_eval, *more, **options))()
 
     Trainer.__name__ = base.__name__  # which scripts and trackers show
     return Trainer

@@ -35,7 +35,7 @@ def _trial(file: Path, words: list[str]) -> None:
     def say(message: str) -> None:
         print(f"yolotune: {message}", file=sys.stderr, flush=True)
 
-    def train(model: Any, trainer: Any = None, **args: Any) -> Any:
+    def train(model: Any, /, trainer: Any = None, **args: Any) -> Any:
         plan = replace(run.plan, train=args | run.plan.train)
         return run_training(replace(run, plan=plan), model, say, trainer, functools.partial(plain, model))
 

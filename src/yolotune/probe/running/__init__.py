@@ -17,7 +17,7 @@ from yolotune.domain.machine import Gpu
 from yolotune.probe import nvml
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.gpu import probe_gpus
-from yolotune.probe.memory import available_now, own_bytes, probe_memory
+from yolotune.probe.memory import available_now, probe_memory, shared_out_bytes
 from yolotune.probe.running import family, stacks
 from yolotune.probe.telemetry import Sampler
 
@@ -106,7 +106,7 @@ def observe(pid: int, seconds: float, tick: Callable[[], None] = lambda: None) -
                 sampler.sample()
                 tick()
             if now - start >= len(held) * seconds / _MEMORY_READINGS:
-                held.append(own_bytes(followers))
+                held.append(shared_out_bytes(followers))
             time.sleep(_STATES_EVERY if read is None else _READS_EVERY)
         telemetry = sampler.during(began, time.time())
     return Observation(
@@ -119,6 +119,6 @@ def observe(pid: int, seconds: float, tick: Callable[[], None] = lambda: None) -
         on_a_gpu=bool(gpus) or family.has_opened_cuda(first),
         gpu_percent=telemetry.utilisation if telemetry else None,
         gpu_is_shared=shared,
-        memory_bytes=(*held, own_bytes(followers)),
+        memory_bytes=(*held, shared_out_bytes(followers)),
         available_bytes=available_now(Cgroups()),
     )

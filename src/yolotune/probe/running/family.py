@@ -14,6 +14,7 @@ _WORKER = re.compile(r"pt_data_worker|multiprocessing[.-](spawn|fork)")
 _HELPER = re.compile(r"resource_tracker|torch_shm_manager|compile_worker")
 _FIND_IT = "Give the PID of the training's Python process; `nvidia-smi`, `top` or the Task Manager shows it."
 _GLANCE = 0.3  # seconds
+_LAUNCHER = 8 << 20  # bytes; the python.exe of a virtual environment on Windows only starts the real one
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -38,7 +39,7 @@ def _is_worker(process: psutil.Process) -> bool:
     """A forked one has its parent's command line. Recent torch also gives it a name."""
     with contextlib.suppress(psutil.Error):
         parent = process.parent()
-        if parent and _is_python(parent) and not process.children():
+        if parent and _is_python(parent) and parent.memory_info().rss > _LAUNCHER and not process.children():
             return bool(_WORKER.search(_described(process))) or process.cmdline() == parent.cmdline()
     return False
 

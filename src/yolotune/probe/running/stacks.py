@@ -28,7 +28,7 @@ def shares(record: str) -> dict[Phase, float]:
     """Of the thread that trains."""
     counts: Counter[Phase] = Counter()
     for stack, _, count in (line.rpartition(" ") for line in record.splitlines()):
-        if _TRAINING.search(stack) and count.isdigit():
+        if _TRAINING.search(stack) and ";_setup_train (" not in stack and count.isdigit():
             counts[next((phase for phase, frame in _PHASES.items() if frame.search(stack)), "step")] += int(count)
     return {phase: count / counts.total() for phase, count in counts.items()} if counts.total() >= _FEWEST else {}
 

@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -52,29 +52,36 @@ def _without_a_device(value: Any) -> Any:
     return NotImplemented
 
 
+def _counts(member: Any) -> bool:
+    return callable(member) or isinstance(member, int | float)
+
+
 def _code_in(value: Any) -> Iterator[Any]:
     """What tells one version of the user's code from another, and is the same in each run of one."""
     value = getattr(value, "__func__", value)
     if isinstance(value, CodeType):
         yield value.co_code.hex(), value.co_names
         for inner in value.co_consts:
-            yield from _code_in(inner) if isinstance(inner, CodeType | int | float) else ()
+            yield from _code_in(inner) if isinstance(inner, CodeType | int | float | str) else ()
     elif isinstance(value, type):
         for each in filter(patches.is_users, value.__mro__):
-            yield from (part for member in vars(each).values() if callable(member) for part in _code_in(member))
+            yield from (part for member in vars(each).values() if _counts(member) for part in _code_in(member))
         yield value.__qualname__
-    elif hasattr(value, "__code__"):
-        yield from _code_in(value.__code__)
+    elif isinstance(value, FunctionType):
+        named = (value.__globals__.get(name) for name in value.__code__.co_names)
+        for part in (value.__code__, *(value.__defaults__ or ()), *(n for n in named if isinstance(n, int | float))):
+            yield from _code_in(part)
     else:
         yield value if isinstance(value, bool | int | float | str | None) else type(value).__qualname__
 
 
 def digest(model: Any, trainer: Any, found: list[patches.Patch]) -> str:
-    """Of the network's layers and the user's code. Not of weights and class names, which do not change the speed."""
+    """Of the network's layers and the user's code. Not of its values and class names, which do not change the speed."""
     layers = dict.fromkeys(type(layer) for layer in model.model.modules())
     shape = {key: value for key, value in getattr(model.model, "yaml", {}).items() if key not in {"nc", "yaml_file"}}
     code = [trainer, type(model), *layers, *(patch.value for patch in found if patches.is_users(patch.value))]
-    return storage.digest(re.sub(r"0x\w+", "", str(shape)), [list(_code_in(each)) for each in code])
+    weights = sum(each.numel() for each in model.model.parameters())
+    return storage.digest(re.sub(r"0x\w+", "", str(shape)), weights, [list(_code_in(each)) for each in code])
 
 
 def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:

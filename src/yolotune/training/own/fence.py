@@ -91,10 +91,7 @@ class Fence:
     def _rename(self, plain: Callable[..., Any], source: Any, target: Any, **options: Any) -> None:
         plain(self._for_writing(source), self._for_writing(target), **options)
 
-    def _save(self, plain: Callable[..., Any], value: Any, f: Any, *args: Any, **options: Any) -> Any:
-        return plain(value, self._for_writing(f), *args, **options)
-
-    def _imwrite(self, plain: Callable[..., Any], file: Any, *args: Any, **options: Any) -> Any:
+    def _write(self, plain: Callable[..., Any], file: Any, *args: Any, **options: Any) -> Any:
         return plain(self._for_writing(file), *args, **options)
 
     def _refuse(self, event: str, args: tuple[Any, ...]) -> None:
@@ -113,8 +110,8 @@ class Fence:
         stand_ins: list[tuple[Any, str, Callable[..., Any]]] = [
             (builtins, "open", self._open), (io, "open", self._open), (os, "stat", self._stat),
             (os, "mkdir", self._mkdir), (os, "remove", self._remove), (os, "unlink", self._remove),
-            (os, "rename", self._rename), (os, "replace", self._rename), (torch, "save", self._save),
-            (cv2, "imwrite", self._imwrite),
+            (os, "rename", self._rename), (os, "replace", self._rename),
+            (cv2, "imwrite", self._write), (torch.serialization, "_open_zipfile_writer", self._write),
         ]  # fmt: skip
         for owner, name, stand_in in stand_ins:
             setattr(owner, name, functools.partial(stand_in, getattr(owner, name)))

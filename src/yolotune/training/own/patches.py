@@ -19,8 +19,8 @@ import torch
 
 _PACKAGES = ("ultralytics.", "yolotune.")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-# Ultralytics looks layers and optimizers up by name in these.
-_NAMESPACES = ("torch.nn", "torch.optim", "torchvision.ops")
+# Ultralytics looks layers and optimizers up by name in the first three, and reads images with the others.
+_NAMESPACES = ("torch.nn", "torch.optim", "torchvision.ops", "cv2", "PIL.Image")
 _PILLOW_SWITCHES = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
 _ONLY_FOR_THE_REAL_RUN = ("ultralytics.utils.callbacks", "ultralytics.utils.events", "ultralytics.hub")
 

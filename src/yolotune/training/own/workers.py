@@ -6,6 +6,7 @@ Python would import the script in each worker, which trains anew unless the scri
 import contextlib
 import io
 import multiprocessing.spawn
+import os
 import sys
 import threading
 from collections import ChainMap
@@ -43,13 +44,20 @@ def without_the_script() -> Iterator[None]:
         _here.skips_main = False
 
 
-def script_can_be_imported() -> bool:
-    """Without a main guard, it would train again. A notebook has no file, and is never imported."""
+def has_a_main_guard() -> bool | None:
+    """None where there is no script to import, as in a notebook."""
     file = getattr(sys.modules["__main__"], "__file__", None)
-    return not file or b"__main__" in Path(file).read_bytes()
+    return b"__main__" in Path(file).read_bytes() if file and os.path.isfile(file) else None
 
 
-def dumps(value: Any) -> bytes:
+class _Fencing:
+    """Puts the fence up as it is unpickled, and so before any module of the user's is imported."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (fence.put_up if fence else tuple), ()
+
+
+def dumps(*values: Any) -> bytes:
     """With the script's classes and functions whole, and tensors and queues shared as multiprocessing shares them."""
 
     reducers = ChainMap(dict(ForkingPickler(io.BytesIO()).dispatch_table), cloudpickle.Pickler.dispatch_table)
@@ -60,10 +68,11 @@ def dumps(value: Any) -> bytes:
         def reducer_override(self, each: Any) -> Any:
             return super().reducer_override(each) if (way := storage.by_import(each)) is NotImplemented else way
 
-    Pickler(content := io.BytesIO()).dump(value)
+    with storage.scripts_by_value():
+        Pickler(content := io.BytesIO()).dump((_Fencing(), *values))
     return content.getvalue()
 
 
 def preparations() -> list[Callable[[], None]]:
     """What makes a new process like this one."""
-    return [*([fence.put_up] if fence else ()), *(patch.apply for patch in patches.find())]
+    return [patch.apply for patch in patches.find()]
