@@ -44,6 +44,15 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not any(
+            word in item.callspec.id for word in sampled.args
+        ):
+            item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("YOLOTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))

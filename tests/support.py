@@ -77,7 +77,7 @@ def marked(token):
 
 def card(index=0, **changes):
     return replace(
-        Gpu(index, f"GPU-{index}", "NVIDIA RTX 4090", 24 * GIB, 24 * GIB, (8, 9), other_processes=0), **changes
+        Gpu(index, f"GPU-{index}", "NVIDIA RTX 4500 Ada", 24 * GIB, 24 * GIB, (8, 9), other_processes=0), **changes
     )
 
 

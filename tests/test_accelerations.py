@@ -124,6 +124,7 @@ def verified(data, folder, model=TINY, **settings):
 
 
 @pytest.mark.parametrize("model", [TINY, "yolo11n.yaml"])
+@pytest.mark.sampled("tiny")
 def test_verify_catches_each_planted_fault_and_clears_the_rest(own_data, tmp_path, model):
     checks = verified(own_data, tmp_path, model, accelerations=(*FAULTS, "Harmless", "Unavailable"), channels_last=True)
     for name, quantity in FAULTS.items():
@@ -165,6 +166,7 @@ def test_the_command_passes_a_sound_plan_and_touches_nothing(plan, own_data, tmp
     assert tree(own_data.parent) == before and not (tmp_path / "runs").exists()
 
 
+@pytest.mark.thorough
 def test_the_command_exits_1_when_a_trainer_goes_wrong_under_the_plan(plan, tmp_path):
     done = run("verify", plan("WrongInChannelsLast", channels_last=True), cwd=tmp_path, code=1)
     assert "does not train as plain Ultralytics does: gradients" in done.stderr and "differs" in done.stdout

@@ -173,6 +173,7 @@ def seeing(model, data, folder, *accelerations, settings=None, **args):
 
 @needs_the_split
 @pytest.mark.parametrize(("task", "workers", "start"), [("detect", 0, ""), ("segment", 2, "fork"), ("obb", 1, "spawn")])
+@pytest.mark.sampled("segment")
 def test_a_real_run_sees_the_same_batches(data, tmp_path, monkeypatch, task, workers, start):
     job = tiny(task, tmp_path), data(task), tmp_path
     more = {"settings": {"workers": workers, "val_workers": 0}, "batch": 2, "close_mosaic": int(start != "spawn")}

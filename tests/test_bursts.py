@@ -42,6 +42,7 @@ def witness(burst, tmp_path):
         ("classify", "yolo11n-cls"),
     ],
 )
+@pytest.mark.sampled("detect")
 def test_each_task_runs_plain_and_with_every_cpu_knob_and_leaves_the_dataset_alone(burst, shapes, task, model):
     data = shapes(task)
     before = tree(data if data.is_dir() else data.parent)
@@ -58,6 +59,7 @@ def test_each_task_runs_plain_and_with_every_cpu_knob_and_leaves_the_dataset_alo
 
 
 @pytest.mark.parametrize("model", ["yolov5n", "yolov8n", "yolov9t", "yolo26n", "rtdetr-l"])
+@pytest.mark.thorough
 def test_each_family_runs(burst, tmp_path, model):
     if model == "yolo26n" and "yolo26.yaml" not in installed.bundled("models"):
         pytest.skip("this Ultralytics release has no YOLO26")

@@ -20,9 +20,9 @@ def glanced(context, deadline=None):
 def test_each_model_and_size_is_timed_and_recommend_then_uses_it(cli, own_data):
     before, job = tree(own_data.parent), (own_data, "--epochs", 50, "--device", "cpu")
     assert "typical" in cli("recommend", *job, "--model", TINY, "--imgsz", 64).out
-    printed = json.loads(cli("estimate", *job, "--model", TINY, "--imgsz", "32,64", "--deadline", "8h", "--json").out)
+    printed = json.loads(cli("estimate", *job, "--model", TINY, "--imgsz", "96,64", "--deadline", "8h", "--json").out)
     assert [(each["model"], each["imgsz"], each["fits"]) for each in printed["jobs"]] == [
-        (TINY, 32, True),
+        (TINY, 96, True),
         (TINY, 64, True),
     ]
     for each in printed["jobs"]:
@@ -30,7 +30,7 @@ def test_each_model_and_size_is_timed_and_recommend_then_uses_it(cli, own_data):
         assert each["baseline"]["in_time"] is True
     advice = yolotune.recommend(own_data, model=TINY, imgsz=64, epochs=50, device="cpu")
     assert "this job as it was timed here" in advice.basis and tree(own_data.parent) == before
-    assert "tiny.yaml at 64 as it was timed" in cli("recommend", *job, "--model", TINY, "--imgsz", 96).out
+    assert "tiny.yaml at 64 as it was timed" in cli("recommend", *job, "--model", TINY, "--imgsz", 32).out
     assert "typical" in cli("recommend", *job, "--model", TINY, "--cpus", 64).out
 
 

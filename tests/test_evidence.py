@@ -23,6 +23,7 @@ CPU = {"machine__gpus": (), "job__imgsz": 160}
 
 @pytest.mark.parametrize("max_pairs", [0, 6])
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled("0-0", "0-6")
 def test_a_machine_that_has_sped_up_since_yesterday_makes_no_winner(tmp_path, seed, max_pairs):
     context = healthy(**CPU)
     for budget, level in ((90 if max_pairs else 14, 0.26), (600, 0.0)):
@@ -48,6 +49,7 @@ def test_when_only_the_baseline_is_timed_it_says_so_and_names_a_budget_that_does
     assert words.headline(swept(context, Flat(1, context=context).measure)).startswith("Keep your settings")
 
 
+@pytest.mark.thorough
 def test_a_plan_that_measured_slower_is_never_advised():
     advised = 0
     for seed in range(60):

@@ -136,7 +136,7 @@ def test_a_slowdown_planted_in_a_real_run_is_found(own_data, tmp_path, monkeypat
     monkeypatch.setattr(trainer, "time", SimpleNamespace(**vars(time) | {"time": lambda: clock[0]}))
     model = YOLO(TINY)
     model.add_callback("on_train_epoch_end", lambda run: clock.insert(0, clock[0] + (10 if run.epoch < 4 else 25)))
-    model.train(data=str(own_data), imgsz=32, epochs=7, close_mosaic=0, plots=False, project=tmp_path, val=False)
+    model.train(data=str(own_data), imgsz=64, epochs=7, close_mosaic=0, plots=False, project=tmp_path, val=False)
     before, explanation = tree(tmp_path), yolotune.explain(tmp_path / "train")
     assert "at epoch 5: 25.0 s in epochs 5–7, 2.50× the 10.0 s" in explanation.findings[0].message
     assert explanation.settings["workers"] == "0 (not the 8 in args.yaml)" and tree(tmp_path) == before
@@ -215,7 +215,7 @@ def test_stacks_of_ultralytics_and_of_the_standalone_scripts(frames, limit):
     phases = stacks.shares(
         f"<module> (train.py:9);{frames} 90\n_bootstrap (threading.py:1);_pin_memory_loop (a.py:1) 900"
     )
-    assert live.explained(Observation(1, 10, (BUSY,), (RESTING,), phases=phases)).limit == limit
+    assert live.explained(Observation(1, 10, (BUSY,), (BUSY,), phases=phases)).limit == limit
 
 
 def test_memory_that_grows_while_it_is_watched():
@@ -243,5 +243,5 @@ def test_a_planted_leak_is_warned_of_once_and_a_healthy_run_is_not(leaks, plan, 
 
     model, kept = YOLO(TINY), []
     model.add_callback("on_train_epoch_end", at_the_end_of_an_epoch)
-    yolotune.train(plan(), model, epochs=psutil.virtual_memory().total // (32 * MIB), imgsz=32, val=False)
+    yolotune.train(plan(), model, epochs=psutil.virtual_memory().total // (32 * MIB), val=False)
     assert len(kept) == 8 and capsys.readouterr().err.count("RAM use grows by") == leaks

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import healthy, swept
 from yolotune.domain.units import GIB
-from yolotune.report import words
+from yolotune.report import verdict
 from yolotune.report.files import Outputs
 
 
@@ -37,8 +37,8 @@ def test_a_cuda_plan_with_only_stock_settings_is_plain_yolo(export, cli):
 @pytest.mark.parametrize("file", ["a.yaml", "a.plan.yaml"])
 def test_a_plain_yolo_line_says_that_it_drops_the_trainer(export, file):
     printed, result = export("yolo", file, job__trainer="mine:Trainer")
-    (_, first), (when, _) = words.next_commands(result, Path("a.yaml"), Path("a.plan.yaml"))
-    assert first == ["yolotune train a.plan.yaml"] and "leaves out your trainer mine:Trainer" in when
+    said = verdict.of(result, Path("a.yaml"))
+    assert (said.command, said.alternative) == ("yolotune train a.plan.yaml", None)
     assert "leaves out your trainer mine:Trainer" in printed.out
 
 

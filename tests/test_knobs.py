@@ -166,7 +166,7 @@ def test_one_declaration_and_one_module_add_a_knob_or_an_acceleration(own_data, 
     def yolotune(*words):
         return run(*words, cwd=tmp_path, env=env)
 
-    swept = yolotune(*quick_sweep(own_data, "--trainer", "slow:Slow", "--preset", "preset.yaml"))
+    swept = yolotune(*quick_sweep(own_data, "--trainer", "slow:Slow", "--preset", "preset.yaml", "--verbose"))
     plan = SimpleNamespace(**json.loads(swept.stdout)["plan"])
     saved = yaml.safe_load((tmp_path / "yolotune.plan.yaml").read_text())["settings"]
     assert saved == plan.settings and (saved["haste"], saved["accelerations"]) == (7, ["hurry"])

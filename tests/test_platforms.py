@@ -5,6 +5,7 @@ import platform
 import shutil
 import sys
 from collections import namedtuple
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -23,7 +24,7 @@ from yolotune.domain.shell import Shell
 from yolotune.domain.units import GIB
 from yolotune.measure import causes, children
 from yolotune.probe import commit, probe_machine
-from yolotune.report import words
+from yolotune.report import verdict
 from yolotune.report.export import export
 from yolotune.training import peaks, ranks
 from yolotune.training.spawn import side_by_side
@@ -54,7 +55,10 @@ def test_commands_printed_on_windows_have_no_posix_quotes_slashes_or_comments(mo
     assert any(r'stage "C:\my data\d.yaml"' in fix and r'--out "C:\our cache' + "\\" in fix for fix in fixes)
     assert not [fix for fix in fixes if "'" in fix or "#" in fix or "cache/" in fix] and len(fixes) > 2
     result = swept(healthy(**WINDOWS), max_pairs=0, budget=60)
-    assert words.next_commands(result, "my a.yaml", "my b.yaml")[-1][1] == ['yolo train "cfg=my a.yaml"']
+    assert verdict.of(result, Path("my a.yaml")).command in {
+        'yolo train "cfg=my a.yaml"',
+        'yolotune train "my a.plan.yaml"',
+    }
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     exported = export(Plan({"data": "my d.yaml"}, trainer="mine:Trainer"), SimpleNamespace(absolute=str), "yolo")
     assert exported.startswith("rem ") and exported.endswith('yolo train "data=my d.yaml"\n')

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from benchmarks.synthetic import Synthetic
-from tests.support import TINY, healthy
+from tests.support import TINY, healthy, swept
 from yolotune import storage
 from yolotune.advice.doctor import examine
 from yolotune.dataset.demo import generate
@@ -24,6 +24,7 @@ from yolotune.domain.result import Result
 from yolotune.domain.trial import Check, Telemetry, Usage
 from yolotune.domain.units import MIB
 from yolotune.inputs.saved import read_plan, read_result
+from yolotune.report import charts, verdict
 from yolotune.report.files import Outputs
 from yolotune.search.run import Search
 
@@ -104,8 +105,6 @@ def test_the_page_in_a_real_browser(result, saved, width):
         assert page.locator("h1").bounding_box()["y"] < 400
         page.locator("#verdict pre").first.click()
         assert page.evaluate("getSelection().toString()").strip() == "yolotune train a.plan.yaml"
-        widths = [bar.bounding_box()["width"] for bar in page.locator("#gains i:not(.saved)").all()]
-        assert widths[0] / widths[-1] == pytest.approx(result.plan.speedup, rel=0.05)
         assert "40% busy" in page.locator("#gpu").inner_text()
         assert "graph yes close 1e-07 1e-05" in " ".join(page.locator("#checks").inner_text().split())
         assert page.locator("#trials tr.ok, #trials tr.failed").count() == len(result.trials)
@@ -196,6 +195,7 @@ def test_text_that_yolo_would_misread_stays_in_its_file(cli, text):
 
 @pytest.mark.trainer
 @pytest.mark.parametrize(("form", "interpreter"), [("yolo", "bash"), ("python", sys.executable)])
+@pytest.mark.sampled("yolo-bash")
 def test_the_exported_forms_train(cli, tmp_path, form, interpreter):
     data, name = generate(tmp_path / "a b $(touch pwned)", train=8, val=2, width=64), '=x "y" z, $(touch pwned)'
     args = {
@@ -215,3 +215,12 @@ def test_the_exported_forms_train(cli, tmp_path, form, interpreter):
         check=True,
     )
     assert (tmp_path / name / "weights" / "last.pt").exists() and not Path("pwned").exists()
+
+
+def test_the_chart_of_gains_goes_from_your_epoch_to_the_plans(cli):
+    result = swept(healthy())
+    bars = charts.gain_bars(verdict.of(result, None).changes)
+    assert bars[0].parts[0][1] / bars[-1].parts[0][1] == pytest.approx(result.plan.speedup) and len(bars) > 2
+    Path("copied.json").write_text(storage.to_json(result))
+    assert cli("report", "copied.json").code == 0
+    assert 'id="gains"' in (page := Path("copied.html").read_text()) and "Train with" not in page

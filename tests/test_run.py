@@ -72,6 +72,7 @@ def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(t
 
 
 @trains
+@pytest.mark.thorough
 def test_without_a_file_train_tunes_the_ultralytics_of_this_folder(tmp_path):
     folder = home(tmp_path / "user", "in_a_fork.py")
     words = ("train", *JOB, "model=halved.yaml", f"project={folder / 'runs'}")

@@ -71,6 +71,7 @@ def test_search_ends_keeps_budget_and_pins_and_never_picks_what_failed(seed, bud
             assert sum(answer.split.values()) == pytest.approx(answer.epoch_seconds)
 
 
+@pytest.mark.thorough
 def test_equal_settings_are_rarely_called_a_win():
     assert sum(map(declares_a_win, range(12))) <= 1
 
@@ -270,6 +271,7 @@ def test_an_unconfirmed_gain_names_a_budget_that_confirms_it():
     assert (result.plan.verdict, slow_starting(60 * int(minutes), step=0.01).plan.verdict) == ("unconfirmed", "faster")
 
 
+@pytest.mark.thorough
 def test_a_long_job_is_screened_for_longer_than_a_short_one():
     def screened(epochs):
         outcomes = [searched(healthy(job__epochs=epochs), seed, screen_share=0.01) for seed in range(4)]
@@ -423,6 +425,7 @@ def test_a_busy_machine_is_reported():
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in grids.FOLDER.glob("*.jsonl")))
+@pytest.mark.sampled("coco", "paced-oom")
 def test_replayed_grids_end_near_their_best(name):
     worlds = [grids.Replay(grids.load(name), seed) for seed in range(12)]
     picks = [

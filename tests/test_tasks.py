@@ -38,6 +38,7 @@ clip = __import__("types").SimpleNamespace(tokenize=tokenize)
 
 
 @pytest.mark.parametrize("task, model", DENSE)
+@pytest.mark.sampled("semantic")
 def test_recommend_and_doctor_know_the_task(task, model, cli, tmp_path):
     data = generate(tmp_path / "data", task, 8, 4, 96)
     assert cli("recommend", data, "--model", model, "--out", "c.yaml").code == 0
@@ -136,10 +137,13 @@ def test_ndjson_is_converted_without_a_download_only_if_its_images_are_here(own_
 
 @trains
 @pytest.mark.parametrize("name, head", [("tiny-world", "WorldDetect"), ("yoloe-tiny", "YOLOEDetect")])
+@pytest.mark.sampled("yoloe")
 def test_a_model_that_takes_text_is_swept_where_its_text_model_is(name, head, own_data, tmp_path, monkeypatch):
     import torch
 
-    model = yaml.safe_load(Path(TINY).read_text()) | {"head": [[[1, 2], 1, head, ["nc", 512, True]]]}
+    model = yaml.safe_load(Path(TINY).read_text()) | {
+        "head": [[[1, 2] if head == "WorldDetect" else [0, 1, 2], 1, head, ["nc", 512, True]]]
+    }
     (file := tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(model))
     monkeypatch.chdir(tmp_path)
     before, job = tree(own_data.parent), {"model": file, "imgsz": 64, "preset": QUICK}

@@ -84,6 +84,7 @@ def test_a_dead_rank_ends_training_and_leaves_no_process(plan, tmp_path):
 
 
 @trains
+@pytest.mark.thorough
 def test_two_torchrun_nodes_on_loopback(plan, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -141,6 +141,7 @@ def test_two_ranks_change_their_loader_and_their_model(bursts):
 
 
 @pytest.mark.parametrize(("task", "model"), [("classify", "yolo11n-cls"), ("segment", "yolo11n-seg")])
+@pytest.mark.thorough
 def test_other_tasks_are_timed_apart_too(bursts, shapes, task, model):
     measure = bursts(data=shapes(task), model=f"{model}.yaml", optimizer="AdamW")
     trials = [measure(settings) for settings in (BASE, BASE.but(cache="disk"), BASE.but(cache="disk", threads=2))]

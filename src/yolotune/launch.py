@@ -24,7 +24,7 @@ from yolotune.domain.result import Plan
 from yolotune.inputs import paths
 from yolotune.inputs.arguments import job_of
 from yolotune.inputs.resolve import Resolved, on_machine, resolve
-from yolotune.prepare import is_model_object, staging_home, trainer_name
+from yolotune.prepare import staging_home, trainer_name
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
 from yolotune.report import files
@@ -177,7 +177,7 @@ def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **op
 
 def apply(file: Source, model: Any) -> None:
     """From now on, `model.train(...)` and `model.tune(...)` train with this config, plan or result."""
-    if not is_model_object(model):
+    if model is None or isinstance(model, str | Path):
         raise InputError(f"{model!r} is not a YOLO object.", "Call it as yolotune.apply(plan, model).")
     file = Path(file).expanduser().absolute() if isinstance(file, str | Path) else file
     files.stored(file, lambda message: None)

@@ -42,6 +42,7 @@ def _span(epochs: Sequence[Epoch]) -> str:
 def _stalls(epochs: Sequence[Epoch]) -> list[Epoch]:
     """Those far slower than the epochs on both sides."""
     sides = ((epoch, epochs[max(0, i - 3) : i], epochs[i + 1 : i + 4]) for i, epoch in enumerate(epochs))
+    sides = ((epoch, before, after or before[-1:]) for epoch, before, after in sides)  # the last may end a slow stretch
     return [
         epoch
         for epoch, before, after in sides

@@ -7,6 +7,7 @@ from yolotune import knobs
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Trial
 from yolotune.search.belief import Belief
 from yolotune.search.space import Space
 
@@ -26,9 +27,15 @@ def _towards(space: Space, now: Settings, goal: Settings, name: str) -> Settings
     return now.but(**{other: goal.get(other) for other in (name, *brought_along)})
 
 
+def _timings(result: Result) -> list[Trial]:
+    return [
+        t for t in result.trials if t.timed and t.epoch_seconds and t.costs and t.costs.device and t.requested.batch > 0
+    ]
+
+
 def _steps(result: Result, start: Settings, goal: Settings) -> list[tuple[str, float]]:
     """The largest gain first, each in log time."""
-    timings = [trial for trial in result.trials if trial.timed and trial.costs]
+    timings = _timings(result)
     context = result.for_epochs_of(timings[0].epoch_seconds or 1)
     belief, space = Belief(context, timings, {}), Space(context, Options(), stock=False)
     steps = []
@@ -43,9 +50,9 @@ def _steps(result: Result, start: Settings, goal: Settings) -> list[tuple[str, f
 def changes(result: Result) -> list[Change]:
     """Their factors multiply to the measured speed-up."""
     baseline, plan = result.baseline, result.plan
-    if not (
-        baseline and plan and plan.speedup and plan.epoch_seconds and any(t.timed and t.costs for t in result.trials)
-    ):
+    if not (baseline and plan and plan.speedup and plan.epoch_seconds and _timings(result)):
+        return []
+    if min(baseline.settings.batch, plan.settings.batch) < 1:  # AutoBatch never said what it chose
         return []
     steps = _steps(result, baseline.settings, plan.settings)
     weights = [abs(gain) + 1e-9 for _, gain in steps]

@@ -84,7 +84,7 @@ def _words(name: str) -> set[str]:
 
 @functools.cache
 def named(name: str | None) -> Card | None:
-    """By a name that NVML gives or a user types. A laptop's chip and a slice of a card are slower than their namesake."""
+    """By a name that NVML gives or a user types. A laptop's chip and a card's slice are slower than their namesake."""
     words = _words(name or "")
     is_a_part = words & {"laptop", "mobile", "mig", "grid"} or any(re.fullmatch(r"\d+[cq]", word) for word in words)
     matches = [] if is_a_part else [card for card in CARDS if _words(card.name) <= words]

@@ -40,8 +40,9 @@ class Rates:
     def __init__(self, context: Context, settings: Settings, costs: Costs, trials: Sequence[Trial] = ()) -> None:
         self._context = context
         self._work = costs.device * knobs.speed(context, settings)
-        self._speed = functools.cache(functools.partial(knobs.speed, context))
-        self._images = functools.cache(functools.partial(knobs.images, context))
+        self._speed = functools.partial(knobs.speed, context)
+        self._images = functools.partial(knobs.images, context)
+        self.job_seconds, self.device = functools.cache(self._job_seconds), functools.cache(self._device)
         in_trainer = 0 if settings.workers else costs.loader
         lanes = rules.threads_of(context, settings) * settings.ranks
         busy = (costs.trainer_cpu - in_trainer) / (costs.device * lanes)
@@ -64,7 +65,7 @@ class Rates:
     def _source(self, settings: Settings) -> tuple[Any, ...]:
         return self._context.resident(settings.rank_batch), *knobs.image_values(settings)
 
-    def device(self, settings: Settings) -> float:
+    def _device(self, settings: Settings) -> float:
         return self._work / self._speed(settings.but(workers=0))
 
     def loader(self, settings: Settings) -> float:
@@ -100,7 +101,7 @@ class Rates:
     def epoch_seconds(self, settings: Settings, margin: float = 1.0) -> float:
         return self._context.data.train_images * self.per_image(settings, margin) + self.validation(settings)
 
-    def job_seconds(self, settings: Settings, margin: float = 1.0) -> float:
+    def _job_seconds(self, settings: Settings, margin: float = 1.0) -> float:
         """`margin` makes the loader that much slower, to choose workers with some to spare."""
         context = self._context
         setup = _START_SECONDS + self._images(settings).setup_seconds + knobs.setup_seconds(context, settings)

@@ -1,10 +1,12 @@
 """Every knob and acceleration, declared once. Any module here may declare more: they are found by their type."""
 
 import dataclasses
+import functools
 import importlib
 import math
 import pkgutil
-from typing import Any, get_args
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, get_args
 
 from yolotune.cost.images import Images, of_the_dataset
 from yolotune.domain.job import Context, Job
@@ -36,17 +38,37 @@ ARGUMENTS = {knob.name: knob.argument for knob in KNOBS if knob.argument}
 IMAGE_KNOBS = tuple(sorted((knob for knob in KNOBS if knob.images), key=lambda knob: knob.name in CORE))
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _remembered(function: _Function) -> _Function:
+    """For the latest context, of which a search asks the same things many thousand times. A context has no hash."""
+    latest: list[tuple[Context | None, Callable[..., Any]]] = [(None, function)]
+
+    @functools.wraps(function)
+    def ask(context: Context, *args: Any) -> Any:
+        known, answer = latest[0]
+        if known is not context:
+            latest[0] = _, answer = context, functools.cache(functools.partial(function, context))
+        return answer(*args)
+
+    return cast(_Function, ask)
+
+
+@_remembered
 def is_stock(context: Context, settings: Settings) -> bool:
     """Whether plain Ultralytics can apply all of these."""
     return all(knob.is_stock(context, settings) for knob in KNOBS)
 
 
+@_remembered
 def speed(context: Context, settings: Settings, part: Part = "device") -> float:
     own = math.prod(knob.speed(context, settings) for knob in KNOBS if knob.part == part)
     of_others = (knob.loader_speed if part == "loader" else knob.validation_speed for knob in KNOBS if part != "device")
     return own * math.prod(guess(context, settings) for guess in of_others)
 
 
+@_remembered
 def validated_share(context: Context, settings: Settings) -> float:
     return math.prod(knob.validated_share(context, settings) for knob in KNOBS)
 
@@ -56,6 +78,7 @@ def in_the_loader(settings: Settings) -> tuple[str, ...]:
     return tuple(name for name in settings.accelerations if name in _IN_THE_LOADER)
 
 
+@functools.lru_cache(4096)
 def image_values(settings: Settings) -> tuple[Any, ...]:
     """All that decides where the loader gets its images, and what it does with them."""
     return tuple(in_the_loader(settings) if k.name == "accelerations" else settings.get(k.name) for k in IMAGE_KNOBS)
@@ -73,10 +96,12 @@ def scope(context: Context, before: Settings, after: Settings) -> Scope:
     return max(scopes, key=get_args(Scope).index)
 
 
+@_remembered
 def setup_seconds(context: Context, settings: Settings) -> float:
     return sum(knob.setup_seconds(context, settings) for knob in KNOBS)
 
 
+@_remembered
 def images(context: Context, settings: Settings) -> Images:
     found = of_the_dataset(context)
     for knob in IMAGE_KNOBS:

@@ -76,6 +76,10 @@ class Knob:
     """Its value once the named knob has moved."""
     needs: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
     """The values that other knobs must take when this one has moved."""
+    untimed: Callable[[Context, Settings], Any] | None = None
+    """A value that needs no timing where the machine is idle, because it only puts to work what stands still."""
+    in_a_script: bool = True
+    """False where the script's own code might not bear another value than the default."""
     per_device: bool = False
     """It goes back to its default on another device."""
     always_compared: Callable[[Settings], bool] = lambda settings: False

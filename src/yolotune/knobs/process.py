@@ -7,6 +7,7 @@ from yolotune.domain.settings import Settings
 from yolotune.knobs.declaration import ANY_CAUSE, FP32, Knob
 
 _CODE = "yolotune.training.appliers.process"
+_FEW_CORES = 8  # Ultralytics takes so many threads at most. More have not been timed, and may not pay.
 
 
 def _unless_stock(context: Context, settings: Settings, count: int | None) -> int | None:
@@ -26,6 +27,15 @@ def _threads_after(context: Context, settings: Settings, moved: str) -> int | No
     shared_out = max(1, context.machine.cpu.usable_physical // settings.ranks)
     return _unless_stock(
         context, settings, shared_out if (moved, settings.kind) == ("ranks", "cpu") else settings.threads
+    )
+
+
+def _all_of_a_few_cores(context: Context, settings: Settings) -> int | None:
+    cpu = context.machine.cpu
+    return (
+        cpu.usable_physical
+        if settings.kind == "cpu" and cpu.stock_threads < cpu.usable_physical <= _FEW_CORES
+        else None
     )
 
 
@@ -50,6 +60,7 @@ THREADS = Knob(
     _thread_counts,
     least=1,
     follows=_threads_after,
+    untimed=_all_of_a_few_cores,
     per_device=True,
     speed=priors.thread_speed,
     prior_spread=0.1,

@@ -106,6 +106,7 @@ STAGED = Knob(
     "loader",
     f"{_CODE}:Staged",
     lambda c, s, o: [False, True] if _worth_staging(c, s) else [False],
+    in_a_script=False,
     images=_from_a_copy,
     relieves={"disk_full": 2, ANY_CAUSE: 5},
     learning=lambda c, s: "Resized images are stored as JPEG at quality 95." if c.staged_share < 1 else None,

@@ -13,7 +13,6 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.result import Finding, Recommendation, Result, Verification
 from yolotune.domain.units import duration
 from yolotune.report import words
-from yolotune.report.verdict import Line
 
 _SEVERITY = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 _ROLES = {"headline": "bold", "caution": "yellow", "quiet": "dim"}
@@ -106,7 +105,7 @@ class Screen:
             for command in staging[1]:
                 self.command(command)
 
-    def verdict(self, lines: Iterable[Line]) -> None:
+    def verdict(self, lines: Iterable[tuple[str, str]]) -> None:
         self.line()
         for text, role in lines:
             if role == "heading":

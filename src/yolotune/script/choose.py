@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from yolotune import knobs
 from yolotune.advice import untimed
 from yolotune.advice.recommend import estimated_rates, starting_settings
 from yolotune.domain.errors import YolotuneError
@@ -31,6 +32,7 @@ from yolotune.training.own import carry
 
 SHARE = 0.05  # of the job's time, which tuning may take unless there is a budget
 _SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about that to stress-test one other setting
+_NOT_IN_A_SCRIPT = [knob for knob in knobs.KNOBS if not knob.in_a_script]
 Say = Callable[[str], None]
 
 
@@ -48,12 +50,14 @@ def _given(context: Context, plan: Path | Result, say: Say) -> Choice:
         say(f"The plan is for the device {kind}, and this call trains on {baseline.kind}, so it is not used.")
         return Choice(context, baseline)
     settings = baseline.but(**values)
-    if settings.staged:
-        say("The plan's staged copy is left out, since the script's own code may read the dataset.")
+    for knob in _NOT_IN_A_SCRIPT:
+        if settings.get(knob.name) != knob.default:
+            say(f"Left out, since the script's own code may not bear it: {knob.in_words(settings)}.")
+            settings = settings.but(**{knob.name: knob.default})
     if settings.ranks > 1 and (settings.batch % settings.ranks or (settings.kind == "cpu" and context.job.arg("rect"))):
         say(f"The plan's {settings.ranks} ranks do not suit this call's batch or rect, so one process trains.")
         settings = settings.but(ranks=baseline.ranks)
-    return Choice(context, settings.but(staged=False), measured)
+    return Choice(context, settings, measured)
 
 
 def _untimed(context: Context, reason: str, say: Say) -> Choice:
@@ -107,14 +111,14 @@ def _found(call: Call, context: Context, wishes: Wishes, runs: int, say: Say) ->
             short = f"the job takes an estimated {duration(seconds)}, and {SHARE:.0%} of that is too short to time it."
             return _untimed(context, f"{short} A budget, such as 3m, would.", say), None
         say(f"Timing this job for at most {duration(options.budget)}. Training starts after that.")
-        left_alone = ("staged", *["ranks"] * (not wishes.cpu_ranks))
+        left_alone = (*(knob.name for knob in _NOT_IN_A_SCRIPT), *["ranks"] * (not wishes.cpu_ranks))
         limits = Limits(wishes.fresh, left_alone=left_alone, share=None if wishes.budget else runs * SHARE / GRACE)
         try:
             shelf.put(result := _tuned(call, context, options, limits))
         except Exception as error:
             return _untimed(context, changes.reason(error), say), None
     choice = _from(result, context, say)
-    return choice, shelf.plan_file if choice.measured.cpu else None
+    return choice, shelf.plan_file if choice.measured.train_images else None
 
 
 def choose(call: Call, wishes: Wishes, say: Say, runs: int = 1) -> Choice | None:
@@ -136,5 +140,5 @@ def choose(call: Call, wishes: Wishes, say: Say, runs: int = 1) -> Choice | None
     for line in changes.lines(choice.context, baseline_settings(choice.context), choice.settings):
         say(line)
     if file:
-        say(f"To pin this plan: {wishes.pin(file)}")
+        say(f"To pin this plan: {wishes.how_to_reuse(file)}")
     return choice

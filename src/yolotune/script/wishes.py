@@ -9,7 +9,7 @@ from yolotune.domain.result import Result
 
 @dataclass(frozen=True)
 class Wishes:
-    pin: Callable[[Path], str]
+    how_to_reuse: Callable[[Path], str]
     """What to type so that this plan file is used from now on."""
     plan: Path | Result | None = None
     budget: float | None = None

@@ -57,6 +57,7 @@ class Belief:
         squares = _NOISE_WEIGHT * _NOISE**2 + sum(variance(values) * (len(values) - 1) for values in repeated)
         self.noise = math.sqrt(squares / (_NOISE_WEIGHT + sum(len(values) - 1 for values in repeated)))
         self._seen, self._links = list(logs), functools.cache(self._link)
+        self.log_time = functools.cache(self._log_time)
         misses = np.array([np.mean(v) - math.log(self.rates.job_seconds(s)) for s, v in logs.items()])
         of_the_knobs = np.array([[_of_the_knobs(a, b) for b in self._seen] for a in self._seen])
         noise = np.diag([self.noise**2 / len(values) for values in logs.values()])
@@ -76,7 +77,7 @@ class Belief:
     def _link(self, settings: Settings) -> "np.typing.NDArray[np.float64]":
         return np.array([self._covariance(settings, seen) for seen in self._seen])
 
-    def log_time(self, settings: Settings) -> float:
+    def _log_time(self, settings: Settings) -> float:
         return math.log(self.rates.job_seconds(settings)) + float(self._links(settings) @ self._weights)
 
     def expected_gain(self, settings: Settings, over: Settings) -> float:

@@ -7,7 +7,7 @@ from yolotune.domain.forecast import JobForecast, Projection
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import Measure, Request, Trial
+from yolotune.domain.trial import REMEDIES, Measure, Request, Trial
 from yolotune.search.answer import summarise
 from yolotune.search.moves import predicted_best
 from yolotune.search.run import Search
@@ -55,8 +55,8 @@ def glance(
     baseline = _projection(search, search.baseline, deadline)
     timed = (_projection(search, trial.requested, deadline) for trial in ledger.timings)
     plan = min((each for each in timed if each.job_seconds), key=lambda each: each.job_seconds or 0, default=None)
-    against = ledger.obstacle(search.baseline) if baseline.status != "ok" else None
+    against = ledger.obstacle(search.baseline)
     fits = True if plan else False if baseline.status in _LACKS_ROOM else None
     job, failed = context.job, replace(baseline, settings=None)
-    reason = against[1] if against else ledger.trials[0].message
+    reason = (against and against[1]) or REMEDIES.get(baseline.status, "")
     return JobForecast(job.model, job.imgsz, job.epochs, fits, baseline, plan or failed, reason), tuple(ledger.trials)

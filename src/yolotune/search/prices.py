@@ -1,5 +1,6 @@
 """The seconds that a burst should take: its window, and whatever must be built before it."""
 
+import functools
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -29,6 +30,7 @@ class Prices:
         self._context, self._window, self._processes = context, options.window, Processes(context)
         self._timings: list[Trial] = []
         self._starts: dict[tuple[Scope, bool], list[float]] = defaultdict(list)
+        self.burst = functools.cache(self._burst)
 
     def _known_ahead(self, settings: Settings, process: Process | None) -> float:
         """The part of a start that is worked out and not learned: slow knobs, and spawning workers."""
@@ -43,6 +45,7 @@ class Prices:
 
     def saw(self, request: Request, trial: Trial, trials: list[Trial]) -> None:
         """A start is booked under the scope that was expected, so that surprises are learned too."""
+        self.burst.cache_clear()
         settings = request.settings
         found, scope = (None, "process") if trial.reused else self._processes.find(settings, request.process)
         if trial.timed:
@@ -69,7 +72,7 @@ class Prices:
         guess = (_SHARES[scope] + _NEW_KERNELS * new) * fmean(self._starts["process", True] or [0.0])
         return fmean(self._starts[scope, new] or [guess]) + self._known_ahead(settings, process)
 
-    def burst(self, settings: Settings, process: int | None) -> float:
+    def _burst(self, settings: Settings, process: int | None) -> float:
         """In that process as it is now, or in a fresh one."""
         if not self._timings:
             return 0.0

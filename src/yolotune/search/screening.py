@@ -32,13 +32,19 @@ class Screening:
     def __init__(self, ledger: Ledger, baseline: Settings) -> None:
         self.ledger, self.baseline = ledger, baseline
         self._explored = 0.0
+        self._belief: tuple[int, Belief] | None = None
 
     def _eligible(self, space: Space) -> list[Settings]:
         timed = dict.fromkeys(trial.requested for trial in self.ledger.timings)
         return [settings for settings in timed if space.allows(settings) and not self.ledger.obstacle(settings)]
 
     def belief(self) -> Belief:
-        return Belief(self.ledger.context, self.ledger.timings, self.ledger.drift())
+        if not self._belief or self._belief[0] != len(self.ledger.trials):
+            self._belief = (
+                len(self.ledger.trials),
+                Belief(self.ledger.context, self.ledger.timings, self.ledger.drift()),
+            )
+        return self._belief[1]
 
     def best(self, space: Space) -> Settings | None:
         return self._best_of(self._eligible(space))

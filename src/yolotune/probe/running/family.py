@@ -10,7 +10,8 @@ import psutil
 
 from yolotune.domain.errors import InputError
 
-_WORKER = re.compile(r"pt_data_worker|multiprocessing[.-](spawn|fork)")
+_TORCHS_NAME, _SERVER = "pt_data_worker", "multiprocessing.forkserver"
+_WORKER = re.compile(rf"{_TORCHS_NAME}|multiprocessing[.-](spawn|fork)")
 _HELPER = re.compile(r"resource_tracker|torch_shm_manager|compile_worker")
 _FIND_IT = "Give the PID of the training's Python process; `nvidia-smi`, `top` or the Task Manager shows it."
 _GLANCE = 0.3  # seconds
@@ -47,7 +48,15 @@ def _is_worker(process: psutil.Process) -> bool:
 def _owner(worker: psutil.Process) -> psutil.Process:
     """Its parent, or the parent of the server that forked it."""
     parent = worker.parent() or worker
-    return (parent.parent() or parent) if "multiprocessing.forkserver" in _described(parent) else parent
+    above = parent.parent() or parent
+    return above if [_SERVER in _described(each) for each in (parent, above)] == [True, False] else parent
+
+
+def _root(named: psutil.Process) -> psutil.Process:
+    """A trainer that multiprocessing has started looks like a worker, but is not one of several alike."""
+    if _is_worker(named) and (_TORCHS_NAME in named.name() or sum(map(_is_worker, _owner(named).children())) > 2):
+        return _owner(named)
+    return named
 
 
 def _busiest(processes: list[psutil.Process]) -> list[psutil.Process]:
@@ -70,12 +79,12 @@ def of(pid: int) -> tuple[list[psutil.Process], list[psutil.Process]]:
     """The trainers, first rank first, and their workers."""
     try:
         named = psutil.Process(pid)
-        root = _owner(named) if _is_worker(named) else named
+        root = _root(named)
         members = [each for each in (root, *root.children(recursive=True)) if each.pid != os.getpid()]
         members = [each for each in members if _is_python(each) and not _HELPER.search(_described(each))]
         if not members:
             raise InputError(f"Process {pid} ({named.name()}) is not Python, and has not started Python.", _FIND_IT)
-        workers = [each for each in members if _is_worker(each)]
+        workers = [each for each in members if each != root and _is_worker(each)]
         trainers = {*map(_owner, workers)} or {*_busiest(members)}
         return sorted(trainers, key=lambda trainer: (trainer.create_time(), trainer.pid)), workers
     except (psutil.NoSuchProcess, ValueError, OverflowError):
