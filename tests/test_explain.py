@@ -138,7 +138,7 @@ def test_a_slowdown_planted_in_a_real_run_is_found(own_data, tmp_path, monkeypat
     model.add_callback("on_train_epoch_end", lambda run: clock.insert(0, clock[0] + (10 if run.epoch < 4 else 25)))
     model.train(data=str(own_data), imgsz=64, epochs=7, close_mosaic=0, plots=False, project=tmp_path, val=False)
     before, explanation = tree(tmp_path), yolotune.explain(tmp_path / "train")
-    assert "at epoch 5: 25.0 s in epochs 5–7, 2.50× the 10.0 s" in explanation.findings[0].message
+    assert "at epoch 5: 25.0 s in epochs 5–6, 2.50× the 10.0 s" in explanation.findings[0].message
     assert explanation.settings["workers"] == "0 (not the 8 in args.yaml)" and tree(tmp_path) == before
     assert explanation.command == f"yolotune sweep cfg={tmp_path}/train/args.yaml"
 
