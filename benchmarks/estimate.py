@@ -1,6 +1,7 @@
 """How long `yolotune estimate` takes on coco, and its projections against real epochs, plain and tuned."""
 
 import json
+import math
 import subprocess
 import time
 
@@ -9,13 +10,14 @@ from yolotune import storage
 from yolotune.domain.forecast import Forecast
 from yolotune.inputs.arguments import build_job
 
-LONG_EPOCH = 40  # seconds, beside which warming up is so little that the first epoch can be the timed one
+LONG_EPOCH = 30  # seconds, beside which warming up is so little that the first epoch can be the timed one
 
 
 def main():
     parser = jobs.parser(__doc__)
     parser.add_argument("--models", default="yolo11n.yaml,yolo11s.yaml,yolo11m.yaml")
     parser.add_argument("--sizes", default="160,320")
+    parser.add_argument("--longest", type=float, default=math.inf, help="seconds; longer epochs are not trained")
     given = parser.parse_args()
     data, work, start = jobs.coco(given.coco, given.work), given.work, time.monotonic()
     words = ["estimate", data, "--model", given.models, "--imgsz", given.sizes, "--device", "cpu", "--json"]
@@ -25,6 +27,9 @@ def main():
         job = build_job(data, {"model": each.model, "imgsz": each.imgsz, "device": "cpu"})
         tuned = real.write_plan(work / "estimate.plan.yaml", job, each.plan.settings)
         for name, projection, command in (("plain", each.baseline, real.plain(job)), ("tuned", each.plan, tuned)):
+            if projection.epoch_seconds > given.longest:
+                print(f"{each.model} at {each.imgsz}, {name}: projected {projection.epoch_seconds:.1f} s, not trained")
+                continue
             epochs = 1 if projection.epoch_seconds > LONG_EPOCH else 2
             run = real.train([*command, f"epochs={epochs}", "close_mosaic=0"], work, name)
             seconds = run.epoch_seconds if epochs > 1 else float(run.rows[0]["time"])

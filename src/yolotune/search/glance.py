@@ -13,11 +13,27 @@ from yolotune.search.moves import predicted_best
 from yolotune.search.run import Search
 
 _LACKS_ROOM = ("gpu_oom", "host_oom", "shm", "disk_full", "worker_killed")
-_LONGEST_STEP, _FEWEST_IMAGES = 2.0, 4  # seconds by the first guess, and images for each rank; judgements
+_LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # seconds by the first guess, and images for each rank; judgements
+
+
+def _at_the_full_batch(context: Context, trial: Trial, settings: Settings) -> Trial:
+    """A step's fixed cost is then spread over more images."""
+    effective = trial.effective and trial.effective.but(batch=settings.batch)
+    gain = priors.batch_speed(context, settings) / priors.batch_speed(context, trial.requested)
+    trial = replace(trial, requested=settings, effective=effective, peak_ram_bytes=None, peak_shm_bytes=None)
+    if not (trial.costs and trial.images_per_second and trial.epoch_seconds):
+        return trial
+    saved = trial.costs.device * (1 - 1 / gain)
+    return replace(
+        trial,
+        costs=replace(trial.costs, device=trial.costs.device - saved, trainer_cpu=trial.costs.trainer_cpu / gain),
+        images_per_second=1 / (1 / trial.images_per_second - saved),
+        epoch_seconds=trial.epoch_seconds - context.data.train_images * saved,
+    )
 
 
 def in_short_steps(context: Context, measure: Measure) -> Measure:
-    """A CPU takes about as long for an image in a small batch, and a large model's step can take minutes."""
+    """A CPU takes nearly as long for an image in a small batch, and a large model's step can take minutes."""
 
     def shortened(request: Request) -> Trial:
         settings = request.settings
@@ -26,8 +42,7 @@ def in_short_steps(context: Context, measure: Measure) -> Measure:
         if settings.kind != "cpu" or images >= settings.rank_batch:
             return measure(request)
         trial = measure(replace(request, settings=settings.but(batch=images * settings.ranks)))
-        effective = trial.effective and trial.effective.but(batch=settings.batch)
-        return replace(trial, requested=settings, effective=effective, peak_ram_bytes=None, peak_shm_bytes=None)
+        return _at_the_full_batch(context, trial, settings)
 
     return shortened
 
