@@ -10,7 +10,6 @@ from yolotune import storage
 from yolotune.domain.forecast import Forecast
 from yolotune.inputs.arguments import build_job
 
-LONG_EPOCH = 30  # seconds, beside which warming up is so little that the first epoch can be the timed one
 
 
 def main():
@@ -30,9 +29,7 @@ def main():
             if projection.epoch_seconds > given.longest:
                 print(f"{each.model} at {each.imgsz}, {name}: projected {projection.epoch_seconds:.1f} s, not trained")
                 continue
-            epochs = 1 if projection.epoch_seconds > LONG_EPOCH else 2
-            run = real.train([*command, f"epochs={epochs}", "close_mosaic=0"], work, name)
-            seconds = run.epoch_seconds if epochs > 1 else float(run.rows[0]["time"])
+            seconds = real.train([*command, "epochs=2", "close_mosaic=0"], work, name).epoch_seconds
             print(
                 f"{each.model} at {each.imgsz}, {name}: projected {projection.epoch_seconds:.1f} s, "
                 f"real {seconds:.1f} s ({projection.epoch_seconds / seconds - 1:+.0%}); {projection.settings}",

@@ -53,7 +53,7 @@ class TerminalProgress(Progress):
     def begin(self, context: Context, deadline: float) -> None:
         self._deadline = deadline
         for line in words.job_lines(context):
-            self._screen.line(line)
+            self._screen.paragraph(line)
 
     def running(self, request: Request) -> None:
         doing = {"screen": "Timing", STRESS_TEST: "Stress-testing", "confirm": "Confirming"}[request.purpose]
@@ -70,7 +70,7 @@ class TerminalProgress(Progress):
         outcome = "passed" if trial.purpose == STRESS_TEST else f"{duration(trial.epoch_seconds)} an epoch"
         purpose = f"{words.plain_word(trial.purpose)}: " * (trial.purpose != "screen")
         line = f"{outcome if trial.ok else trial.status:>17}  {purpose}{self._named(trial.requested)}"
-        self._screen.line(line + " (from the journal)" * trial.reused, "dim" if trial.ok else "red")
+        self._screen.paragraph(line + " (from the journal)" * trial.reused, "dim" if trial.ok else "red", hanging=19)
         if not trial.ok:
             self._screen.paragraph(f"{trial.message} {trial.remedy} Log: {trial.log}", "red", indent=4)
         self._trials.append(trial)

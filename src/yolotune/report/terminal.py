@@ -27,10 +27,10 @@ class Screen:
     def line(self, text: str = "", style: str = "") -> None:
         self.console.print(Text(words.printable(text), style), soft_wrap=True)
 
-    def paragraph(self, text: str, style: str = "", indent: int = 0) -> None:
+    def paragraph(self, text: str, style: str = "", indent: int = 0, hanging: int = 0) -> None:
         """Broken between words, where a terminal would break it anywhere."""
         margin, text = " " * indent, words.printable(text)
-        options: dict[str, Any] = {"initial_indent": margin, "subsequent_indent": margin, "break_on_hyphens": False}
+        options: dict[str, Any] = {"initial_indent": margin, "subsequent_indent": margin + " " * hanging, "break_on_hyphens": False}
         for line in textwrap.wrap(text, self.console.width, **options) if self.console.is_terminal else [margin + text]:
             self.line(line, style)
 
