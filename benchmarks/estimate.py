@@ -11,7 +11,6 @@ from yolotune.domain.forecast import Forecast
 from yolotune.inputs.arguments import build_job
 
 
-
 def main():
     parser = jobs.parser(__doc__)
     parser.add_argument("--models", default="yolo11n.yaml,yolo11s.yaml,yolo11m.yaml")

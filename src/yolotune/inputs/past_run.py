@@ -58,7 +58,7 @@ def _epochs(file: Path) -> tuple[Epoch, ...]:
     """`time` counts from the start of the process, and so starts again where the run was resumed."""
     lines = read_text(file).splitlines() if file.exists() else []
     try:
-        table = [[cell.strip() for cell in row] for row in csv.reader(lines)]
+        table = [[cell.strip().lower() for cell in row] for row in csv.reader(lines)]
     except csv.Error:
         table = [["unreadable"]]
     header, *rows = [row for row in table if any(row)] or [["epoch"]]

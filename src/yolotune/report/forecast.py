@@ -40,8 +40,8 @@ def show(screen: Screen, forecast: Forecast) -> None:
         if job.reason:
             screen.paragraph(f"{os.path.basename(job.model)} at {job.imgsz}, with your settings: {job.reason}")
     screen.paragraph(
-        f"Times are projected from a few seconds of {'simulated ' * forecast.simulated}training each, and can be 15% "
-        "off. Tuned is one likely setting, not stress-tested; `yolotune sweep` may find a faster one.",
+        f"Times are projected from a few seconds of {'simulated ' * forecast.simulated}training each, so they are "
+        "rough. Tuned is one likely setting, not stress-tested; `yolotune sweep` may find a faster one.",
         "dim",
     )
 

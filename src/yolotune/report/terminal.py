@@ -30,7 +30,11 @@ class Screen:
     def paragraph(self, text: str, style: str = "", indent: int = 0, hanging: int = 0) -> None:
         """Broken between words, where a terminal would break it anywhere."""
         margin, text = " " * indent, words.printable(text)
-        options: dict[str, Any] = {"initial_indent": margin, "subsequent_indent": margin + " " * hanging, "break_on_hyphens": False}
+        options: dict[str, Any] = {
+            "initial_indent": margin,
+            "subsequent_indent": margin + " " * hanging,
+            "break_on_hyphens": False,
+        }
         for line in textwrap.wrap(text, self.console.width, **options) if self.console.is_terminal else [margin + text]:
             self.line(line, style)
 
