@@ -144,6 +144,7 @@ def test_the_whole_training_is_compared_too(own_data, tmp_path, monkeypatch, nam
     assert verified(own_data, tmp_path, accelerations=(name,), channels_last=None)[quantity].status == "differs"
 
 
+@pytest.mark.thorough
 def test_the_command_passes_a_sound_plan_and_touches_nothing(plan, own_data, tmp_path):
     file = plan(amp="bf16", channels_last=True, threads=2, workers=1, ranks=2, allocator="glibc", staged=True)
     before = tree(own_data.parent)

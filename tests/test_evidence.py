@@ -111,6 +111,7 @@ def test_a_job_with_a_time_limit_lasts_that_long_and_gains_epochs():
     assert result.plan.epochs > 1.2 * result.baseline.epochs and "epochs in place of" in words.headline(result)
 
 
+@pytest.mark.thorough
 def test_doctor_goes_by_metadata_and_a_real_import(tmp_path):
     def findings(version, needs):
         (info := tmp_path / version / "torchvision-9.9.dist-info").mkdir(parents=True)

@@ -51,6 +51,7 @@ def test_the_memory_guard_ends_a_trial_before_the_limit(burst):
     assert trial.peak_ram_bytes < 2 * GIB
 
 
+@pytest.mark.thorough
 def test_a_baseline_that_fails_is_explained_and_rescued(shapes, tmp_path):
     result = json.loads(run(*quick_sweep(shapes(), "--trainer", "tests.faults:GpuOom"), cwd=tmp_path).stdout)
     assert (result["baseline"]["status"], result["baseline"]["images_per_second"]) == ("gpu_oom", None)
@@ -110,11 +111,13 @@ def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tm
     assert not list(tmp_path.glob("*.yaml"))
 
 
+@pytest.mark.thorough
 def test_a_low_open_file_limit(shapes, tmp_path):
     limited = ["sh", "-c", 'ulimit -n 24; exec "$@"', "sh"]
     assert lone_bursts(shapes(), limited, tmp_path, "workers=4,batch=8", "workers=0,batch=8") == ["open_files", "ok"]
 
 
+@pytest.mark.thorough
 def test_a_full_disk(shapes, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     small = [*mounted(f"-t tmpfs -o size=900k none {scratch}"), "env", f"TMPDIR={scratch}"]

@@ -252,6 +252,7 @@ def test_in_python_a_failed_capture_says_how_to_go_on(plan, tmp_path, monkeypatc
     )
 
 
+@pytest.mark.thorough
 def test_a_sweeps_bursts_replay_and_survive_a_failed_capture(bursts):
     settings = Settings(batch=8, accelerations=ALL)
     measure = bursts()

@@ -61,6 +61,7 @@ def test_a_script_is_tuned_once_and_only_the_real_run_shows(tmp_path):
 
 
 @trains
+@pytest.mark.thorough
 def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(tmp_path):
     folder = home(tmp_path / "user", "own_labels.py")
     before = tree(folder / "json")

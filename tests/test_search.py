@@ -327,6 +327,7 @@ def test_a_ram_cache_is_counted_on_every_rank_and_never_tried_when_it_cannot_fit
     assert not any(t.requested.cache == "ram" and t.requested.ranks == 2 for t in searched(context).trials)
 
 
+@pytest.mark.thorough
 def test_gpu_memory_is_fitted_so_that_few_trials_run_out():
     outcomes = [searched(healthy(machine__gpus=(card(free_bytes=8 * GIB),)), seed) for seed in range(8)]
     assert sum(trial.status == "gpu_oom" for outcome in outcomes for trial in outcome.trials) == 0

@@ -49,6 +49,7 @@ def test_a_sweep_writes_files_that_train(tmp_path):
     assert "imgsz was 64 and is 96" in planned.output
 
 
+@pytest.mark.thorough
 def test_two_ranks_are_swept_and_confirmed(shapes, tmp_path):
     (preset := tmp_path / "confirming.yaml").write_text(Path(QUICK).read_text().replace("max_pairs: 0", "max_pairs: 3"))
     plan = json.loads(run(*quick_sweep(shapes(), "--ranks", "2", "--preset", preset), cwd=tmp_path).stdout)["plan"]

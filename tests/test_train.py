@@ -74,6 +74,7 @@ def test_two_ranks_train_one_model_and_validate_all_of_it(plan, tmp_path, own_da
 
 
 @trains
+@pytest.mark.thorough
 def test_a_dead_rank_ends_training_and_leaves_no_process(plan, tmp_path):
     token = uuid.uuid4().hex
     done = run(

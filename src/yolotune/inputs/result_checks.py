@@ -13,7 +13,7 @@ _LARGEST, _SMALLEST = 1e19, 1e-9
 _POSITIVE = {
     "images_per_second", "epoch_seconds", "job_seconds", "speedup", "ceiling", "ranks", "imgsz", "epochs", "usable",
     "logical", "train_images", "long_side", "fill", "mean_pixels", "mean_file_bytes", "parameters", "channels",
-    "pixels",
+    "pixels", "batch",
 }  # fmt: skip
 
 
