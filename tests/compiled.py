@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.real import environment
 
 LIBRARIES = (
-    "pytest", "xdist.plugin", "hypothesis.strategies", "hypothesis.stateful", "pydantic.type_adapter", "typer.rich_utils",
-    "jinja2", "cloudpickle", "torchvision", "torch._dynamo", "torch._inductor.config", "torch.distributed.run",
-    "matplotlib.pyplot", "polars", "nbclient", "ipykernel.kernelapp", "playwright.sync_api",
+    "pytest", "xdist.plugin", "hypothesis.strategies", "hypothesis.stateful", "pydantic.type_adapter", "jinja2",
+    "typer.rich_utils", "cloudpickle", "torchvision", "torch._dynamo", "torch._inductor.config", "polars", "nbclient",
+    "torch.distributed.run", "matplotlib.pyplot", "ipykernel.kernelapp", "playwright.sync_api",
 )  # fmt: skip
 
 if __name__ == "__main__":
