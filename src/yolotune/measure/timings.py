@@ -1,31 +1,17 @@
 """What sweeps and estimates have measured on this machine, as corrections that `recommend` applies to its guesses."""
 
-import contextlib
-import json
 import math
 from pathlib import Path
 
-from yolotune import storage
-from yolotune.domain import SCHEMA
-from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.result import Timing
-from yolotune.measure.journal import machine_key
+from yolotune.measure.history import History
 
-_KEPT = 50
-
-
-def _file(context: Context) -> Path:
-    return storage.cache_dir() / "timings" / f"{storage.digest(machine_key(context))}.json"
+_HISTORY = History("timings", Timing, kept=50)
 
 
 def read(file: Path) -> list[Timing]:
-    """They only sharpen an estimate, so a file that cannot be read holds none."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, YolotuneError):
-        stored = json.loads(file.read_bytes())
-        timings = storage.load(list[Timing], stored["timings"]) if stored["schema"] == SCHEMA else []
-        return [each for each in timings if min(each.device, each.loader, each.parameters, each.imgsz) > 0]
-    return []
+    return [each for each in _HISTORY.read(file) if min(each.device, each.loader, each.parameters, each.imgsz) > 0]
 
 
 def nearest(context: Context, kind: str) -> Timing | None:
@@ -36,10 +22,10 @@ def nearest(context: Context, kind: str) -> Timing | None:
         apart = abs(math.log(timing.parameters / context.parameters)) + 2 * abs(math.log(timing.imgsz / job.imgsz))
         return timing.task != job.task, apart, timing.model != job.model, timing.data != context.data.fingerprint
 
-    return min((each for each in reversed(read(_file(context))) if each.kind == kind), key=unlikeness, default=None)
+    return min(
+        (each for each in reversed(read(_HISTORY.file(context))) if each.kind == kind), key=unlikeness, default=None
+    )
 
 
 def remember(context: Context, timing: Timing) -> None:
-    timings = [*read(file := _file(context)), timing][-_KEPT:]
-    with contextlib.suppress(YolotuneError):  # a sweep is still worth having where the cache is read-only
-        storage.write_atomically(file, json.dumps(storage.plain({"schema": SCHEMA, "timings": timings})))
+    _HISTORY.write(file := _HISTORY.file(context), [*read(file), timing])

@@ -1,18 +1,10 @@
 """The plans that were confirmed on this machine. A sweep of another job tries the nearest one's settings early."""
 
-import contextlib
-import json
 from dataclasses import dataclass
-from pathlib import Path
 
-from yolotune import storage
-from yolotune.domain import SCHEMA
-from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
-from yolotune.measure.journal import machine_key
-
-_KEPT = 20
+from yolotune.measure.history import History
 
 
 @dataclass(frozen=True)
@@ -23,16 +15,8 @@ class Winner:
     settings: Settings
 
 
-def _file(context: Context) -> Path:
-    return storage.cache_dir() / "winners" / f"{storage.digest(machine_key(context))}.json"
-
-
-def read(file: Path) -> list[Winner]:
-    """They are only hints, so a file that cannot be read holds none."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, YolotuneError):
-        stored = json.loads(file.read_bytes())
-        return storage.load(list[Winner], stored["winners"]) if stored["schema"] == SCHEMA else []
-    return []
+_HISTORY = History("winners", Winner, kept=20)
+read = _HISTORY.read
 
 
 def nearest(context: Context) -> Settings | None:
@@ -42,11 +26,10 @@ def nearest(context: Context) -> Settings | None:
         job = context.job
         return winner.task != job.task, winner.parameters != context.parameters, winner.imgsz != job.imgsz
 
-    found = min(reversed(read(_file(context))), key=unlikeness, default=None)
+    found = min(reversed(read(_HISTORY.file(context))), key=unlikeness, default=None)
     return found.settings if found else None
 
 
 def remember(context: Context, settings: Settings) -> None:
-    winners = [*read(file := _file(context)), Winner(context.job.task, context.parameters, context.job.imgsz, settings)]
-    with contextlib.suppress(YolotuneError):  # a sweep is still worth having where the cache is read-only
-        storage.write_atomically(file, json.dumps(storage.plain({"schema": SCHEMA, "winners": winners[-_KEPT:]})))
+    winner = Winner(context.job.task, context.parameters, context.job.imgsz, settings)
+    _HISTORY.write(file := _HISTORY.file(context), [*read(file), winner])

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -81,7 +81,7 @@ def _gpus_of(trainers: Sequence[psutil.Process]) -> tuple[list[Gpu], bool]:
     return found, any((card.other_processes or 0) > len(trainers) for card in found)
 
 
-def observe(pid: int, seconds: float, tick: Callable[[], None] = lambda: None) -> Observation:
+def observe(pid: int, seconds: float) -> Observation:
     trainers, workers = family.of(pid)
     first, followers = trainers[0], {}
     for process in (*trainers, *workers):
@@ -104,7 +104,6 @@ def observe(pid: int, seconds: float, tick: Callable[[], None] = lambda: None) -
                 for follower in followers.values():
                     follower.look()
                 sampler.sample()
-                tick()
             if now - start >= len(held) * seconds / _MEMORY_READINGS:
                 held.append(shared_out_bytes(followers))
             time.sleep(_STATES_EVERY if read is None else _READS_EVERY)
