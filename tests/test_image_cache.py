@@ -237,6 +237,12 @@ def test_a_run_with_workers_ends_on_the_same_weights_and_a_burst_shares_its_pack
     assert trial.ok and trial.accelerations[0].ran and pack_file().stat().st_size == size
 
 
+def test_a_pack_without_room_is_not_counted_as_having_run(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLOTUNE_IMAGE_CACHE_SIZE", "1K")
+    run = train(TINY, data, tmp_path, ["image_cache"], epochs=1)
+    assert run.usage["image_cache"].ran == 0 and "no room" in run.said[0]
+
+
 def test_where_it_cannot_run_it_says_why(data, tmp_path, monkeypatch):
     def reason(**args):
         return train(TINY, data, tmp_path, ["image_cache"], check=True, epochs=1, **args).usage["image_cache"].reason

@@ -91,6 +91,7 @@ def test_the_trials_of_tune_run_under_the_plan(how, tmp_path):
         "import os, yolotune; from ultralytics import YOLO",
         f"PLAN, model = {str(plan_with(folder, batch=8, accelerations=['checkpoint']))!r}, YOLO('tiny.yaml')",
         how,
+        "import ultralytics.engine.tuner as t; t.plot_tune_results = print  # older ones cannot plot a fitness of 0",
         "job = dict(data='data/data.yaml', imgsz=64, epochs=1, plots=False, project=os.path.abspath('runs'))",
         "model.tune(iterations=1, space={'lr0': (0.001, 0.01)}, **job)",
     )

@@ -140,7 +140,10 @@ def test_ndjson_is_converted_without_a_download_only_if_its_images_are_here(own_
 @pytest.mark.sampled("yoloe")
 def test_a_model_that_takes_text_is_swept_where_its_text_model_is(name, head, own_data, tmp_path, monkeypatch):
     import torch
+    import ultralytics
 
+    if head == "YOLOEDetect" and ultralytics.__version__.startswith("8.3."):
+        pytest.skip("plain `yolo train` of this model fails in this Ultralytics release")
     model = yaml.safe_load(Path(TINY).read_text()) | {
         "head": [[[1, 2] if head == "WorldDetect" else [0, 1, 2], 1, head, ["nc", 512, True]]]
     }

@@ -9,4 +9,5 @@ with open("said.txt", "a") as said:
     said.write("once")
 model = YOLO("tiny.yaml")
 model.train(**common, name="head", freeze=3)
+model.overrides.setdefault("model", "tiny.yaml")  # which Ultralytics 8.4.2 loses in training
 model.train(**common, name="whole", batch=8, freeze=0)
