@@ -67,7 +67,7 @@ def test_the_verdict_comes_first_and_one_command_trains(result, terminal):
 
 def test_each_ratio_stands_beside_the_two_times_that_it_comes_from(result, terminal):
     time, text = r"([\d.]+ (?:s|min|h))", " ".join(terminal(result))
-    ratios = re.findall(rf"([\d.]+)× as fast: {time} an epoch in place of {time}", text)
+    ratios = re.findall(rf"([\d.]+)× as fast: a projected {time} an epoch in place of {time}", text)
     ratios += [(ratio, after, before) for ratio, before, after in re.findall(rf"([\d.]+)×  {time} to {time}", text)]
     assert ratios or result.plan.verdict != "faster"
     for ratio, after, before in ratios:

@@ -17,6 +17,8 @@ Status = Literal[
     "altered", "crash",
 ]  # fmt: skip
 
+OUT_OF_MEMORY: tuple[Status, ...] = ("gpu_oom", "host_oom", "shm", "worker_killed")
+
 REMEDIES: dict[Status, str] = {
     "gpu_oom": "Lower the batch, turn AMP on, or free the GPU.",
     "host_oom": "Use fewer workers, a smaller batch or no RAM cache, or raise the memory limit.",

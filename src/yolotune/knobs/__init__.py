@@ -120,6 +120,12 @@ def accelerations(settings: Settings) -> list[Acceleration]:
     return [each for each in ACCELERATIONS.values() if each.is_on(settings)]
 
 
+def effects_on_learning(context: Context, before: Settings, after: Settings) -> tuple[str, ...]:
+    """A sentence for each way in which the changes can alter what the model learns."""
+    effects = (BY_NAME[name].learning(context, after) for name in after.differences(before))
+    return tuple(dict.fromkeys(filter(None, effects)))
+
+
 def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
     """The knobs that Ultralytics has keys for."""
     job, args = job or Job(""), {}

@@ -18,6 +18,7 @@ from yolotune import storage
 from yolotune.domain.protocol import Order
 from yolotune.inputs import installed
 from yolotune.measure.scratch import scratch_folder
+from yolotune.probe.running.family import is_alive
 from yolotune.probe.storage import holds_sockets
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -54,7 +55,7 @@ def _end(pid: int) -> None:
             if not _cleans_up(process):
                 process.kill()
     deadline = time.monotonic() + 5
-    while time.monotonic() < deadline and any(map(_running, family)):  # the next trial needs their memory back
+    while time.monotonic() < deadline and any(map(is_alive, family)):  # the next trial needs their memory back
         time.sleep(0.005)
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
@@ -63,12 +64,6 @@ def _end(pid: int) -> None:
             for leftover in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
                 with contextlib.suppress(OSError):
                     leftover.unlink()
-
-
-def _running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error, OSError):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 class Child:
@@ -122,7 +117,7 @@ class Child:
         """Over its processes and their workers, or over the host while that still imports torch. None is unknown."""
         pids = [state["pid"] for state in self.states if "pid" in state] or [each.pid for each in self._processes]
         try:
-            return sum(reading(process) for pid in pids for process in _family(pid) if _running(process))
+            return sum(reading(process) for pid in pids for process in _family(pid) if is_alive(process))
         except (psutil.Error, OSError):
             return None
 

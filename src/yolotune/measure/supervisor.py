@@ -20,7 +20,7 @@ from yolotune.domain.options import Options
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.protocol import BurstReport, BurstSpec
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import REMEDIES, STRESS_TEST, Check, Request, Status, Trial
+from yolotune.domain.trial import OUT_OF_MEMORY, REMEDIES, STRESS_TEST, Check, Request, Status, Trial
 from yolotune.inputs import paths
 from yolotune.measure import causes, projection
 from yolotune.measure.children import Children
@@ -37,7 +37,6 @@ _SLOW_START = 8  # a knob's set-up may take this many times its estimate before 
 _OVERDUE = (
     3  # times its expected seconds, after which a burst is ended. A stress test, whose images are dense, gets twice.
 )
-_FOR_WANT_OF_ROOM = ("gpu_oom", "host_oom", "shm", "worker_killed")
 
 
 class ChildTaskFailed(YolotuneError):
@@ -228,7 +227,7 @@ class Supervisor:
 
     def _may_be_our_doing(self, trial: Trial, in_company: bool) -> bool:
         """A GPU in exclusive mode refuses a second process, and a user's trainer may not bear being changed."""
-        if in_company and (trial.status in _FOR_WANT_OF_ROOM or "busy or unavailable" in trial.message):
+        if in_company and (trial.status in OUT_OF_MEMORY or "busy or unavailable" in trial.message):
             return True
         doubtful = trial.rebuilt != "process" and trial.status in {"crash", "bad_loss", "host_oom"}
         if not (doubtful and self._doubts_warm_failures):

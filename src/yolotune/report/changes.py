@@ -22,7 +22,6 @@ def lines(context: Context, baseline: Settings, settings: Settings) -> Iterator[
     changed = settings.differences(baseline)
     listed = ", ".join(_change(name, baseline.get(name), value) for name, value in changed.items())
     yield f"Changed: {listed}." if changed else "Nothing is changed."
-    moved = [knobs.BY_NAME[name] for name in changed]
-    if effects := [effect for knob in moved if (effect := knob.learning(context, settings))]:
-        yield " ".join(dict.fromkeys(effects))
-    yield from filter(None, (knob.note(context, settings) for knob in moved))
+    if effects := knobs.effects_on_learning(context, baseline, settings):
+        yield " ".join(effects)
+    yield from filter(None, (knobs.BY_NAME[name].note(context, settings) for name in changed))

@@ -50,10 +50,9 @@ def _worth(result: Result) -> str:
 
 def _learning(result: Result) -> tuple[str, ...]:
     assert result.baseline and result.plan
-    settings = result.plan.settings
-    changed = [knobs.BY_NAME[name] for name in settings.differences(result.baseline.settings)]
-    effects = dict.fromkeys(filter(None, (knob.learning(result, settings) for knob in changed)))
-    return tuple(effects) or ("Only rounding can differ.",) * (bool(changed) and all(k.same_training for k in changed))
+    before, after = result.baseline.settings, result.plan.settings
+    only_rounding = after != before and all(knobs.BY_NAME[name].same_training for name in after.differences(before))
+    return knobs.effects_on_learning(result, before, after) or ("Only rounding can differ.",) * only_rounding
 
 
 def _commands(result: Result, config: Path | None) -> tuple[str, tuple[str, str] | None]:

@@ -111,7 +111,7 @@ def best_so_far(trials: Sequence[Trial]) -> str:
 def ratio(answer: Answer) -> str:
     """With the two times that it comes from: the answer's, and that of the user's settings in the same rounds."""
     after, speedup = answer.epoch_seconds or 0, answer.speedup or 1
-    return f"{speedup:.2f}× as fast: {duration(after)} an epoch in place of {duration(after * speedup)}"
+    return f"{speedup:.2f}× as fast: a projected {duration(after)} an epoch in place of {duration(after * speedup)}"
 
 
 def gain(answer: Answer) -> str:

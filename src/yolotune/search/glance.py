@@ -7,12 +7,12 @@ from yolotune.domain.forecast import JobForecast, Projection
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import REMEDIES, Measure, Request, Trial
+from yolotune.domain.trial import OUT_OF_MEMORY, REMEDIES, Measure, Request, Trial
 from yolotune.search.answer import summarise
 from yolotune.search.moves import predicted_best
 from yolotune.search.run import Search
 
-_LACKS_ROOM = ("gpu_oom", "host_oom", "shm", "disk_full", "worker_killed")
+_LACKS_ROOM = (*OUT_OF_MEMORY, "disk_full")
 _LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # seconds by the first guess, and images for each rank; judgements
 
 

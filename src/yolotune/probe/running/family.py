@@ -19,7 +19,7 @@ _LAUNCHER = 8 << 20  # bytes; the python.exe of a virtual environment on Windows
 
 
 def is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
