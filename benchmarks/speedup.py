@@ -1,4 +1,4 @@
-"""Sweeps a reference job, then times real epochs of its plan against plain `yolo train`, in alternating order."""
+"""Sweeps a reference job, then times real epochs of its plan, its config and plain `yolo train`, in turns."""
 
 import re
 import shutil
@@ -22,6 +22,9 @@ def main():
         config = real.sweep(job, work, f"{given.name}-ranks-{ranks}", *(["--ranks", ranks] if ranks != "any" else []))
         results[config.stem] = read_result(config.with_suffix(".json"))
         commands[config.stem] = [*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")]
+    stock = results[config.stem].config
+    if stock.settings != results[config.stem].baseline.settings:
+        commands["config"] = [real.YOLO, "train", f"cfg={config}"]
 
     shutil.rmtree(work / "cache" / "staged", ignore_errors=True)
     runs = defaultdict(list)
@@ -33,6 +36,8 @@ def main():
             )
             print(f"{name}: {run.epoch_seconds:.1f} s an epoch", *re.findall(r"Staged \d+ .*", run.output), flush=True)
 
+    if "config" in runs:
+        print(f"\nThe config, {stock.settings}:", *(f"{run.epoch_seconds:.1f} s" for run in runs["config"]))
     for name, result in results.items():
         ratios = [a.epoch_seconds / b.epoch_seconds for a, b in zip(runs["plain"], runs[name], strict=True)]
         plan, speedup = result.plan, geometric_mean(ratios)
