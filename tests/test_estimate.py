@@ -1,15 +1,21 @@
 """`estimate`: whether each job fits, and how long it takes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import yolotune
 from benchmarks.synthetic import Synthetic
 from tests.support import TINY, card, healthy, tree
+from yolotune.cost.processes import Process
 from yolotune.domain.options import Options
+from yolotune.domain.protocol import BurstReport, Validation
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import WARM, Request
 from yolotune.domain.units import GIB
-from yolotune.search.glance import glance
+from yolotune.measure.parts import Parts
+from yolotune.search.glance import glance, in_short_steps, once_settled
 
 
 def glanced(context, deadline=None):
@@ -58,6 +64,36 @@ def test_a_large_model_on_a_cpu_is_timed_in_small_steps_and_reported_at_its_own_
 
     assert glance(context, Options(budget=1e5), measure, (), None)[0].baseline.settings.batch == 16
     assert set(batches) == {4}
+
+
+@pytest.mark.parametrize("images, decodes", [(128, False), (129, True)])
+def test_small_steps_count_no_decoding_where_the_real_batchs_buffer_holds_the_dataset(images, decodes):
+    context = healthy(machine__gpus=(), parameters=57_000_000, dataset__train_images=images)
+    machine = Synthetic(1, context=context)
+    trial = in_short_steps(context, lambda request: machine.trial(request.settings))(Request(Settings(0, 16), True))
+    assert (trial.costs.load > 0) == decodes
+    assert 1 / trial.images_per_second == pytest.approx(trial.costs.device + trial.costs.loader)
+
+
+@pytest.mark.parametrize("seconds, gap, whole_epochs", [(3, 0.2, [False, True]), (30, 1.0, [False])])
+def test_a_quick_burst_is_repeated_for_the_pause_that_a_run_has_after_its_first(seconds, gap, whole_epochs):
+    asked = []
+
+    def measure(request):
+        asked.append(request.whole_epoch)
+        trial = Synthetic(1, context=healthy()).trial(request.settings)
+        return replace(trial, wall_seconds=seconds, gap_seconds=1.0 if len(asked) == 1 else 0.2)
+
+    trial = once_settled(measure)(Request(Settings(), True))
+    assert (trial.gap_seconds, asked, trial.wall_seconds) == (gap, whole_epochs, seconds * len(asked))
+
+
+@pytest.mark.parametrize("whole_epoch", [False, True])
+def test_a_process_times_its_pause_again_only_on_request(whole_epoch):
+    parts, process = Parts(healthy()), Process(WARM, Settings())
+    request = Request(Settings(), True, process=WARM, whole_epoch=whole_epoch)
+    parts.completed(request, process, BurstReport(Settings(), validation=Validation(0.1), gap=1.0), ())
+    assert parts.validates(request, process) == parts.saves(request, process) == whole_epoch
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,8 @@ class Request:
     """A burst that takes many times as long is ended."""
     rate_to_beat: float | None = None
     """Images/s. A window that is clearly slower ends early."""
+    whole_epoch: bool = False
+    """Time validation and the checkpoint too, even where earlier bursts' times could stand for them."""
 
 
 @dataclass(frozen=True)

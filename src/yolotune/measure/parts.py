@@ -84,12 +84,12 @@ class Parts:
 
     def validates(self, request: Request, process: Process) -> bool:
         own, _, furthest = self._validation_keys(request.settings, process)
-        if process.number is None or furthest not in self._validations:
+        if request.whole_epoch or process.number is None or furthest not in self._validations:
             return True
         return own not in self._validations and self._validation_share >= _VALIDATION_MATTERS
 
-    def saves(self, process: Process) -> bool:
-        return process not in self._gaps
+    def saves(self, request: Request, process: Process) -> bool:
+        return request.whole_epoch or process not in self._gaps
 
     def _keep(self, settings: Settings, report: BurstReport, apart: tuple[str, ...]) -> None:
         loader = report.loader and _per_image(report.loader)

@@ -211,7 +211,7 @@ class Supervisor:
                 rebuild=scope,
                 apart=apart,
                 validate=self._parts.validates(request, process),
-                save=self._parts.saves(process),
+                save=self._parts.saves(request, process),
             )
             trial = self._run(request, process, spec, start)
         except (OSError, ChildTaskFailed) as error:

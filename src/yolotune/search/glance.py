@@ -14,19 +14,24 @@ from yolotune.search.run import Search
 
 _LACKS_ROOM = (*OUT_OF_MEMORY, "disk_full")
 _LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # seconds by the first guess, and images for each rank; judgements
+_QUICK = 2  # windows: a burst that takes no longer, once started, is worth a second one
 
 
 def _at_the_full_batch(context: Context, trial: Trial, settings: Settings) -> Trial:
-    """A step's fixed cost is then spread over more images."""
+    """A step's fixed cost is then spread over more images, and the mosaic buffer may hold all of a small dataset."""
     effective = trial.effective and trial.effective.but(batch=settings.batch)
     gain = priors.batch_speed(context, settings) / priors.batch_speed(context, trial.requested)
     trial = replace(trial, requested=settings, effective=effective, peak_ram_bytes=None, peak_shm_bytes=None)
     if not (trial.costs and trial.images_per_second and trial.epoch_seconds):
         return trial
-    saved = trial.costs.device * (1 - 1 / gain)
+    timed = trial.costs
+    load = 0.0 if context.resident(settings.rank_batch) else timed.load
+    costs = replace(timed, device=timed.device / gain, trainer_cpu=timed.trainer_cpu / gain, load=load)
+    not_loading = 0.0 if settings.workers else (timed.load - load) / settings.ranks
+    saved = timed.device - costs.device + not_loading
     return replace(
         trial,
-        costs=replace(trial.costs, device=trial.costs.device - saved, trainer_cpu=trial.costs.trainer_cpu / gain),
+        costs=costs,
         images_per_second=1 / (1 / trial.images_per_second - saved),
         epoch_seconds=trial.epoch_seconds - context.data.train_images * saved,
     )
@@ -39,12 +44,31 @@ def in_short_steps(context: Context, measure: Measure) -> Measure:
         settings = request.settings
         step = priors.step_seconds(context, settings) / priors.thread_speed(context, settings)
         images = max(_FEWEST_IMAGES, int(_LONGEST_STEP / step))
-        if settings.kind != "cpu" or images >= settings.rank_batch:
+        if settings.kind != "cpu" or 2 * images > settings.rank_batch:
             return measure(request)
         trial = measure(replace(request, settings=settings.but(batch=images * settings.ranks)))
         return _at_the_full_batch(context, trial, settings)
 
     return shortened
+
+
+def once_settled(measure: Measure) -> Measure:
+    """A process's first validation and checkpoint map new memory, and take longer than a run's later ones."""
+
+    def repeated(request: Request) -> Trial:
+        first = measure(request)
+        if not first.ok or first.wall_seconds - first.start_seconds > _QUICK * request.window_seconds:
+            return first
+        second = measure(replace(request, repeat=request.repeat + 1, whole_epoch=True))
+        return replace(
+            second,
+            wall_seconds=first.wall_seconds + second.wall_seconds,
+            start_seconds=first.start_seconds,
+            rebuilt=first.rebuilt,
+            peak_shm_bytes=first.peak_shm_bytes,
+        )
+
+    return repeated
 
 
 def _projection(search: Search, settings: Settings, deadline: float | None) -> Projection:
@@ -58,7 +82,7 @@ def _projection(search: Search, settings: Settings, deadline: float | None) -> P
 def glance(
     context: Context, options: Options, measure: Measure, unsupported: tuple[str, ...], deadline: float | None
 ) -> tuple[JobForecast, tuple[Trial, ...]]:
-    search = Search(context, options, in_short_steps(context, measure), unsupported=unsupported)
+    search = Search(context, options, in_short_steps(context, once_settled(measure)), unsupported=unsupported)
     ledger, screening, space = search.ledger, search.screening, search.plan
     search.time_baseline()
     status = ledger.trials[-1].status
