@@ -10,6 +10,8 @@ from yolotune import storage
 from yolotune.domain.forecast import Forecast
 from yolotune.inputs.arguments import build_job
 
+TIMED_SECONDS = 25
+
 
 def main():
     parser = jobs.parser(__doc__)
@@ -28,7 +30,8 @@ def main():
             if projection.epoch_seconds > given.longest:
                 print(f"{each.model} at {each.imgsz}, {name}: projected {projection.epoch_seconds:.1f} s, not trained")
                 continue
-            seconds = real.train([*command, "epochs=2", "close_mosaic=0"], work, name).epoch_seconds
+            epochs = 1 + max(1, int(TIMED_SECONDS / projection.epoch_seconds))  # the first is not timed
+            seconds = real.train([*command, f"epochs={epochs}", "close_mosaic=0"], work, name).epoch_seconds
             print(
                 f"{each.model} at {each.imgsz}, {name}: projected {projection.epoch_seconds:.1f} s, "
                 f"real {seconds:.1f} s ({projection.epoch_seconds / seconds - 1:+.0%}); {projection.settings}",
