@@ -50,14 +50,13 @@ def main():
         "accelerations": real.write_plan(work / "accuracy-all.yaml", job, accelerated),
         "ranks": real.write_plan(work / "accuracy-ranks.yaml", job, replace(plan, ranks=2, threads=1)),
     }
-    for arm in given.arms:
-        with ThreadPoolExecutor(given.together) as pool:
-            runs = list(
-                pool.map(
-                    lambda seed, a=arm: real.train([*commands[a], f"seed={seed}"], work, f"{a}-{seed}"),
-                    range(given.seeds),
-                )
-            )
+    pool = ThreadPoolExecutor(given.together)
+    started = {
+        arm: [pool.submit(real.train, [*commands[arm], f"seed={s}"], work, f"{arm}-{s}") for s in range(given.seeds)]
+        for arm in given.arms
+    }
+    for arm, futures in started.items():
+        runs = [future.result() for future in futures]
         final, earlier = ([float(run.rows[epoch][MAP]) for run in runs] for epoch in (-1, -6))
         print(
             f"{arm}: mAP50-95 {', '.join(f'{v:.3f}' for v in final)}; mean {fmean(final):.3f}, sd {stdev(final):.3f}; "
