@@ -10,8 +10,10 @@ import pytest
 
 from benchmarks.synthetic import Synthetic
 from tests.support import healthy, swept
+from yolotune import knobs
 from yolotune.advice import gains, notes
 from yolotune.advice.doctor import examine
+from yolotune.domain.settings import Settings
 from yolotune.domain.units import MIB, parse_duration
 
 CONTEXTS = {
@@ -90,3 +92,12 @@ def test_a_plan_for_a_gpu_says_that_its_accelerations_are_untried_there(terminal
     result = swept(healthy())
     result = replace(result, plan=replace(result.plan, settings=result.plan.settings.but(accelerations=("graph",))))
     assert "not yet on a GPU" in " ".join(terminal(result))
+
+
+@pytest.mark.parametrize(
+    "before, after, shared",
+    [(1, 2, "2 processes share each batch."), (2, 1, "One process takes each batch.")],
+)
+def test_what_two_changes_do_to_learning_is_said_once(before, after, shared):
+    effects = knobs.effects_on_learning(healthy(), Settings(batch=16, ranks=before), Settings(batch=64, ranks=after))
+    assert effects == (f"BatchNorm sees {64 // after} images at a time.", "The effective batch is unchanged.", shared)

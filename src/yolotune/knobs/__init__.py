@@ -5,6 +5,7 @@ import functools
 import importlib
 import math
 import pkgutil
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, get_args
 
@@ -121,9 +122,9 @@ def accelerations(settings: Settings) -> list[Acceleration]:
 
 
 def effects_on_learning(context: Context, before: Settings, after: Settings) -> tuple[str, ...]:
-    """A sentence for each way in which the changes can alter what the model learns."""
-    effects = (BY_NAME[name].learning(context, after) for name in after.differences(before))
-    return tuple(dict.fromkeys(filter(None, effects)))
+    """A sentence for each way in which the changes can alter what the model learns, said once."""
+    effects = filter(None, (BY_NAME[name].learning(context, after) for name in after.differences(before)))
+    return tuple(dict.fromkeys(sentence for effect in effects for sentence in re.split(r"(?<=\.) ", effect)))
 
 
 def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:

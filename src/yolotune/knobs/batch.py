@@ -25,13 +25,22 @@ def _smaller_batches(retreat: Retreat) -> list[int]:
     return sorted((b for b in {*same, *[half] * (same[0] > half > 0)} if b < retreat.now), reverse=True)
 
 
+def _batch_norm(settings: Settings) -> str:
+    return f"BatchNorm sees {settings.rank_batch} images at a time."
+
+
+def _ranks_learning(context: Context, settings: Settings) -> str:
+    shared = f"{settings.ranks} processes share each batch" if settings.ranks > 1 else "One process takes each batch"
+    return f"{shared}. {_batch_norm(settings)}"
+
+
 def _batch_learning(context: Context, settings: Settings) -> str:
     if settings.batch not in (same := rules.same_recipe_batches(context)):
         now = rules.effective_batch(context, settings.batch)
         return f"The effective batch goes from {same[-1]} to {now}, and weight decay scales with it."
     if context.job.task == "classify":
         return "Classification's loss is a mean, so the gradient's scale changes with the batch."
-    return f"BatchNorm sees {settings.rank_batch} images at a time. The effective batch is unchanged."
+    return f"{_batch_norm(settings)} The effective batch is unchanged."
 
 
 def _rank_counts(context: Context, settings: Settings, options: Options) -> list[int]:
@@ -73,7 +82,7 @@ RANKS = Knob(
     prior_spread=0.08,
     relieves={"open_files": 2, ANY_CAUSE: 2, "host_oom": 4},
     lighter=smaller,
-    learning=lambda c, s: f"Training runs in {s.ranks} processes, so BatchNorm sees {s.rank_batch} images at a time.",
+    learning=_ranks_learning,
     same_training=False,
     words=lambda s: f"{s.ranks} training processes" if s.ranks > 1 else "one training process",
 )
