@@ -9,7 +9,6 @@ import subprocess
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 import yaml
@@ -149,7 +148,8 @@ def _train_for_ever(data, model, workers):
     network = YOLO(model)
     network.add_callback("on_train_batch_end", lambda trainer: Path("steady").touch())
     network.add_callback("on_pretrain_routine_start", lambda trainer: setattr(trainer.args, "workers", workers))
-    network.train(data=data, imgsz=64, batch=8, epochs=999, plots=False, val=False, save=False, project=os.getcwd())
+    args = {"imgsz": 64, "batch": 8, "epochs": 999, "plots": False, "val": False, "save": False}
+    network.train(data=data, project=os.getcwd(), optimizer="SGD", **args)  # one step of MuSGD can outlast the watch
 
 
 @pytest.fixture(scope="module")
@@ -219,6 +219,12 @@ def test_stacks_of_ultralytics_and_of_the_standalone_scripts(frames, limit):
     assert live.explained(Observation(1, 10, (BUSY,), (BUSY,), phases=phases)).limit == limit
 
 
+@pytest.mark.parametrize("trainer, waits", [(BUSY, False), (Activity(0.1, 0.1, 0), True)])
+def test_only_an_idle_trainer_is_said_to_wait(trainer, waits):
+    explanation = live.explained(Observation(1, 3, (trainer,), (Activity(0, 0, 0),) * 8))
+    assert explanation.limit is None and any("It waits" in line for line in explanation.evidence) == waits
+
+
 def test_memory_that_grows_while_it_is_watched():
     def findings(step):
         held = tuple(GIB + step * number for number in range(11))
@@ -233,16 +239,26 @@ def test_a_line_is_growth_and_a_cache_that_fills_is_not(count, step, decay):
     assert steady_growth([5e3 - step * decay**number for number in range(count)]) is None
 
 
+LEAKING = """
+import sys, numpy, psutil, yolotune
+from ultralytics import YOLO
+
+def at_the_end_of_an_epoch(trainer):
+    kept.append(numpy.ones(int(sys.argv[2]), numpy.uint8))
+    trainer.stop = trainer.epoch == 7
+
+model, kept = YOLO(sys.argv[3]), []
+model.add_callback("on_train_epoch_end", at_the_end_of_an_epoch)
+yolotune.train(sys.argv[1], model, epochs=psutil.virtual_memory().total // 2**25, val=False)
+assert len(kept) == 8
+"""
+
+
 @trains
 @pytest.mark.parametrize("leaks", [True, False])
-def test_a_planted_leak_is_warned_of_once_and_a_healthy_run_is_not(leaks, plan, capsys):
-    from ultralytics import YOLO
-
-    def at_the_end_of_an_epoch(trainer):
-        kept.append(np.ones(64 * MIB * leaks, np.uint8))
-        trainer.stop = trainer.epoch == 7
-
-    model, kept = YOLO(TINY), []
-    model.add_callback("on_train_epoch_end", at_the_end_of_an_epoch)
-    yolotune.train(plan(), model, epochs=psutil.virtual_memory().total // (32 * MIB), val=False)
-    assert len(kept) == 8 and capsys.readouterr().err.count("RAM use grows by") == leaks
+def test_a_planted_leak_is_warned_of_once_and_a_healthy_run_is_not(leaks, plan, tmp_path):
+    """In a new process, because this one may fill the leak from memory that earlier tests have freed."""
+    (folder := tmp_path / "script").mkdir()
+    (folder / "leak.py").write_text(LEAKING)
+    ended = forked.python(folder, "leak.py", str(plan()), str(64 * MIB * leaks), TINY)
+    assert ended.output.count("RAM use grows by") == leaks

@@ -129,7 +129,8 @@ def explained(seen: Observation) -> Explanation:
     limit, evidence = _limit(seen), list(_evidence(seen))
     if limit and not seen.phases:
         evidence.append("This is of those seconds alone, which may have fallen in validation.")
-    if limit is None and _running([*seen.trainers, *_at_work(seen.workers)]) < _IDLE:
+    sides = filter(None, (seen.trainers, _at_work(seen.workers)))
+    if limit is None and max(map(_running, sides)) < _IDLE:
         evidence.append("It waits for something that does not show here, such as a network drive or another machine.")
     if limit is None and not seen.phases:
         evidence.append("Watch for longer, or install py-spy, with which its Python stack is read too.")
