@@ -53,7 +53,7 @@ def main():
     pool = ThreadPoolExecutor(given.together)
     started = {
         arm: [pool.submit(real.train, [*commands[arm], f"seed={s}"], work, f"{arm}-{s}") for s in range(given.seeds)]
-        for arm in given.arms
+        for arm in sorted(given.arms, key=lambda arm: arm != "plain")  # the others are compared with it
     }
     for arm, futures in started.items():
         runs = [future.result() for future in futures]
