@@ -56,7 +56,11 @@ def main():
         for arm in sorted(given.arms, key=lambda arm: arm != "plain")  # the others are compared with it
     }
     for arm, futures in started.items():
-        runs = [future.result() for future in futures]
+        try:
+            runs = [future.result() for future in futures]
+        except BaseException:
+            pool.shutdown(cancel_futures=True)
+            raise
         final, earlier = ([float(run.rows[epoch][MAP]) for run in runs] for epoch in (-1, -6))
         print(
             f"{arm}: mAP50-95 {', '.join(f'{v:.3f}' for v in final)}; mean {fmean(final):.3f}, sd {stdev(final):.3f}; "

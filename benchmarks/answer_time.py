@@ -27,6 +27,8 @@ def against_a_release(job, work, released, rounds):
             seconds.setdefault(name, []).append(took)
         for name in order:
             run = real.train([*real.YOLOTUNE, "train", plans[name], "epochs=3", "close_mosaic=0"], work, name)
+            for leftover in Path(job.data).parent.rglob("*.npy"):  # of cache=disk: every later run would read them
+                leftover.unlink()
             epochs.setdefault(name, []).append(run.epoch_seconds)
     for label, measured in (("A sweep", seconds), ("Its plan's epoch", epochs)):
         each = "; ".join(f"{name} {', '.join(f'{s:.1f}' for s in values)} s" for name, values in measured.items())

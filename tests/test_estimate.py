@@ -75,6 +75,14 @@ def test_small_steps_count_no_decoding_where_the_real_batchs_buffer_holds_the_da
     assert 1 / trial.images_per_second == pytest.approx(trial.costs.device + trial.costs.loader)
 
 
+def test_small_steps_are_charged_the_page_faults_of_a_full_batch_unless_memory_is_kept():
+    context = healthy(machine__gpus=(), parameters=57_000_000)
+    timed = Synthetic(1, context=context).trial(Settings(0, 4))
+    measure = in_short_steps(context, lambda request: replace(timed, requested=request.settings))
+    plain, kept = (measure(Request(Settings(0, 16, allocator=each), True)) for each in ("default", "glibc"))
+    assert plain.costs.device / kept.costs.device == pytest.approx(1.08)
+
+
 @pytest.mark.parametrize("seconds, gap, whole_epochs", [(3, 0.2, [False, True]), (30, 1.0, [False])])
 def test_a_quick_burst_is_repeated_for_the_pause_that_a_run_has_after_its_first(seconds, gap, whole_epochs):
     asked = []

@@ -139,6 +139,15 @@ def test_a_large_gain_is_confirmed_in_its_stress_tests_process():
     assert result.plan.verdict == "faster" and confirming and all(t.rebuilt != "process" for t in confirming)
 
 
+@pytest.mark.parametrize("epochs, budget, windows", [(3, 900, 2), (3000, 900, 6), (3000, 200, 2)])
+def test_a_long_job_gets_more_windows_for_its_figure_where_the_budget_has_room(epochs, budget, windows):
+    context = healthy(machine__gpus=(card(total_bytes=80 * GIB, free_bytes=80 * GIB),), job__imgsz=320)
+    machine = Synthetic(1, context=replace(context, job=replace(context.job, epochs=epochs)))
+    machine.start, machine.step, machine.noise.spread = 32, 0.1, 0.01
+    plan = Search(machine.context, Options(budget=budget, stock_only=True), machine.measure).run().plan
+    assert (plan.verdict, plan.pairs) == ("faster", windows)
+
+
 def test_a_small_gain_needs_three_processes_a_side():
     machine = Flat(1, context=healthy(machine__gpus=(), job__imgsz=160))
     machine.noise = replace(machine.noise, spread=0.005, drift=0, bites=0)

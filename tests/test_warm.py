@@ -3,20 +3,24 @@
 import json
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from tests.support import healthy
 from yolotune import knobs
-from yolotune.cost.processes import Processes
+from yolotune.cost.processes import Process, Processes
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
+from yolotune.domain.protocol import BurstReport
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import WARM, Request
+from yolotune.domain.trial import WARM, Request, Trial
 from yolotune.domain.units import GIB, MIB
 from yolotune.measure.children import Child
+from yolotune.measure.parts import Parts
 from yolotune.probe import probe_machine
+from yolotune.training import waiting
 
 pytestmark = pytest.mark.trainer
 BASE = Settings(batch=8)
@@ -182,6 +186,31 @@ def test_processes_live_side_by_side_only_where_memory_allows(free, alive):
     for number in (WARM, 1):
         processes.take(Request(Settings(device="0", amp="fp16"), True, process=number), [])
     assert [process.number for process in processes.alive] == [WARM, 1][-alive:]
+
+
+def test_a_stress_test_ends_screenings_processes_but_for_the_baselines():
+    processes, baseline, tuned = Processes(healthy()), Settings(), Settings(allocator="glibc")
+    for settings in (baseline, tuned):
+        processes.take(Request(settings, True, process=WARM), [])
+    assert len(processes.alive) == 2
+    processes.take(Request(tuned, True, "soak", process=1), [Trial(baseline, "ok", 1.0)])
+    assert [(each.number, each.settings) for each in processes.alive] == [(WARM, baseline), (1, tuned)]
+
+
+@pytest.mark.parametrize("device, again", [("0", True), ("cpu", False)])
+def test_a_gpus_pause_is_timed_again_with_a_checkpoint_in_the_background(device, again):
+    parts, plain = Parts(healthy()), Settings(device=device)
+    process = Process(WARM, plain)
+    parts.completed(Request(plain, True, process=WARM), process, BurstReport(plain, gap=1.0), ())
+    assert parts.saves(Request(plain.but(accelerations=("checkpoint",)), False, process=WARM), process) == again
+
+
+@pytest.mark.parametrize("seconds, most_looks, latest", [(0.1, 7, 0.02), (60, 280, 0.25)])
+def test_a_waiting_process_looks_seldom_and_is_not_late(monkeypatch, seconds, most_looks, latest):
+    naps = []
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: sum(naps), sleep=naps.append))
+    waiting.wait_until(lambda: sum(naps) >= seconds)
+    assert len(naps) <= most_looks and seconds <= sum(naps) <= seconds + latest
 
 
 def test_a_compiled_model_keeps_its_process_only_for_loader_changes():

@@ -46,6 +46,9 @@ class Processes:
         stress_test = request.purpose == STRESS_TEST
         found, scope = self.find(request.settings, request.process)
         self.end(found)
+        if stress_test and trials:  # screening is over, and confirmation has a use only for the baseline's process
+            baselines = self.find(trials[0].requested, WARM)[0]
+            self.alive = [process for process in self.alive if process.number != WARM or process is baselines]
         if stress_test or not found:
             found, scope = Process(request.process, request.settings), "process"
         found.settings, found.stress_tested = request.settings, stress_test

@@ -36,7 +36,7 @@ class Parts:
         self._devices: dict[Any, BurstReport] = {}
         self._loaders: dict[Any, BurstReport] = {}
         self._validations: dict[Any, Validation] = {}
-        self._gaps: dict[Process, float] = {}
+        self._gaps: dict[Any, float] = {}
         self._cores_a_thread: dict[str, float] = {}
         self._validation_share = 1.0
 
@@ -56,6 +56,11 @@ class Parts:
         """From the nearest to the furthest. Confirmation's later rounds, which settle small gains, take their own."""
         exact = tuple(_values(settings, "device", "validation").values())
         return [(exact, (process.number or 0) > 1 and process), exact, (settings.kind, settings.ranks)]
+
+    @staticmethod
+    def _gap_key(settings: Settings, process: Process) -> Any:
+        """A checkpoint that is written in the background saves time only where training leaves a core for it."""
+        return process, settings.kind != "cpu" and settings.accelerations
 
     def _separable(self, request: Request) -> bool:
         context, settings = self._context, request.settings
@@ -89,7 +94,7 @@ class Parts:
         return own not in self._validations and self._validation_share >= _VALIDATION_MATTERS
 
     def saves(self, request: Request, process: Process) -> bool:
-        return request.whole_epoch or process not in self._gaps
+        return request.whole_epoch or self._gap_key(request.settings, process) not in self._gaps
 
     def _keep(self, settings: Settings, report: BurstReport, apart: tuple[str, ...]) -> None:
         loader = report.loader and _per_image(report.loader)
@@ -125,7 +130,7 @@ class Parts:
         """The report as if the whole job had run with the requested settings."""
         settings = request.settings
         if report.gap is not None:
-            self._gaps[process] = report.gap
+            self._gaps[self._gap_key(settings, process)] = report.gap
         if request.purpose == STRESS_TEST or process.number is None:
             return report
         self._keep(settings, report, apart)
@@ -133,7 +138,7 @@ class Parts:
         if report.validation:
             self._validations |= dict.fromkeys(keys, report.validation)
         validation = next(filter(None, map(self._validations.get, keys)), None)
-        report = replace(report, validation=validation, gap=self._gaps.get(process))
+        report = replace(report, validation=validation, gap=self._gaps.get(self._gap_key(settings, process)))
         if not apart:
             return report
         device, loader = self._devices[self._device_key(settings)], self._loaders[self._loader_key(settings)]

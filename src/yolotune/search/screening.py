@@ -15,7 +15,7 @@ from yolotune.search.space import Space
 # Chosen on the recorded grids and on simulated machines with seeds under 100.
 _LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
 _OVERTIME = 5  # and be repaid this many times more if the sweep would then end late
-_LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it
+_LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it, unless confirming is nearly free
 _GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
 _CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
 _MARGIN = 1.07  # on the time kept for confirmation
@@ -176,7 +176,8 @@ class Screening:
         for space, best in leaders:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
                 gain = belief.expected_gain(settings, best) * (_CONFIG_WEIGHT if space.stock and len(spaces) > 1 else 1)
-                if settings != best and affordable(settings, reserve if gain < _LARGE_GAIN else 0):
+                outweighs = gain >= _LARGE_GAIN and reserve > _NEARLY_FREE * ledger.cost(settings)
+                if settings != best and affordable(settings, 0 if outweighs else reserve):
                     least = self._least_gain(settings, finalists[-1], belief, stress_tests + reserve)
                     offers.append(((1 - math.exp(-gain)) / least, gain, (settings, best)))
         # A large gain comes first, unless it needs a new process: the small ones are best looked for around it.

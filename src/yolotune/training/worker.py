@@ -27,8 +27,9 @@ from yolotune import storage
 from yolotune.domain.errors import InputError
 from yolotune.domain.protocol import CARRIED, FENCED, BurstReport, Order
 from yolotune.training.lifeline import die_with
+from yolotune.training.waiting import wait_until
 
-_PERIOD = 0.02
+_PERIOD = 0.1
 _PRELOAD = ("ultralytics", "torchvision", "torch._dynamo", "yolotune.training.burst", "yolotune.training.survey")
 
 
@@ -45,8 +46,7 @@ def _emit(order: Order, rank: int, **event: Any) -> None:
 
 def _payloads(folder: Path) -> Iterator[Any]:
     for number in itertools.count():
-        while not (file := folder / f"payload-{number}").exists():
-            time.sleep(_PERIOD)
+        wait_until((file := folder / f"payload-{number}").exists)
         yield storage.unpack(file)
 
 
@@ -158,7 +158,7 @@ def _serve(owner: int) -> None:
     running: dict[int, tuple[Order, int]] = {}
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as orders:  # a buffer would hide lines from select
         while True:
-            if select.select([orders], [], [], 5 * _PERIOD)[0]:
+            if select.select([orders], [], [], _PERIOD)[0]:
                 if not (line := orders.readline()):
                     os._exit(0)
                 order = storage.load(Order, json.loads(line))
