@@ -123,12 +123,13 @@ def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
     assert (outcome.config.settings.workers, outcome.config.settings.threads) == (0, None)
 
 
-def slow_starting(budget, step=0.1):
+def slow_starting(budget, step=0.1, epochs=100, **options):
     """A GPU whose bursts take 35 s, and on which the default batch is a third as fast as the best."""
-    context = healthy(machine__gpus=(card(total_bytes=80 * GIB, free_bytes=80 * GIB),), job__imgsz=320)
+    gpus = (card(total_bytes=80 * GIB, free_bytes=80 * GIB),)
+    context = healthy(machine__gpus=gpus, job__imgsz=320, job__epochs=epochs)
     machine = Synthetic(1, context=context)
     machine.start, machine.step, machine.noise.spread = 32, step, 0.01
-    outcome = Search(context, Options(budget=budget), machine.measure).run()
+    outcome = Search(context, Options(budget=budget, **options), machine.measure).run()
     answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan")}
     return Result(**vars(context), **answers, budget_seconds=budget)
 
@@ -141,11 +142,13 @@ def test_a_large_gain_is_confirmed_in_its_stress_tests_process():
 
 @pytest.mark.parametrize("epochs, budget, windows", [(3, 900, 2), (3000, 900, 6), (3000, 200, 2)])
 def test_a_long_job_gets_more_windows_for_its_figure_where_the_budget_has_room(epochs, budget, windows):
-    context = healthy(machine__gpus=(card(total_bytes=80 * GIB, free_bytes=80 * GIB),), job__imgsz=320)
-    machine = Synthetic(1, context=replace(context, job=replace(context.job, epochs=epochs)))
-    machine.start, machine.step, machine.noise.spread = 32, 0.1, 0.01
-    plan = Search(machine.context, Options(budget=budget, stock_only=True), machine.measure).run().plan
+    plan = slow_starting(budget, epochs=epochs, stock_only=True, candidates={"compile": (False,)}).plan
     assert (plan.verdict, plan.pairs) == ("faster", windows)
+
+
+def test_minutes_of_compiling_do_not_take_the_seconds_that_confirmation_needs():
+    result = slow_starting(900, epochs=3000, stock_only=True)
+    assert any(trial.requested.compile for trial in result.trials) and result.plan.verdict == "faster"
 
 
 def test_a_small_gain_needs_three_processes_a_side():
