@@ -1,4 +1,4 @@
-"""Uses yolotune as a Windows user would, and runs the commands that it prints in cmd.exe. It takes about 15 minutes."""
+"""Uses yolotune as a Windows user would, and runs the commands that it prints in cmd.exe. It takes about 8 minutes."""
 
 import json
 import os
