@@ -137,7 +137,7 @@ def record(name, reference, leader_rounds):
 
 if __name__ == "__main__":
     parser = jobs.parser(__doc__)
-    parser.add_argument("names", nargs="*", default=["coco", "photos", *jobs.UNSEEN, *jobs.PACED])
+    parser.add_argument("names", nargs="*", default=["coco", "photos", *jobs.OTHERS, *jobs.PACED])
     parser.add_argument("--leader-rounds", type=int, default=4)
     given = parser.parse_args()
     for chosen in given.names:

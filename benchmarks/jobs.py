@@ -18,7 +18,12 @@ PACED = {
     "paced-device": "DeviceBound",
     "paced-oom": "OutOfMemory",
 }
-UNSEEN = ("coco-v8", "hd-segment", "classify")
+_GENERATED = {  # task, model, training size, and the images' width
+    "classify": ("classify", "yolo11n-cls", 128, 800),
+    "hd-classify": ("classify", "yolov8n-cls", 160, 1280),
+    "hd-segment": ("segment", "yolo11n-seg", 128, 1920),
+}
+OTHERS = ("coco-v8", *_GENERATED)
 _FIXED = {"cache": ("none",), "amp": ("off",), "compile": (False,), "val_batch": (None,), "val_workers": (None,)}
 
 
@@ -86,21 +91,19 @@ def repeated_coco(source, work, count):
     return _repeated(source, work.absolute() / f"coco-{count}", (count, count // 16), shutil.copyfile)
 
 
-def _unseen(name, source, work, args, precision):
-    """Jobs that no first guess was fitted to: another family, other tasks, other sizes."""
+def _other(name, source, work, args, precision):
+    """Another family, other tasks, other sizes."""
     if name == "coco-v8":
         grid = {"workers": (0,), "batch": (16, 32), "staged": (False,), "amp": precision}
         return Reference(build_job(coco(source, work), args | {"model": "yolov8n.yaml", "imgsz": 160}), _FIXED | grid)
-    task, model, width = {"hd-segment": ("segment", "yolo11n-seg", 1920), "classify": ("classify", "yolo11n-cls", 800)}[
-        name
-    ]
+    task, model, imgsz, width = _GENERATED[name]
     folder = work.absolute() / name
     data = folder if task == "classify" else folder / "data.yaml"
     if not data.exists():
         generate(folder, task, 512, 32, width)
     grid = {"workers": (0, 1), "cache": ("none", "ram"), "batch": (16,), "amp": precision}
     grid |= {"channels_last": (True,), "allocator": ("glibc",)}
-    return Reference(build_job(data, args | {"model": f"{model}.yaml", "imgsz": 128}), _FIXED | grid)
+    return Reference(build_job(data, args | {"model": f"{model}.yaml", "imgsz": imgsz}), _FIXED | grid)
 
 
 def reference(name, source, work):
@@ -109,8 +112,8 @@ def reference(name, source, work):
     if name == "coco":
         grid = {"workers": (0,), "batch": (8, 16, 32), "staged": (False,), "amp": precisions}
         return Reference(build_job(coco(source, work), args), _FIXED | grid)
-    if name in UNSEEN:
-        return _unseen(name, source, work, args, precisions[-1:])
+    if name in OTHERS:
+        return _other(name, source, work, args, precisions[-1:])
     if name == "paced-h200":
         args |= {"model": str(HERE / "tiny.yaml"), "imgsz": 640}
         return Reference(build_job(repeated_coco(source, work, 4096), args, "benchmarks.paced:H200"))

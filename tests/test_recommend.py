@@ -11,6 +11,7 @@ from benchmarks import grids
 from tests.support import card, healthy
 from yolotune.advice.recommend import estimated_rates, recommendation, timing_of
 from yolotune.cost import cards, footprint
+from yolotune.cost.rates import Rates
 from yolotune.domain.units import GIB, MIB
 from yolotune.inputs import installed
 
@@ -56,18 +57,32 @@ def test_it_keeps_headroom_and_avoids_faulty_fp16():
     assert advice.footprint.shm_bytes <= 0.85 * 700 * MIB and advice.footprint.gpu_bytes <= 0.85 * 6 * GIB
 
 
-@pytest.mark.parametrize("name", ["coco", "photos", "gpu/nvidia-h200"])
-def test_estimates_are_near_the_recorded_trials(name):
-    """Speeds differ twofold between the machines recorded. Memory must be far closer, and not too low."""
+@pytest.mark.parametrize("name", ["coco", "photos", "classify", "gpu/nvidia-h200"])
+def test_estimated_speeds_are_near_the_recorded_trials(name):
+    """Speeds differ twofold between the machines recorded."""
     grid = grids.load(name)
     trials = [(trial, estimated_rates(grid.context, trial.requested)) for trial in grid.trials]
     for stage in ("device", "loader"):
         ratios = [getattr(rates, stage)(trial.requested) / getattr(trial.costs, stage) for trial, rates in trials]
         assert 0.5 < geometric_mean(ratios) < 2.5
+
+
+@pytest.mark.parametrize("name", ["coco", "photos", "gpu/nvidia-h200"])
+def test_estimated_memory_is_near_the_recorded_peaks(name):
+    """Not classify's: its RAM cache holds full-size images, of which a burst has only a sample."""
+    grid = grids.load(name)
     for trial in grid.trials:
         needs = footprint.project(grid.context, trial.requested)
         assert 0.7 < needs.ram_bytes / trial.peak_ram_bytes < 1.7
         assert not trial.peak_gpu_bytes or 0.9 < needs.gpu_bytes / trial.peak_gpu_bytes < 1.3
+
+
+@pytest.mark.parametrize("name, low, high", [("classify", 0.4, 0.6), ("hd-segment", 0.99, 1.01)])
+def test_a_staged_copy_makes_augmenting_cheaper_only_for_classification(name, low, high):
+    grid = grids.load(name)
+    cached = next(t for t in grid.trials if (s := t.requested).cache == "ram" and not (s.staged or s.workers))
+    rates = Rates(grid.context, cached.requested, cached.costs)
+    assert low < rates.loader(cached.requested.but(staged=True)) / rates.loader(cached.requested) < high
 
 
 def test_it_advises_the_batch_that_was_fastest_on_a_real_gpu():

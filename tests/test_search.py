@@ -438,7 +438,7 @@ def test_a_busy_machine_is_reported():
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in grids.FOLDER.glob("*.jsonl")))
-@pytest.mark.sampled("coco", "paced-oom")
+@pytest.mark.sampled("coco", "classify", "paced-oom")
 def test_replayed_grids_end_near_their_best(name):
     worlds = [grids.Replay(grids.load(name), seed) for seed in range(12)]
     picks = [

@@ -31,7 +31,7 @@ def estimated_rates(context: Context, settings: Settings, timing: Timing | None 
         data = replace(data, read_seconds=in_loader * data.read_seconds, decode_seconds=in_loader * data.decode_seconds)
         context = replace(context, dataset=data)
     device = on_device * priors.step_seconds(context, settings) / knobs.speed(context, settings)
-    augment = in_loader * priors.augment_seconds(context)
+    augment = in_loader * priors.augment_seconds(context, knobs.images(context, settings).pixels)
     augment += load_seconds(context, settings) * (context.job.task == "classify")
     busy = device * rules.threads_of(context, settings) * settings.ranks + (0 if settings.workers else augment)
     return Rates(context, settings, Costs(device, 0.0, busy, 0.0, augment))

@@ -36,7 +36,7 @@ class Images:
     cached_share: float = 1.0
     """Of the images, those for which such a cache has room."""
     augmenting: float = 1.0
-    """The share of augmentation's cost that is left to the loader."""
+    """The share of augmentation's cost that is left to the loader, with these images."""
 
     @property
     def load_seconds(self) -> float:

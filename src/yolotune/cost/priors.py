@@ -1,7 +1,7 @@
 """Costs and gains before anything has been measured.
 
-Every figure was fitted to the recorded grids (coco and photos on two CPU cores, YOLO11n on an H200), and a test
-holds it to them. Those for other models, other GPUs and MPS are guesses.
+Every figure was fitted to the recorded grids (coco, photos and classify on two CPU cores, YOLO11n on an H200), and
+a test holds it to them. Those for other models, other GPUs and MPS are guesses.
 """
 
 from yolotune.cost import cards, rules
@@ -12,6 +12,7 @@ from yolotune.domain.units import GIB
 # Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on an H200 that is kept full.
 _CPU_STEP, _GPU_STEP = 9e-7, 2.665e-9
 _AUGMENT = 3e-8
+_CLASSIFY_AUGMENT, _CLASSIFY_CROP = 9e-8, 4.3e-9  # for each pixel of the result, and of the decoded image
 _LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
 _IMPORT_SECONDS = 4.0  # of torch and Ultralytics; a guess, which a sweep replaces with a measurement
 _BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
@@ -60,7 +61,10 @@ def worker_start_seconds(context: Context, settings: Settings, side_by_side: boo
     return sum(pool_start_seconds(context, settings, workers, side_by_side) for workers in pools)
 
 
-def augment_seconds(context: Context) -> float:
+def augment_seconds(context: Context, decoded_pixels: float) -> float:
+    """Classification crops from the image as it was decoded. Other tasks resize it first, as part of loading."""
+    if context.job.task == "classify":
+        return _CLASSIFY_AUGMENT * context.job.imgsz**2 + _CLASSIFY_CROP * decoded_pixels
     return _AUGMENT * context.job.imgsz**2 * context.data.channels / 3
 
 

@@ -58,9 +58,9 @@ class Rates:
         self._loader = {source: fmean(c.loader for c in values) for source, values in seen.items()}
         # The same mean as the tried source has, or one lucky trial would flatter every source not yet tried.
         self._augment = fmean(c.augment for c in seen.get(self._source(settings), [costs]))
-        self._augment /= self._images(settings).augmenting
         if context.job.task == "classify":
             self._augment = max(_LEAST_AUGMENTING * self._augment, self._augment - load_seconds(context, settings))
+        self._augment /= self._images(settings).augmenting
 
     def _source(self, settings: Settings) -> tuple[Any, ...]:
         return self._context.resident(settings.rank_batch), *knobs.image_values(settings)

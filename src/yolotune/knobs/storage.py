@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from yolotune.cost import priors
 from yolotune.cost.images import Images, held_bytes
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -27,9 +28,11 @@ def _staged_bytes(context: Context) -> float:
 def _from_a_copy(context: Context, settings: Settings, source: Images) -> Images:
     if not settings.staged:
         return source
+    pixels = source.pixels * context.staged_share
     return Images(
         storage=context.staging,
-        pixels=source.pixels * context.staged_share,
+        pixels=pixels,
+        augmenting=priors.augment_seconds(context, pixels) / priors.augment_seconds(context, source.pixels),
         read_seconds=0.0,
         decode_seconds=source.decode_seconds * min(1, _SMALL_JPEG_DECODING * context.staged_share),
         storage_wait_seconds=0.0,
