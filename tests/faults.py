@@ -1,6 +1,7 @@
 """Real trainers that go wrong, or that tell what they saw."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -65,6 +66,17 @@ class SlowStep(Stepping):
         end = time.monotonic() + 3 * (self.steps == 1)
         while time.monotonic() < end:
             pass
+
+
+class Litters(DetectionTrainer):
+    """Its checkpoint makes a full garbage collection due, and fails if one runs."""
+
+    def save_model(self):
+        before = gc.get_stats()[2]["collections"]
+        self.litter = [[] for _ in gc.get_objects()]
+        if gc.get_stats()[2]["collections"] > before:
+            raise RuntimeError("A full collection was timed.")
+        return super().save_model()
 
 
 class Waits(Stepping):

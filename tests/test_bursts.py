@@ -104,6 +104,11 @@ def test_a_slow_first_step_does_not_cut_the_window_to_one_step(burst):
     assert burst(BASE, trainer="SlowStep", options=Options(window=0.9)).steps > 1
 
 
+def test_a_full_garbage_collection_is_not_charged_to_every_epoch(burst):
+    trial = burst(BASE, trainer="Litters")
+    assert trial.ok and trial.gap_seconds > 0, trial.message
+
+
 def test_a_short_job_still_has_mosaic_until_its_soak_closes_it(witness):
     assert {step["mosaic"] for step in witness(BASE, epochs=11)} == {True}
     assert {step["mosaic"] for step in witness(BASE, epochs=10)} == {False}

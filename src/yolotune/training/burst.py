@@ -3,6 +3,7 @@
 Each is one epoch. Between epochs the trainer reports, waits for the next request and changes what that needs.
 """
 
+import contextlib
 import gc
 import itertools
 import time
@@ -23,7 +24,7 @@ from yolotune.training.feed import Feed
 from yolotune.training.observe import Step, StepClock
 from yolotune.training.peaks import Peaks
 from yolotune.training.piece import Finished, Piece, never_has_mosaic, train_piece
-from yolotune.training.stopwatch import Stopwatch, Timing, time_loader
+from yolotune.training.stopwatch import Stopwatch, Timing, no_full_collections, time_loader
 from yolotune.training.supplies import Supplies
 from yolotune.training.trainer import Plain
 
@@ -55,6 +56,7 @@ class Burst(Piece):
         self._watch: Stopwatch | None = None
         self._loader: Timing | None = None
         self._earlier: list[Step] | None = None
+        self._while_timing = contextlib.ExitStack()
         self._may_build = self._saves = True
         self._created = self._began = self._validated_at = time.perf_counter()
         self._setting_up = self._val_overhead = self._gap = self._trained = 0.0
@@ -130,6 +132,7 @@ class Burst(Piece):
             self._answer(trainer)
         while True:
             self._process.peaks.follow(trainer, self.spec.request.settings)
+            self._while_timing.enter_context(no_full_collections())
             self._began, self._loader, self._watch = time.perf_counter(), None, None
             if "loader" in self.spec.apart:
                 self._loader = time_loader(trainer.train_loader, self.spec.request, self._process.beat)
@@ -145,6 +148,7 @@ class Burst(Piece):
 
     def _answer(self, trainer: Any) -> None:
         self._supplies.pause()
+        self._while_timing.close()
         before, self.spec = self.spec, self._process.exchange(self._report(trainer))
         request = self.spec.request
         if self.spec.rebuild == "model":

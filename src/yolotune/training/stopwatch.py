@@ -1,5 +1,7 @@
 """Times a stretch of steady training, and of validation, from inside the real trainer's loop."""
 
+import contextlib
+import gc
 import itertools
 import math
 import time
@@ -46,6 +48,20 @@ class Timing:
         parts = {name: sum(getattr(step, name) for step in self.steps) for name in ("transfer", "load", "augment")}
         images = sum(step.images for step in self.steps)
         return Window(images, len(self.steps), self.seconds, self.wait, cpu=self.cpu, span=self.span, **parts)
+
+
+@contextlib.contextmanager
+def no_full_collections() -> Iterator[None]:
+    """Python's search of all objects for garbage takes about 0.4 s with torch loaded, and a real run seldom has one.
+
+    A young process has one due in its first checkpoint, which would be charged to every epoch.
+    """
+    young, middle, oldest = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, oldest)
 
 
 def time_loader(feed: Feed, request: Request, beat: Callable[[], None]) -> Timing:
