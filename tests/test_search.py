@@ -446,3 +446,10 @@ def test_replayed_grids_end_near_their_best(name):
     ]
     seconds = worlds[0].seconds
     assert sum(min(seconds.values()) / seconds[pick] for pick in picks) / len(picks) > 0.93
+
+
+def test_the_runner_up_is_improved_on_where_the_leader_is_a_dead_end():
+    """One worker narrowly beats two ranks here, and only the ranks gain much from a staged copy."""
+    for world in (grids.Replay(grids.load("hd-classify"), seed) for seed in range(4)):
+        plan = Search(world.context, Options(candidates=world.lists, try_listed=False), world.measure).run().plan
+        assert (plan.settings.ranks, plan.settings.staged) == (2, True)

@@ -96,8 +96,11 @@ class Screening:
 
     def _moves(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
         rates, obstacle = belief.rates, self.ledger.obstacle
-        yield predicted_best(space, best, rates, obstacle, belief.log_time)
-        yield from self._eligible(space)
+        eligible = self._eligible(space)
+        # The runner-up may have another bottleneck, and so a way forward that the leader lacks.
+        for start in (best, *sorted((s for s in eligible if s != best), key=belief.log_time)[:1]):
+            yield predicted_best(space, start, rates, obstacle, belief.log_time)
+        yield from eligible
         for knob, moved in space.neighbours(best):
             for settings in dict.fromkeys((moved, fitted(space, moved, rates, obstacle))):
                 limiting = knob.part == "device" and not rates.loader_limited(best)
