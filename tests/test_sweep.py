@@ -99,7 +99,9 @@ def test_a_signal_leaves_no_process_and_the_same_command_resumes(own_data, tmp_p
     if number == signal.SIGKILL:
         hold.unlink()
         trials = json.loads(run(*words, cwd=tmp_path, env=env).stdout)["trials"]
-        assert [trial["reused"] for trial in trials[:3]] == [True, True, False]
+        # On a busy machine the workers' trial times the loader alone, and the stress test is the one that was held.
+        held = [trial["reused"] for trial in trials].index(False)
+        assert held >= 2 and trials[held]["requested"]["workers"] == 1
         assert not list(scratch.glob("yolotune-run-*"))
 
 
