@@ -49,6 +49,12 @@ class Glutton(Stepping):
             time.sleep(0.1)
 
 
+class Shares(Stepping):
+    def on_step(self, batch):
+        if self.steps == 1:
+            self.held = torch.ones(256 << 20, dtype=torch.uint8).share_memory_()
+
+
 class KillsWorker(Stepping):
     def on_step(self, batch):
         if self.steps == 2:

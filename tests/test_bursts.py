@@ -86,7 +86,14 @@ def test_plain_ultralytics_picks_its_own_threads_and_no_channels_last(burst):
 def test_the_launcher_lifts_the_cap_on_workers(burst):
     workers = min(os.cpu_count() + 1, 13)  # the dataset has 12 batches, which is the other cap
     trial = burst(replace(BASE, workers=workers, val_workers=0))
-    assert trial.effective.workers == workers and trial.peak_shm_bytes > 0
+    assert trial.effective.workers == workers
+
+
+def test_shared_memory_is_measured(burst):
+    """It is read for the whole machine, so this takes far more than the tests beside it can free meanwhile."""
+    if (probe_machine().shm.free_bytes or 0) < 1 << 30:
+        pytest.skip("/dev/shm is too small")
+    assert burst(BASE, trainer="Shares").peak_shm_bytes > 128 << 20
 
 
 def test_a_cache_that_declines_itself_does_not_count(burst):
