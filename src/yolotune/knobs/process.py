@@ -97,3 +97,10 @@ PIN = Knob(
     relieves={},
     words=lambda s: "each process keeps to its own cores",
 )
+
+
+def cost_of_page_faults(context: Context, settings: Settings) -> float:
+    """glibc keeps a small step's memory by itself. A full batch's blocks it hands back, unless it is told not to."""
+    allocators = _allocators(context, settings, Options())
+    best = max(ALLOCATOR.speed(context, settings.but(allocator=each)) for each in allocators)
+    return best / ALLOCATOR.speed(context, settings)

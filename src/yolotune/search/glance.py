@@ -8,7 +8,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import OUT_OF_MEMORY, REMEDIES, Measure, Request, Trial
-from yolotune.knobs.process import ALLOCATOR
+from yolotune.knobs.process import cost_of_page_faults
 from yolotune.search.answer import summarise
 from yolotune.search.moves import predicted_best
 from yolotune.search.run import Search
@@ -18,18 +18,11 @@ _LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # seconds by the first guess, and images
 _QUICK = 2  # windows: a burst that takes no longer, once started, is worth a second one
 
 
-def _cost_of_page_faults(context: Context, settings: Settings) -> float:
-    """glibc keeps a small step's memory by itself. A full batch's blocks it hands back, unless it is told not to."""
-    allocators = ALLOCATOR.values(context, settings, Options())
-    best = max(ALLOCATOR.speed(context, settings.but(allocator=each)) for each in allocators)
-    return best / ALLOCATOR.speed(context, settings)
-
-
 def _at_the_full_batch(context: Context, trial: Trial, settings: Settings) -> Trial:
     """A step's fixed cost is then spread over more images, and the mosaic buffer may hold all of a small dataset."""
     effective = trial.effective and trial.effective.but(batch=settings.batch)
     gain = priors.batch_speed(context, settings) / priors.batch_speed(context, trial.requested)
-    gain /= _cost_of_page_faults(context, settings)
+    gain /= cost_of_page_faults(context, settings)
     trial = replace(trial, requested=settings, effective=effective, peak_ram_bytes=None, peak_shm_bytes=None)
     if not (trial.costs and trial.images_per_second and trial.epoch_seconds):
         return trial
