@@ -78,6 +78,14 @@ def test_the_loader_is_timed_without_the_model_and_the_device_without_workers(wi
     )
 
 
+def test_bf16_stays_in_effect_where_a_new_trainer_times_only_its_loader(witnessed):
+    measure, bf16 = witnessed("Idle"), BASE.but(amp="bf16", accelerations=("image_cache",))
+    measure(bf16)
+    measure(BASE)
+    trial, steps = measure(bf16.but(workers=1))
+    assert (trial.rebuilt, trial.timed_apart, steps, trial.effective.amp) == ("model", ("loader",), [], "bf16")
+
+
 def test_workers_stand_still_between_bursts(witnessed, tmp_path):
     """Their queue holds 4,000 images, far more than they can have loaded."""
     measure = witnessed(data=generate(tmp_path / "data", train=200, val=4, width=640))

@@ -42,7 +42,7 @@ class Guard(Hook):
         self._patches = contextlib.ExitStack()
         self._trainer: Any = None
         self._leash = device.Leash()
-        self._in_callbacks = False
+        self._in_callbacks = self._stepped = False
         self.check_seconds = 0.0
 
     @property
@@ -54,7 +54,8 @@ class Guard(Hook):
         return [entry.accelerator for entry in self._on]
 
     def in_effect(self) -> list[str]:
-        return [entry.name for entry in self._on if entry.accelerator.in_effect()]
+        """Only a step can show that one has no effect, and a burst that times the loader alone runs none."""
+        return [entry.name for entry in self._on if not self._stepped or entry.accelerator.in_effect()]
 
     def usage(self) -> tuple[Usage, ...]:
         return tuple(Usage(e.name, e.ran, e.fell_back, e.reason, e.check, e.accelerator.counted) for e in self._entries)
@@ -156,6 +157,7 @@ class Guard(Hook):
         if event == "on_train_start":  # the user's callbacks have had their say on the model
             self._start(trainer)
         elif event == "on_train_batch_end":
+            self._stepped = True
             self._count_all("steps")
             if self._on:
                 self._leash.hold(trainer.device)
