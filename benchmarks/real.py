@@ -43,10 +43,19 @@ class Run:
         return self.epoch_seconds_after(1)
 
 
-def train(command, work, name):
-    folder, start = work.absolute() / "runs" / name, time.monotonic()
+def run_folder(work, name):
+    return work.absolute() / "runs" / name
+
+
+def in_new_folder(command, folder):
+    """Empties `folder`, and returns the command that trains into it."""
     shutil.rmtree(folder, ignore_errors=True)
-    words = [*map(str, command), f"project={folder.parent}", f"name={name}", "plots=False"]
+    return [*map(str, command), f"project={folder.parent}", f"name={folder.name}", "plots=False"]
+
+
+def train(command, work, name):
+    folder, start = run_folder(work, name), time.monotonic()
+    words = in_new_folder(command, folder)
     done = subprocess.run(words, env=environment(work), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         sys.exit(done.stdout[-3000:])
