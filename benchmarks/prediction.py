@@ -4,7 +4,6 @@ It sweeps the job first. The real runs are paused outside their turns, and only 
 """
 
 import contextlib
-import itertools
 import subprocess
 import sys
 import time
@@ -74,7 +73,8 @@ def main():
             while not run.epoch_ends:
                 run.run(2)
         ready = stack.enter_context(ready_to_time(job, Options(budget=86_400), Progress()))
-        for turn in itertools.takewhile(lambda _: len(runs["plain"].epoch_ends) <= given.epochs, itertools.count()):
+        while len(runs["plain"].epoch_ends) <= given.epochs:
+            turn = len(windows["plain"])
             for name in list(runs)[:: -1 if turn % 2 else 1]:
                 settings, process = answers[name].settings, 1 + turn // 2  # as in a round: two windows a process
                 trial = ready.supervisor.measure(
