@@ -4,6 +4,7 @@ It sweeps the job first. The real runs are paused outside their turns, and only 
 """
 
 import contextlib
+import signal
 import subprocess
 import sys
 import time
@@ -67,6 +68,7 @@ def main():
     answers = {"plain": result.baseline, "plan": result.plan}
     commands = {"plain": real.plain(job), "plan": [*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")]}
     runs, windows = {}, {name: [] for name in commands}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or paused runs would outlive a `kill`
     with contextlib.ExitStack() as stack:
         for name, command in commands.items():
             runs[name] = run = stack.enter_context(contextlib.closing(RunInTurns(command, work, name)))
