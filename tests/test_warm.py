@@ -86,6 +86,14 @@ def test_bf16_stays_in_effect_where_a_new_trainer_times_only_its_loader(witnesse
     assert (trial.rebuilt, trial.timed_apart, steps, trial.effective.amp) == ("model", ("loader",), [], "bf16")
 
 
+def test_a_loaders_trial_claims_no_acceleration_that_the_process_kept_from_before(witnessed):
+    measure, cached = witnessed("Idle"), BASE.but(accelerations=("image_cache",))
+    measure(cached)
+    measure(cached.but(channels_last=True))
+    trial, _ = measure(cached.but(workers=1))
+    assert (trial.rebuilt, [use.name for use in trial.accelerations]) == ("loader", ["image_cache"])
+
+
 def test_workers_stand_still_between_bursts(witnessed, tmp_path):
     """Their queue holds 4,000 images, far more than they can have loaded."""
     measure = witnessed(data=generate(tmp_path / "data", train=200, val=4, width=640))

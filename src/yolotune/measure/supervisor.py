@@ -188,8 +188,11 @@ class Supervisor:
                 dataclasses.replace(trial, peak_ram_bytes=watched.ram_bytes), status, message, child.log
             )
         reports = [storage.load(BurstReport, state["result"]) for state in child.states]
+        # A process that times only its loader keeps the model of earlier settings, with their accelerations.
+        requested = {each.name for each in knobs.accelerations(request.settings)}
         for report in reports:
-            trial = dataclasses.replace(trial, accelerations=report.accelerations, check_seconds=report.check_seconds)
+            usage = tuple(use for use in report.accelerations if use.name in requested)
+            trial = dataclasses.replace(trial, accelerations=usage, check_seconds=report.check_seconds)
             if changes := _alterations(asked, report.effective):
                 message = " ".join([changes, *(f"({use.reason})" for use in report.accelerations if use.reason)])
                 effective = report.effective.but(**request.settings.differences(asked))
