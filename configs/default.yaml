@@ -2,7 +2,7 @@
 schema: 1
 budget: 5m
 window: 2.5s # of steady training in each burst, unless its rate is clear sooner
-screen_share: 0.25 # of the budget, after which a trial must promise much, or repay its time in the job
+screen_share: 0.05 # of the budget, after which a trial must promise much, or repay its time in the job
 patience: 0.005 # screening ends when no trial is expected to save this share of the job's time
 exhaustive: false # true tries every value of every knob once
 try_listed: true # false only keeps to the listed values, and need not try each

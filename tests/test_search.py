@@ -17,6 +17,7 @@ from yolotune import knobs
 from yolotune.advice import notes
 from yolotune.advice.recommend import estimated_rates
 from yolotune.cost import footprint, rules
+from yolotune.cost.rates import Rates
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
@@ -290,6 +291,41 @@ def test_a_long_job_is_screened_for_longer_than_a_short_one():
         return sum(trial.purpose == "screen" for outcome in outcomes for trial in outcome.trials)
 
     assert screened(1000) > screened(1)
+
+
+def test_a_short_job_is_not_screened_for_gains_that_it_could_not_repay():
+    def screening_seconds(**options):
+        worlds = [grids.Replay(grids.load("classify"), seed) for seed in range(6)]
+        searches = (
+            Search(w.context, Options(candidates=w.lists, try_listed=False, **options), w.measure) for w in worlds
+        )
+        return sum(t.wall_seconds for search in searches for t in search.run().trials if t.purpose == "screen")
+
+    assert screening_seconds() < 0.85 * screening_seconds(screen_share=0.25)
+
+
+def with_a_fixed_cost_of_a_step(seed):
+    """Where the first guesses expect none."""
+    machine = Synthetic(seed, context=healthy(machine__gpus=()))
+    machine.step, machine.image, machine.start = 0.09, 0.0006, 20
+    return machine
+
+
+def test_a_slow_small_batch_leads_to_a_large_one():
+    machines = map(with_a_fixed_cost_of_a_step, range(4))
+    plans = [swept(m.context, m.measure, candidates={"ranks": (1,)}).plan.settings for m in machines]
+    assert sum(plan.batch == 64 for plan in plans) >= 3
+
+
+@pytest.mark.parametrize(("slower", "least", "most"), [(1.05, 0.999, 1.001), (0.8, 0.999, 1.001), (1.9, 1.6, 1.9)])
+def test_a_batchs_effect_is_carried_over_only_beyond_chance(slower, least, most):
+    machine, usual = with_a_fixed_cost_of_a_step(0), Settings(workers=0, batch=16, device="cpu")
+    context, timed, small, large = machine.context, machine.trial(usual), usual.but(batch=8), usual.but(batch=32)
+    guessed = Rates(context, usual, timed.costs, [timed])
+    other = replace(timed, requested=small, costs=replace(timed.costs, device=slower * guessed.device(small)))
+    learned = Rates(context, usual, timed.costs, [timed, other])
+    assert learned.device(usual) == pytest.approx(timed.costs.device)
+    assert least < guessed.device(large) / learned.device(large) < most
 
 
 def test_patience_is_a_share_of_the_job_which_no_gain_reaches_in_full():

@@ -1,10 +1,11 @@
 """Predicts the job's time for untried settings. Throughput is about the lower of the loader's and the device's."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, linear_regression
 from typing import Any
 
 from yolotune import knobs
@@ -17,6 +18,7 @@ _VAL_SHARE = 0.4  # a validation image's cost on the device, against a training 
 _START_SECONDS = 3  # of any job; a guess, which only keeps very short jobs from showing large gains
 _NEXT_TO_NOTHING = 0.95
 _LEAST_AUGMENTING = 0.2  # of classification's loading, whose decoding cannot be timed apart; a guess
+_BATCH_NOISE = 0.15  # as a power of the batch: 11% for each doubling, which two timings can differ by through chance
 
 
 def load_seconds(context: Context, settings: Settings) -> float:
@@ -34,12 +36,31 @@ def _uncrowded(context: Context, trial: Trial, costs: Costs) -> Costs:
     return replace(costs, load=costs.load / crowding, augment=costs.augment / crowding)
 
 
+def _batch_power(context: Context, trials: Sequence[Trial]) -> float:
+    """Beyond the knobs' guesses, the device's speed grows with the batch to this power, by trials that differ in it.
+
+    Without it, a slow batch of 8 would say nothing of 32.
+    """
+    alike = defaultdict(list)
+    for trial in trials:
+        if trial.costs:
+            settings = trial.requested
+            others = tuple(settings.get(k.name) for k in knobs.KNOBS if k.part == "device" and k.name != "batch")
+            crowding = settings.workers if settings.kind == "cpu" else None
+            work = trial.costs.device * knobs.speed(context, settings.but(workers=0))
+            alike[crowding, others].append((math.log(settings.rank_batch), -math.log(work)))
+    columns = (tuple(zip(*points, strict=True)) for points in alike.values())
+    power = fmean([linear_regression(sizes, speeds).slope for sizes, speeds in columns if len(set(sizes)) > 1] or [0.0])
+    return min(1.0, max(0.0, power - _BATCH_NOISE))
+
+
 class Rates:
     """Scales one trial's costs to other settings, by the knobs' guesses and by the loader costs seen so far."""
 
     def __init__(self, context: Context, settings: Settings, costs: Costs, trials: Sequence[Trial] = ()) -> None:
         self._context = context
-        self._work = costs.device * knobs.speed(context, settings)
+        self._batch_power = _batch_power(context, trials)
+        self._work = costs.device * knobs.speed(context, settings) * settings.rank_batch**self._batch_power
         self._speed = functools.partial(knobs.speed, context)
         self._images = functools.partial(knobs.images, context)
         self.job_seconds, self.device = functools.cache(self._job_seconds), functools.cache(self._device)
@@ -66,7 +87,7 @@ class Rates:
         return self._context.resident(settings.rank_batch), *knobs.image_values(settings)
 
     def _device(self, settings: Settings) -> float:
-        return self._work / self._speed(settings.but(workers=0))
+        return float(self._work / self._speed(settings.but(workers=0)) / settings.rank_batch**self._batch_power)
 
     def loader(self, settings: Settings) -> float:
         """Seconds for one image in one loader process."""

@@ -13,7 +13,7 @@ class Options:
     budget: float = 300.0
     window: float = 2.5
     """Seconds of steady training that a burst times, unless its rate is clear sooner."""
-    screen_share: float = 0.25
+    screen_share: float = 0.05
     """The share of the budget after which a trial must promise much, or repay its time in the job."""
     patience: float = 0.005
     """Screening stops when no trial is expected to gain this share of the job's time."""

@@ -37,8 +37,8 @@ class Ledger:
 
     @property
     def spare(self) -> float:
-        """A sweep aims to end in twice screening's share of the budget. The rest is kept for what matters much."""
-        return min(1.0, 2 * self.options.screen_share) * self.options.budget - self.spent
+        """A sweep aims to end in half its budget, or in twice screening's share. The rest is for what matters much."""
+        return min(1.0, max(0.5, 2 * self.options.screen_share)) * self.options.budget - self.spent
 
     @property
     def timings(self) -> list[Trial]:
