@@ -1,5 +1,6 @@
 """Ten settings, each timed as screening does it and in a fresh process, one right after the other."""
 
+from itertools import pairwise
 from statistics import fmean, geometric_mean
 
 from benchmarks import jobs
@@ -77,6 +78,9 @@ def main():
             f"{fmean(abs(ratio - 1) for ratio in ratios):.1%} on average ({' '.join(f'{r:.2f}' for r in ratios)}). "
             f"A trial takes {seconds[0]:.1f} s warm and {seconds[1]:.1f} s fresh."
         )
+        again = [a[1].epoch_seconds / b[1].epoch_seconds for each in pairs.values() for a, b in pairwise(each)]
+        if again:
+            print(f"A fresh trial is off its own next round by {fmean(abs(r - 1) for r in again):.1%} on average.")
 
 
 if __name__ == "__main__":
