@@ -36,6 +36,11 @@ def _uncrowded(context: Context, trial: Trial, costs: Costs) -> Costs:
     return replace(costs, load=costs.load / crowding, augment=costs.augment / crowding)
 
 
+def _device_work(context: Context, settings: Settings, costs: Costs) -> float:
+    """The device's seconds for one image, with what the knobs are guessed to gain taken out."""
+    return costs.device * knobs.speed(context, settings)
+
+
 def _batch_power(context: Context, trials: Sequence[Trial]) -> float:
     """Beyond the knobs' guesses, the device's speed grows with the batch to this power, by trials that differ in it.
 
@@ -47,7 +52,7 @@ def _batch_power(context: Context, trials: Sequence[Trial]) -> float:
             settings = trial.requested
             others = tuple(settings.get(k.name) for k in knobs.KNOBS if k.part == "device" and k.name != "batch")
             crowding = settings.workers if settings.kind == "cpu" else None
-            work = trial.costs.device * knobs.speed(context, settings.but(workers=0))
+            work = _device_work(context, settings.but(workers=0), trial.costs)
             alike[crowding, others].append((math.log(settings.rank_batch), -math.log(work)))
     columns = (tuple(zip(*points, strict=True)) for points in alike.values())
     power = fmean([linear_regression(sizes, speeds).slope for sizes, speeds in columns if len(set(sizes)) > 1] or [0.0])
@@ -60,7 +65,7 @@ class Rates:
     def __init__(self, context: Context, settings: Settings, costs: Costs, trials: Sequence[Trial] = ()) -> None:
         self._context = context
         self._batch_power = _batch_power(context, trials)
-        self._work = costs.device * knobs.speed(context, settings) * settings.rank_batch**self._batch_power
+        self._work = _device_work(context, settings, costs) * settings.rank_batch**self._batch_power
         self._speed = functools.partial(knobs.speed, context)
         self._images = functools.partial(knobs.images, context)
         self.job_seconds, self.device = functools.cache(self._job_seconds), functools.cache(self._device)
