@@ -45,7 +45,7 @@ def main():
     bundle = tuple(name for name, each in knobs.ACCELERATIONS.items() if not each.setting)
     accelerated, finals = Settings(channels_last=True, amp=plan.amp, accelerations=bundle), {}
     commands = {
-        "plain": [*real.plain(job), f"epochs={job.epochs}", "nbs=16"],
+        "plain": [*real.plain(job), "nbs=16"],
         "plan": real.write_plan(work / "accuracy-plan.yaml", job, plan),
         "accelerations": real.write_plan(work / "accuracy-all.yaml", job, accelerated),
         "ranks": real.write_plan(work / "accuracy-ranks.yaml", job, replace(plan, ranks=2, threads=1)),

@@ -22,11 +22,13 @@ from yolotune.report.progress import Progress
 
 
 class RunInTurns:
+    """Keeps the command's own epoch count, from which `optimizer=auto` chooses an optimizer of another cost."""
+
     def __init__(self, command, work, name):
         self._results = real.run_folder(work, name) / "results.csv"
         self._log = work / f"{name}.log"
         with self._log.open("w") as log:
-            words = real.in_new_folder([*command, "epochs=1000"], self._results.parent)
+            words = real.in_new_folder(command, self._results.parent)
             self._process = psutil.Popen(words, env=real.environment(work), stdout=log, stderr=subprocess.STDOUT)
         self._ran = 0.0
         self.epoch_ends = []

@@ -64,7 +64,8 @@ def train(command, work, name):
 
 
 def plain(job):
-    return [YOLO, "train", f"model={job.model}", f"data={job.data}", f"imgsz={job.imgsz}", f"device={job.device}"]
+    args = {"model": job.model, "data": job.data, "imgsz": job.imgsz, "epochs": job.epochs, "device": job.device}
+    return [YOLO, "train", *(f"{name}={value}" for name, value in args.items())]
 
 
 def sweep(job, work, name, *options, env=None):
