@@ -160,6 +160,12 @@ class Witness(Stepping):
             self.note(rank=dist.get_rank(), weights=sum(p.double().abs().sum().item() for p in self.model.parameters()))
 
 
+class SlowOptimizer(DetectionTrainer):
+    def optimizer_step(self):
+        time.sleep(0.2)
+        super().optimizer_step()
+
+
 class NoCompiler(DetectionTrainer):
     def _setup_train(self):
         from torch._inductor import config

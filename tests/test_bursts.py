@@ -136,6 +136,10 @@ def test_a_sample_does_not_act_as_a_cache_unless_the_dataset_would(witness, tmp_
     assert witness(Settings(batch=16))[0]["held"] == 95
 
 
+def test_a_trial_has_the_seconds_of_one_optimizer_step(burst):
+    assert burst(BASE, trainer="SlowOptimizer").optimizer_seconds >= 0.2
+
+
 def test_channels_last_works_with_a_long_jobs_optimizer(burst):
     assert burst(replace(BASE, channels_last=True), epochs=9000).ok
 

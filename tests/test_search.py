@@ -152,6 +152,23 @@ def test_minutes_of_compiling_do_not_take_the_seconds_that_confirmation_needs():
     assert any(trial.requested.compile for trial in result.trials) and result.plan.verdict == "faster"
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_screening_leaves_time_for_a_check_that_steps_a_slow_optimizer(seed):
+    """MuSGD on a CPU without bf16: a step takes 7 s, and checking channels-last takes nine of them."""
+    machine = Synthetic(seed, context=healthy(machine__gpus=(), job__imgsz=160, job__epochs=1000))
+    machine.effects["channels_last", True] = 1.3
+
+    def measure(request):
+        trial = machine.measure(request)
+        steps = 3 + 9 * bool(request.settings.channels_last) if request.purpose == "soak" else 2
+        if (seconds := trial.wall_seconds + 7 * steps) > request.limit_seconds:
+            return Trial(request.settings, "budget", request.limit_seconds, request.purpose)
+        return replace(trial, wall_seconds=seconds, optimizer_seconds=7.0)
+
+    plan = swept(machine.context, measure, candidates={"amp": ("off",)}).plan
+    assert (plan.settings.channels_last, plan.soaked, plan.verdict) == (True, True, "faster")
+
+
 def test_a_small_gain_needs_three_processes_a_side():
     machine = Flat(1, context=healthy(machine__gpus=(), job__imgsz=160))
     machine.noise = replace(machine.noise, spread=0.005, drift=0, bites=0)

@@ -155,6 +155,8 @@ class Trial:
     """The part of `wall_seconds` that a second window in the same process would not take."""
     timed_apart: tuple[str, ...] = ()
     """`device`, `loader` or both, where each was timed alone. A part that is not named comes from an earlier trial."""
+    optimizer_seconds: float = 0.0
+    """Of one optimizer step."""
 
     @property
     def ok(self) -> bool:

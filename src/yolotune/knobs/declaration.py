@@ -17,6 +17,8 @@ ANY_CAUSE: Status = "crash"  # in `relieves`: any failure that no knob names
 
 # The relative size of one rounding step.
 FP32, FP16, BF16 = 2.0**-23, 2.0**-10, 2.0**-7
+# The middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most.
+CHECKED_STEPS = 3
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import WARM, Request, Scope, Trial
+from yolotune.knobs.declaration import CHECKED_STEPS
 
 # Of starting a process; guesses, until a trial has rebuilt that scope.
 _SHARES: dict[Scope, float] = {"nothing": 0.01, "loader": 0.06, "model": 0.08, "process": 1.0}
@@ -23,6 +24,15 @@ _STRESS_TEST = 1.1  # times a fresh timing, from the recorded sweeps
 def _kernels(settings: Settings) -> tuple[Any, ...]:
     """A GPU plans anew when one of these changes, which can take longer than all else that is rebuilt."""
     return tuple(settings.get(k.name) for k in knobs.KNOBS if k.part == "device" and k.scope != "nothing")
+
+
+def _further_optimizer_steps(settings: Settings) -> int:
+    """Of a stress test, beyond a timing's. On a CPU without bf16, one of MuSGD takes as long as several batches.
+
+    One follows the close of mosaic. The check rehearses plain Ultralytics, and each acceleration with its control.
+    """
+    checked = sum(each.in_step for each in knobs.accelerations(settings))
+    return 1 + CHECKED_STEPS * (bool(checked) + 2 * checked)
 
 
 class Prices:
@@ -56,12 +66,15 @@ class Prices:
         if not trial.reused:
             self._processes.ended(self._processes.take(request, trials)[0], trial)
 
+    def _nearest(self, settings: Settings, whole: bool = True) -> Trial:
+        alike = [trial for trial in self._timings if not (whole and trial.timed_apart)] or self._timings
+        return min(reversed(alike), key=lambda trial: len(trial.requested.differences(settings)))
+
     def window(self, settings: Settings, whole: bool = True) -> float:
         """Unless `whole`, its parts may be timed apart."""
-        alike = [trial for trial in self._timings if not (whole and trial.timed_apart)] or self._timings
-        if not alike:
+        if not self._timings:
             return 0.0
-        nearest = min(reversed(alike), key=lambda trial: len(trial.requested.differences(settings)))
+        nearest = self._nearest(settings, whole)
         known, seconds = nearest.requested, nearest.wall_seconds - nearest.start_seconds
         steps = _STEPS * known.batch / (nearest.images_per_second or 1)
         growth = settings.batch / known.batch * knobs.speed(self._context, known) / knobs.speed(self._context, settings)
@@ -84,7 +97,10 @@ class Prices:
 
     def stress_test(self, settings: Settings) -> float:
         """It starts validation's workers too, and training's twice. Checking accelerations needs new kernels."""
+        if not self._timings:
+            return 0.0
         pools = (settings.workers, rules.val_workers(self._context, settings))
         spawning = sum(priors.pool_start_seconds(self._context, settings, workers) for workers in pools)
         checking = _NEW_KERNELS * fmean(self._starts["process", True] or [0.0]) * bool(knobs.accelerations(settings))
-        return _STRESS_TEST * self.burst(settings, None) + spawning * bool(self._timings) + checking
+        optimizing = _further_optimizer_steps(settings) * self._nearest(settings).optimizer_seconds
+        return _STRESS_TEST * self.burst(settings, None) + spawning + checking + optimizing

@@ -19,7 +19,6 @@ from yolotune.domain.trial import Check, CheckStatus
 from yolotune.knobs.declaration import FP32
 from yolotune.training.compat import models, state
 
-STEPS = 3  # the middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most
 MARGIN = 8  # times the control's deviation. A judgement, which `benchmarks/checks.py` puts to the test.
 _METRIC_STEP = 1e-4  # mAP moves in steps as detections swap places, which a control may happen not to show
 PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # judgements, which `benchmarks/loading.py` puts to the test

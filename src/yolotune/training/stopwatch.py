@@ -44,8 +44,13 @@ class Timing:
     def wait(self) -> float:
         return sum(step.wait for step in self.steps)
 
+    @property
+    def optimizing(self) -> list[float]:
+        return [step.optimizer.seconds for step in self.steps if step.optimizer]
+
     def totals(self) -> Window:
         parts = {name: sum(getattr(step, name) for step in self.steps) for name in ("transfer", "load", "augment")}
+        parts["optimizer_step"] = fmean(self.optimizing or [0.0])
         images = sum(step.images for step in self.steps)
         return Window(images, len(self.steps), self.seconds, self.wait, cpu=self.cpu, span=self.span, **parts)
 
@@ -167,7 +172,7 @@ class Stopwatch:
         timing.seconds -= self._shared.recording_seconds - recorded
         timing.span = opened, time.time()
         # A window that ends within an accumulation cycle holds more than its share of optimizer steps.
-        if not starved and (optimizing := [step.optimizer.seconds for step in steps if step.optimizer]):
+        if not starved and (optimizing := timing.optimizing):
             surplus = sum(optimizing) * (1 - len(steps) / self.cycle / len(optimizing))
             timing.seconds, timing.cpu = timing.seconds - surplus, timing.cpu * (1 - surplus / timing.seconds)
         return timing

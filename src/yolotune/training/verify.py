@@ -12,7 +12,7 @@ from yolotune import knobs
 from yolotune.domain.protocol import BurstSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Check
-from yolotune.knobs.declaration import FP32
+from yolotune.knobs.declaration import CHECKED_STEPS, FP32
 from yolotune.training import compare
 from yolotune.training.apply import Applied
 from yolotune.training.compat import datasets, loaders, state
@@ -24,7 +24,7 @@ _VAL_BATCHES = 2
 
 
 class _Recorded(Piece):
-    """`compare.STEPS` optimizer steps, of two batches each where the job accumulates, and then validation."""
+    """`CHECKED_STEPS` optimizer steps, of two batches each where the job accumulates, and then validation."""
 
     def __init__(
         self, spec: BurstSpec, beat: Callable[[], None], plain: compare.Recorder | None = None, rounding: float = 0.0
@@ -37,7 +37,7 @@ class _Recorded(Piece):
 
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
         dataset = plain(path, mode, batch)
-        length = 2 * compare.STEPS * trainer.batch_size if mode == "train" else 0
+        length = 2 * CHECKED_STEPS * trainer.batch_size if mode == "train" else 0
         return datasets.stretched(dataset, length, trainer.batch_size, self.spec.job.own_dataset)
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
@@ -45,7 +45,7 @@ class _Recorded(Piece):
             self.trainer, self.recorder = trainer, compare.Recorder(trainer, self._plain, self._rounding)
             state.scale_gently(trainer)
             count = 2 if trainer.args.nbs >= 2 * trainer.batch_size else 1
-            for _ in range(compare.STEPS):
+            for _ in range(CHECKED_STEPS):
                 self.recorder.begin_step()
                 for index in range(count):
                     self._step_now = index == count - 1

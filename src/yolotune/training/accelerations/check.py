@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from yolotune.domain.trial import Check
-from yolotune.knobs.declaration import BF16, FP16, FP32
+from yolotune.knobs.declaration import BF16, CHECKED_STEPS, FP16, FP32
 from yolotune.training import compare, workspace
 from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, chain, described
 from yolotune.training.compat import models, samples, state
@@ -29,7 +29,7 @@ class _Rehearsal:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._start = trainer, state.Snapshot(trainer, everything=True)
         self._preprocess = functools.partial(models.own_preprocess, trainer)
-        self._raw = samples.batches(trainer.train_loader, compare.STEPS, _IMAGES)
+        self._raw = samples.batches(trainer.train_loader, CHECKED_STEPS, _IMAGES)
         self.batches = [self._prepared(self._preprocess, raw) for raw in self._raw]
 
     def _prepared(self, preprocess: Any, raw: Any) -> Any:
@@ -41,7 +41,7 @@ class _Rehearsal:
         if any(accelerator.wraps("preprocess_batch") for accelerator in accelerators):
             batch = self._prepared(chain(accelerators, "preprocess_batch", self._preprocess), self._raw[number])
         for group in trainer.optimizer.param_groups:  # rising, as in warm-up
-            group["lr"] = group.get("initial_lr", group["lr"]) * (number + 1) / compare.STEPS
+            group["lr"] = group.get("initial_lr", group["lr"]) * (number + 1) / CHECKED_STEPS
         self._start.restore_random_state()
         recorder.begin_step()
         recorder.saw_batch(batch)
@@ -62,7 +62,7 @@ class _Rehearsal:
             for accelerator in accelerators:
                 after.callback(accelerator.undo)
                 accelerator.install()
-            for number in range(compare.STEPS):
+            for number in range(CHECKED_STEPS):
                 self._step(number, accelerators, recorder)
         return recorder
 
