@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from benchmarks import jobs
+from benchmarks.synthetic import lengthening
 from yolotune import knobs, storage
 from yolotune.cost import footprint, rules
 from yolotune.domain.job import Context
@@ -85,7 +86,10 @@ class Replay:
         return self.seconds.get(settings)
 
     def measure(self, request):
-        return dataclasses.replace(self._rng.choice(self._recorded[request.settings]), purpose=request.purpose)
+        trial = self._rng.choice(self._recorded[request.settings])
+        return dataclasses.replace(
+            trial, purpose=request.purpose, wall_seconds=trial.wall_seconds + lengthening(request)
+        )
 
 
 def save(name, context, values, trials):

@@ -63,6 +63,7 @@ def main():
     parser.add_argument("name", choices=["coco", "photos"])
     parser.add_argument("--epochs", type=int, default=2, help="of plain training, after its first")
     parser.add_argument("--seconds", type=float, default=15, help="of a real run's turn")
+    parser.add_argument("--window", type=float, default=7.5, help="seconds; the default is a long job's confirmation's")
     given = parser.parse_args()
     job, work = jobs.reference(given.name, given.coco, given.work).job, given.work
     config = real.sweep(job, work, given.name)
@@ -81,9 +82,9 @@ def main():
             turn = len(windows["plain"])
             for name in list(runs)[:: -1 if turn % 2 else 1]:
                 settings, process = answers[name].settings, 1 + turn // 2  # as in a round: two windows a process
-                trial = ready.supervisor.measure(
-                    Request(settings, knobs.is_stock(ready.context, settings), "confirm", process=process)
-                )
+                stock = knobs.is_stock(ready.context, settings)
+                request = Request(settings, stock, "confirm", window_seconds=given.window, process=process)
+                trial = ready.supervisor.measure(request)
                 assert trial.ok, trial.message
                 windows[name].append(trial.epoch_seconds)
                 runs[name].run(given.seconds)

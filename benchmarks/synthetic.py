@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from yolotune.cost.processes import Processes
 from yolotune.domain.job import Context, Dataset, Job
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, Storage
+from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Trial
 from yolotune.domain.units import GIB, MIB
@@ -124,6 +125,11 @@ class TrueMemory:
 def _slowest(seconds, overlap):
     """The sum for an overlap of 1, and nearer to the largest as it grows."""
     return sum(part**overlap for part in seconds) ** (1 / overlap)
+
+
+def lengthening(request):
+    """The seconds that a window longer than the default adds, with its warm-up. Its noise is left as it is."""
+    return 1.2 * max(0.0, request.window_seconds - Options.window)
 
 
 class Synthetic:
@@ -249,7 +255,8 @@ class Synthetic:
         trial = (
             Trial(s, status, 1.0) if (status := self.failure(s)) else self.trial(s, self.noise.draw(process, start + 3))
         )
-        trial = replace(trial, wall_seconds=trial.wall_seconds + start, start_seconds=start, rebuilt=scope)
+        seconds = start + trial.wall_seconds + lengthening(request)
+        trial = replace(trial, wall_seconds=seconds, start_seconds=start, rebuilt=scope)
         if trial.wall_seconds > request.limit_seconds:
             trial = Trial(s, "budget", max(0.0, request.limit_seconds))
         self._trials.append(trial := replace(trial, purpose=request.purpose))

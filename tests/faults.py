@@ -14,6 +14,7 @@ from typing import ClassVar
 import psutil
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from ultralytics.models.yolo.detect import DetectionTrainer
 
 
@@ -164,6 +165,12 @@ class SlowOptimizer(DetectionTrainer):
     def optimizer_step(self):
         time.sleep(0.2)
         super().optimizer_step()
+
+
+class CountsOptimizerSteps(Witness):
+    def _setup_train(self):
+        super()._setup_train()
+        register_optimizer_step_post_hook(lambda *_: self.note(stepped=True))
 
 
 class NoCompiler(DetectionTrainer):

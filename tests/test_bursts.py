@@ -15,6 +15,7 @@ from yolotune.domain.trial import Request, Trial
 from yolotune.inputs import installed
 from yolotune.measure.projection import of_all_ranks, projected
 from yolotune.probe import probe_machine
+from yolotune.search.prices import further_optimizer_steps
 
 pytestmark = pytest.mark.trainer
 BASE = Settings(batch=8)
@@ -138,6 +139,18 @@ def test_a_sample_does_not_act_as_a_cache_unless_the_dataset_would(witness, tmp_
 
 def test_a_trial_has_the_seconds_of_one_optimizer_step(burst):
     assert burst(BASE, trainer="SlowOptimizer").optimizer_seconds >= 0.2
+
+
+def test_a_stress_tests_price_covers_the_optimizer_steps_of_its_check(burst, tmp_path):
+    def steps(settings):
+        (file := tmp_path / "seen.jsonl").write_text("")
+        fewest_steps = Options(window=0.001)
+        trial = burst(settings, trainer="CountsOptimizerSteps", purpose="soak", options=fewest_steps, source=str(file))
+        assert trial.ok, trial.message
+        return file.read_text().count("stepped")
+
+    checked = replace(BASE, channels_last=True)
+    assert steps(checked) - steps(BASE) == further_optimizer_steps(checked) - further_optimizer_steps(BASE) > 0
 
 
 def test_channels_last_works_with_a_long_jobs_optimizer(burst):

@@ -141,10 +141,27 @@ def test_a_large_gain_is_confirmed_in_its_stress_tests_process():
     assert result.plan.verdict == "faster" and confirming and all(t.rebuilt != "process" for t in confirming)
 
 
-@pytest.mark.parametrize("epochs, budget, windows", [(3, 900, 2), (3000, 900, 6), (3000, 200, 2)])
-def test_a_long_job_gets_more_windows_for_its_figure_where_the_budget_has_room(epochs, budget, windows):
-    plan = slow_starting(budget, epochs=epochs, stock_only=True, candidates={"compile": (False,)}).plan
-    assert (plan.verdict, plan.pairs) == ("faster", windows)
+@pytest.mark.parametrize("epochs, budget, seconds", [(3, 900, 3), (3000, 900, 9), (3000, 200, 3)])
+def test_a_long_job_gets_longer_windows_for_its_figure_where_the_budget_has_room(epochs, budget, seconds):
+    result = slow_starting(budget, epochs=epochs, stock_only=True, candidates={"compile": (False,)})
+    windows = [t.wall_seconds - t.start_seconds for t in result.trials if t.purpose == "confirm"]
+    assert (result.plan.verdict, result.plan.pairs) == ("faster", 2) and windows == pytest.approx([seconds] * 4)
+
+
+@pytest.mark.parametrize("step, window", [(0.1, 7.5), (20.0, 60.0)])
+def test_a_longer_window_has_more_steps_and_more_time_and_leaves_prices_alone(step, window):
+    def measure(request):
+        requests.append(request)
+        seconds = 1 + max(step, request.window_seconds)
+        return Trial(auto, "ok", seconds, request.purpose, effective=auto.but(batch=8), images_per_second=8 / step)
+
+    auto, requests = Settings(batch=-1), []
+    ledger = Ledger(healthy(), Options(), measure)
+    ledger.run(auto, "confirm", 1)
+    price = ledger.prices.window(auto)
+    ledger.run(auto, "confirm", 1, stretch=3)
+    assert requests[-1].window_seconds == window <= requests[-1].expected_seconds
+    assert ledger.prices.window(auto) == price
 
 
 def test_minutes_of_compiling_do_not_take_the_seconds_that_confirmation_needs():

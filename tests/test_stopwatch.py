@@ -8,7 +8,7 @@ import torch
 
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
-from yolotune.training import feed, observe, stopwatch
+from yolotune.training import device, feed, observe, stopwatch
 
 WORK = 0.07
 
@@ -52,13 +52,15 @@ class Event:
 
 @pytest.fixture
 def stepped(monkeypatch):
-    def watch(pipeline, kind="cpu", first_step=10.0, crowding=1.0, jitter=0.0, rate_to_beat=None):
-        for module in (feed, observe, stopwatch):
+    def watch(
+        pipeline, kind="cpu", first_step=10.0, crowding=1.0, jitter=0.0, rate_to_beat=None, nbs=64, optimizer=0.0
+    ):
+        for module in (device, feed, observe, stopwatch):
             monkeypatch.setattr(module, "time", pipeline)
         monkeypatch.setattr(torch.cuda, "synchronize", lambda device: pipeline.synchronised.append(pipeline.now))
         monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: Event())
         trainer = SimpleNamespace(
-            args=SimpleNamespace(nbs=64),
+            args=SimpleNamespace(nbs=nbs),
             batch_size=64,
             device=torch.device(kind),
             loss=torch.ones(1),
@@ -71,7 +73,8 @@ def stepped(monkeypatch):
             pipeline.sleep(
                 WORK * (crowding if pipeline.racing else rng.uniform(1 - jitter, 1 + jitter)) if index else first_step
             )
-            clock.optimizer_step(trainer, lambda: None)
+            if watch.step_now:
+                clock.optimizer_step(trainer, lambda: pipeline.sleep(optimizer))
             clock.after_callbacks(trainer, "on_train_batch_end")
         return watch.timed
 
@@ -114,3 +117,20 @@ def test_workers_that_race_to_refill_the_queue_are_not_held_against_the_device(s
 def test_the_device_is_waited_for_only_at_a_windows_ends(stepped):
     timing = stepped(pipeline := Pipeline(2, 0.3 * WORK), "cuda")
     assert len(timing.steps) > 5 and pipeline.synchronised == list(timing.span)
+
+
+def test_a_window_has_the_seconds_of_one_optimizer_step_at_its_real_frequency(stepped):
+    timing = stepped(Pipeline(2, 0.1 * WORK), nbs=256, optimizer=0.02)
+    assert len(timing.optimizing) > 1 and timing.totals().optimizer_seconds == pytest.approx(0.02)
+    assert timing.seconds / len(timing.steps) == pytest.approx(WORK + 0.02 / 4)
+
+
+@pytest.mark.parametrize(("cycle", "whole"), [(3, True), (16, True), (64, False)])
+def test_ranks_meet_only_after_optimizer_steps_where_a_window_holds_a_cycle(stepped, monkeypatch, cycle, whole):
+    pipeline, meetings = Pipeline(2, 0.1 * WORK), []
+    monkeypatch.setattr(stopwatch.ranks, "size", lambda: 2)
+    monkeypatch.setattr(stopwatch.ranks, "slowest", lambda *values: meetings.append(pipeline.now) or list(values))
+    timing = stepped(pipeline, first_step=WORK, nbs=64 * cycle)
+    met_after = [round((at - timing.span[0]) / WORK) for at in meetings if at > timing.span[0]]
+    assert met_after and all(timing.steps[steps - 1].optimizer for steps in met_after) == whole
+    assert timing.seconds < 3

@@ -47,8 +47,8 @@ class Window:
     augment: float = 0.0
     span: tuple[float, float] = (0.0, 0.0)
     """Its start and end, by the wall clock."""
-    optimizer_step: float = 0.0
-    """The seconds of one, and not a total."""
+    optimizer_seconds: float = 0.0
+    """Of one optimizer step, and not a total."""
 
 
 @dataclass(frozen=True)

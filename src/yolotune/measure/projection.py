@@ -30,7 +30,7 @@ def of_all_ranks(reports: list[BurstReport]) -> BurstReport:
             load=sum(w.load for w in windows),
             augment=sum(w.augment for w in windows),
             span=windows[0].span,
-            optimizer_step=max(w.optimizer_step for w in windows),
+            optimizer_seconds=max(w.optimizer_seconds for w in windows),
         ),
         validation=max((r.validation for r in reports if r.validation), key=lambda v: v.per_image, default=None),
         # Rank 0 builds its cache while the others wait, and then they build theirs.
@@ -80,7 +80,7 @@ def projected(
             augment=window.augment / images,
         ),
         steps=window.steps,
-        optimizer_seconds=window.optimizer_step,
+        optimizer_seconds=window.optimizer_seconds,
         val_seconds=val,
         gap_seconds=gap,
         epoch_seconds=data.train_images * seconds / images + val + gap,

@@ -22,8 +22,9 @@ _ENOUGH = 3  # rounds to tell their own spread
 # Until then, one process's spread in log time is taken to be this at least, on the strength of so many rounds. Fresh
 # bursts of one setting in the recorded grids differ by about as much.
 _LEAST_SPREAD, _PRIOR_ROUNDS = 0.05, 2
-# A large gain's figure rests on one round, which a long job lengthens. Judgements.
-_MOST_TURNS, _WORTH_KNOWING = 6, 0.002  # windows of each side, and the share of the job's time that they may add
+# A large gain's figure rests on one round, whose windows a long job lengthens: one of a few steps reads slow, as cores
+# that have been idle start slowly. Judgements.
+_MOST_STRETCH, _WORTH_KNOWING = 3, 0.002  # times a window's length, and the share of the job's time that this may add
 _T_95 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}  # Student's t, two-sided, by degrees of freedom
 Round = Sequence[tuple[Trial, Trial]]
 """The baseline's and a finalist's windows, from one process of each."""
@@ -109,28 +110,31 @@ class Confirmation:
     def _job_seconds(self) -> float:
         return self._ledger.timed(self._baseline)[-1].job_seconds(self._ledger.context.job.epochs)
 
-    def _turns(self, finalists: Sequence[Settings], reserve: float) -> int:
-        """Each side's windows in the next round. They are counted beforehand, so that no result chooses its own end."""
-        if self._done or not self._side_by_side(finalists):
+    def _alternates(self, finalists: Sequence[Settings]) -> bool:
+        """Whether each side has two windows in the next round, there and back."""
+        return not self._done and self._side_by_side(finalists)
+
+    def _stretch(self, finalists: Sequence[Settings], reserve: float) -> int:
+        """Of the next round's windows. It is fixed beforehand, so that no result chooses its own end."""
+        if not self._alternates(finalists) or max(self._expected[settings] for settings in finalists) < LARGE_GAIN:
             return 1
-        if max(self._expected[settings] for settings in finalists) < LARGE_GAIN:
-            return 2
         unneeded = self._ledger.left - reserve - self.cost(_ENOUGH, finalists)
         seconds = max(0.0, min(unneeded, _WORTH_KNOWING * self._job_seconds()))
         there_and_back = 2 * sum(map(self._ledger.prices.window, [self._baseline, *finalists]))
-        return min(_MOST_TURNS, 2 + 2 * int(seconds / there_and_back))
+        return min(_MOST_STRETCH, 1 + int(seconds / there_and_back))
 
-    def _run_round(self, finalists: list[Settings], turns: int) -> list[Settings] | None:
+    def _run_round(self, finalists: list[Settings], reserve: float) -> list[Settings] | None:
         """Returns the finalists that ran, or None if there can be no more rounds."""
+        alternates, stretch = self._alternates(finalists), self._stretch(finalists, reserve)
         self._done += 1
         order = [self._baseline, *finalists]
         processes = {settings: self._process(settings, self._done) for settings in order}
         pairs: dict[Settings, list[tuple[Trial, Trial]]] = {settings: [] for settings in finalists}
         # Where only one fits in memory, begin with the last finalist, whose stress test is still alive.
-        for step in (1, -1) * (turns // 2) if turns > 1 else (-1 if self._done % 2 else 1,):
+        for step in (1, -1) if alternates else (-1 if self._done % 2 else 1,):
             trials = {}
             for settings in [self._baseline, *pairs][::step]:
-                trials[settings] = trial = self._ledger.run(settings, "confirm", processes[settings])
+                trials[settings] = trial = self._ledger.run(settings, "confirm", processes[settings], stretch=stretch)
                 if trial.status == "budget" or (settings == self._baseline and not trial.ok):
                     return None
             pairs = {s: [*earlier, (trials[self._baseline], trials[s])] for s, earlier in pairs.items() if trials[s].ok}
@@ -158,7 +162,7 @@ class Confirmation:
             while running and self.cost(look, running) > ledger.left - reserve:
                 running.pop()
             while running and self._done < look:
-                running = self._run_round(running, self._turns(running, reserve)) or []
+                running = self._run_round(running, reserve) or []
             for settings in running:
                 may_win = look >= _ENOUGH or pressed or self._expected[settings] >= LARGE_GAIN
                 judged[settings] = judge(self._rounds[settings], ledger.context.job.epochs, spread, may_win)

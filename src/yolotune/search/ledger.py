@@ -50,15 +50,17 @@ class Ledger:
     def stress_test_of(self, settings: Settings) -> Trial | None:
         return next((t for t in self.trials if t.ok and t.purpose == STRESS_TEST and t.requested == settings), None)
 
-    def _measure_once(self, settings: Settings, purpose: Purpose, process: int, rival: Settings | None = None) -> Trial:
+    def _measure_once(
+        self, settings: Settings, purpose: Purpose, process: int, rival: Settings | None = None, stretch: int = 1
+    ) -> Trial:
         repeat = sum(trial.requested == settings and trial.purpose == purpose for trial in self.trials)
         limit = self.options.budget * GRACE - self.spent
         stock = knobs.is_stock(self.context, settings)
         expected = self.prices.stress_test(settings) if purpose == STRESS_TEST else self.prices.burst(settings, process)
         to_beat = min((t.images_per_second or 0.0 for t in self.timed(rival)), default=None) if rival else None
-        request = Request(
-            settings, stock, purpose, repeat, self.options.window, limit, process, expected or None, to_beat
-        )
+        expected += (stretch - 1) * self.prices.window(settings)
+        window = self.options.window if stretch == 1 else stretch * self.prices.timed_seconds(settings)
+        request = Request(settings, stock, purpose, repeat, window, limit, process, expected or None, to_beat)
         trial = self._measure(request)
         self.prices.saw(request, trial, self.trials)
         if trial.epoch_seconds and not self.timings:
@@ -69,10 +71,18 @@ class Ledger:
         return trial
 
     def run(
-        self, settings: Settings, purpose: Purpose = "screen", process: int = WARM, rival: Settings | None = None
+        self,
+        settings: Settings,
+        purpose: Purpose = "screen",
+        process: int = WARM,
+        rival: Settings | None = None,
+        stretch: int = 1,
     ) -> Trial:
-        """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted."""
-        trial = self._measure_once(settings, purpose, process, rival)
+        """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted.
+
+        The window lasts `stretch` times as long as usual.
+        """
+        trial = self._measure_once(settings, purpose, process, rival, stretch)
         passed = tuple(use.name for use in trial.accelerations if use.name in settings.accelerations and not use.reason)
         if trial.status == "crash":
             passed = tuple(a.name for a in knobs.accelerations(settings) if not (a.can_end_the_process or a.setting))

@@ -26,7 +26,7 @@ def _kernels(settings: Settings) -> tuple[Any, ...]:
     return tuple(settings.get(k.name) for k in knobs.KNOBS if k.part == "device" and k.scope != "nothing")
 
 
-def _further_optimizer_steps(settings: Settings) -> int:
+def further_optimizer_steps(settings: Settings) -> int:
     """Of a stress test, beyond a timing's. On a CPU without bf16, one of MuSGD takes as long as several batches.
 
     One follows the close of mosaic. The check rehearses plain Ultralytics, and each acceleration with its control.
@@ -62,13 +62,19 @@ class Prices:
             if not (trial.reused and trial.rebuilt != "process"):
                 learned = max(0.0, trial.start_seconds - self._known_ahead(settings, found))
                 self._starts[scope, self._has_new_kernels(settings, scope)].append(learned)
-            self._timings.append(trial)
+            if request.window_seconds == self._window:  # a longer one would overprice the next
+                self._timings.append(trial)
         if not trial.reused:
             self._processes.ended(self._processes.take(request, trials)[0], trial)
 
     def _nearest(self, settings: Settings, whole: bool = True) -> Trial:
         alike = [trial for trial in self._timings if not (whole and trial.timed_apart)] or self._timings
         return min(reversed(alike), key=lambda trial: len(trial.requested.differences(settings)))
+
+    def timed_seconds(self, settings: Settings) -> float:
+        """Of a window without its warm-up and validation. None is shorter than a step."""
+        nearest = self._nearest(settings)
+        return max(self._window, (nearest.effective or settings).batch / (nearest.images_per_second or 1))
 
     def window(self, settings: Settings, whole: bool = True) -> float:
         """Unless `whole`, its parts may be timed apart."""
@@ -102,5 +108,5 @@ class Prices:
         pools = (settings.workers, rules.val_workers(self._context, settings))
         spawning = sum(priors.pool_start_seconds(self._context, settings, workers) for workers in pools)
         checking = _NEW_KERNELS * fmean(self._starts["process", True] or [0.0]) * bool(knobs.accelerations(settings))
-        optimizing = _further_optimizer_steps(settings) * self._nearest(settings).optimizer_seconds
+        optimizing = further_optimizer_steps(settings) * self._nearest(settings).optimizer_seconds
         return _STRESS_TEST * self.burst(settings, None) + spawning + checking + optimizing

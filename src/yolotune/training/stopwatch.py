@@ -50,7 +50,7 @@ class Timing:
 
     def totals(self) -> Window:
         parts = {name: sum(getattr(step, name) for step in self.steps) for name in ("transfer", "load", "augment")}
-        parts["optimizer_step"] = fmean(self.optimizing or [0.0])
+        parts["optimizer_seconds"] = fmean(self.optimizing or [0.0])
         images = sum(step.images for step in self.steps)
         return Window(images, len(self.steps), self.seconds, self.wait, cpu=self.cpu, span=self.span, **parts)
 
@@ -156,6 +156,10 @@ class Stopwatch:
         self, fetch: Fetch, pace: float, multiple: int = 1, starved: bool = False
     ) -> Generator[Any, None, Timing]:
         """A window of steps that take about `pace` seconds each, in a multiple of `multiple`."""
+        optimizing_at = 0
+        # Ranks wait for each other after every part, but in a real run perhaps only when the optimizer steps.
+        if ranks.size() > 1 and math.lcm(multiple, self.cycle) * pace <= self.request.window_seconds:
+            multiple, optimizing_at = math.lcm(multiple, self.cycle), self.cycle - 1
         rule, timing = WindowRule(self.request, pace, multiple), Timing()
         steps = timing.steps
         device.synchronise(self.trainer.device)
@@ -163,7 +167,7 @@ class Stopwatch:
         recorded = self._shared.recording_seconds
         while True:
             for _ in range(count := rule.next_steps):
-                yield from self._step(fetch, steps, optimize=len(steps) % self.cycle == 0)
+                yield from self._step(fetch, steps, optimize=len(steps) % self.cycle == optimizing_at)
             pace = fmean(s.wait + s.work - (s.optimizer.host_seconds if s.optimizer else 0) for s in steps[-count:])
             if rule.is_over(*ranks.slowest(pace, time.perf_counter() - start)):
                 break
