@@ -148,6 +148,18 @@ def test_a_long_job_gets_longer_windows_for_its_figure_where_the_budget_has_room
     assert (result.plan.verdict, result.plan.pairs) == ("faster", 2) and windows == pytest.approx([seconds] * 4)
 
 
+def test_a_slow_warm_up_and_validation_are_not_counted_in_the_price_of_longer_windows():
+    machine, windows = Synthetic(1, context=healthy(machine__gpus=(), job__imgsz=160)), set()
+
+    def measure(request):
+        windows.add(request.window_seconds)
+        trial = machine.measure(request)
+        faster = 2 if request.settings.channels_last else 1
+        return replace(trial, wall_seconds=trial.wall_seconds + 10, epoch_seconds=150 / faster, images_per_second=100)
+
+    assert swept(machine.context, measure, budget=1800).plan.verdict == "faster" and max(windows) == 7.5
+
+
 @pytest.mark.parametrize("step, window", [(0.1, 7.5), (20.0, 60.0)])
 def test_a_longer_window_has_more_steps_and_more_time_and_leaves_prices_alone(step, window):
     def measure(request):

@@ -120,7 +120,7 @@ class Confirmation:
             return 1
         unneeded = self._ledger.left - reserve - self.cost(_ENOUGH, finalists)
         seconds = max(0.0, min(unneeded, _WORTH_KNOWING * self._job_seconds()))
-        there_and_back = 2 * sum(map(self._ledger.prices.window, [self._baseline, *finalists]))
+        there_and_back = 2 * sum(map(self._ledger.prices.timed_seconds, [self._baseline, *finalists]))
         return min(_MOST_STRETCH, 1 + int(seconds / there_and_back))
 
     def _run_round(self, finalists: list[Settings], reserve: float) -> list[Settings] | None:

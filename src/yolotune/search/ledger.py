@@ -58,8 +58,8 @@ class Ledger:
         stock = knobs.is_stock(self.context, settings)
         expected = self.prices.stress_test(settings) if purpose == STRESS_TEST else self.prices.burst(settings, process)
         to_beat = min((t.images_per_second or 0.0 for t in self.timed(rival)), default=None) if rival else None
-        expected += (stretch - 1) * self.prices.window(settings)
         window = self.options.window if stretch == 1 else stretch * self.prices.timed_seconds(settings)
+        expected += window - self.options.window
         request = Request(settings, stock, purpose, repeat, window, limit, process, expected or None, to_beat)
         trial = self._measure(request)
         self.prices.saw(request, trial, self.trials)
