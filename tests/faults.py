@@ -230,6 +230,7 @@ class Identifies(Witness):
             images=len(batch["img"]),
             mosaic=bool(self.train_loader.dataset.transforms[0][0].p),
             dense="dense" in batch["im_file"][0],
+            decoded=sum(image is not None for image in self.train_loader.dataset.ims),
         )
 
 

@@ -64,6 +64,15 @@ def test_a_change_rebuilds_its_scope_and_no_more(witnessed):
         before = steps[-1]
 
 
+@pytest.mark.parametrize(("images", "inherited"), [(200, 0), (40, 40)])
+def test_new_workers_inherit_decoded_images_only_where_the_real_job_keeps_all(witnessed, tmp_path, images, inherited):
+    measure = witnessed(data=generate(tmp_path / "data", train=images, val=4, width=48))
+    assert measure(BASE)[1][-1]["decoded"] >= BASE.batch
+    trial, steps = measure(BASE.but(workers=1), repeat=1)
+    assert trial.rebuilt == "loader"
+    assert steps[-1]["decoded"] == pytest.approx(inherited, rel=0.03)  # Ultralytics keeps one place free
+
+
 def test_the_loader_is_timed_without_the_model_and_the_device_without_workers(witnessed, tmp_path):
     measure = witnessed("Idle", data=generate(tmp_path / "data", train=1100, val=4, width=48))
     whole, _ = measure(BASE)

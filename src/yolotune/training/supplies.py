@@ -19,6 +19,15 @@ _LONGEST_EPOCH = 20_000
 _HELD_IMAGES = 32  # enough that their count of labels is typical
 
 
+def _has_buffer(dataset: Any) -> bool:
+    """Whether it holds only its latest images, for mosaic."""
+    return hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram"
+
+
+def _fits_the_buffer(images: int, batch: int) -> bool:
+    return images <= buffer_length(images, batch)
+
+
 class Supplies:
     def __init__(self, folder: Path) -> None:
         self._gates = {mode: Gate(folder / mode) for mode in ("train", "val")}
@@ -37,9 +46,9 @@ class Supplies:
         images = spec.train_images if mode == "train" else spec.val_images
         if mode == "train":
             self.cache_per_image = caching / len(dataset)
-            if hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram":
+            if _has_buffer(dataset):
                 datasets.forget_images(dataset)
-                if images <= buffer_length(images, batch):  # as from the real job's second epoch on
+                if _fits_the_buffer(images, batch):  # as from the real job's second epoch on
                     for index in range(len(dataset)):
                         dataset.load_image(index)
         dataset = datasets.stretched(dataset, min(images, _LONGEST_EPOCH), batch, spec.job.own_dataset)
@@ -71,6 +80,10 @@ class Supplies:
         if self._feeds.get(mode, (None,))[0] != key:
             if mode in self._feeds:
                 self._feeds.pop(mode)[1].close()
+            # Every loader shuffles alike, so this one first asks for the very images that the last one left behind.
+            kept = self._datasets.get(mode) if mode == "train" else None
+            if kept and _has_buffer(kept[1]) and not _fits_the_buffer(spec.train_images, batch):
+                datasets.forget_images(kept[1])
             with loaders.starting_late():
                 self._feeds[mode] = key, Feed(build(), script, self._gates[mode])
         feed = self._feeds[mode][1]
