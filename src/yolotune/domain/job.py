@@ -43,6 +43,10 @@ def buffer_length(images: int, batch: int) -> int:
     return min(images, 8 * batch, 1000)
 
 
+def fits_the_buffer(images: int, batch: int) -> bool:
+    return images <= buffer_length(images, batch)
+
+
 @dataclass(frozen=True)
 class Job:
     model: str
@@ -190,7 +194,7 @@ class Context:
 
     def resident(self, batch: int) -> bool:
         """Whether the whole dataset stays in the mosaic buffer, which then acts as a RAM cache."""
-        return self.job.task != "classify" and self.data.train_images <= buffer_length(self.data.train_images, batch)
+        return self.job.task != "classify" and fits_the_buffer(self.data.train_images, batch)
 
     @property
     def staged_share(self) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune import knobs
-from yolotune.domain.job import buffer_length
+from yolotune.domain.job import fits_the_buffer
 from yolotune.domain.protocol import BurstSpec
 from yolotune.training import held
 from yolotune.training.compat import datasets, decoding, loaders
@@ -22,10 +22,6 @@ _HELD_IMAGES = 32  # enough that their count of labels is typical
 def _has_buffer(dataset: Any) -> bool:
     """Whether it holds only its latest images, for mosaic."""
     return hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram"
-
-
-def _fits_the_buffer(images: int, batch: int) -> bool:
-    return images <= buffer_length(images, batch)
 
 
 class Supplies:
@@ -48,7 +44,7 @@ class Supplies:
             self.cache_per_image = caching / len(dataset)
             if _has_buffer(dataset):
                 datasets.forget_images(dataset)
-                if _fits_the_buffer(images, batch):  # as from the real job's second epoch on
+                if fits_the_buffer(images, batch):  # as from the real job's second epoch on
                     for index in range(len(dataset)):
                         dataset.load_image(index)
         dataset = datasets.stretched(dataset, min(images, _LONGEST_EPOCH), batch, spec.job.own_dataset)
@@ -82,7 +78,7 @@ class Supplies:
                 self._feeds.pop(mode)[1].close()
             # Every loader shuffles alike, so this one first asks for the very images that the last one left behind.
             kept = self._datasets.get(mode) if mode == "train" else None
-            if kept and _has_buffer(kept[1]) and not _fits_the_buffer(spec.train_images, batch):
+            if kept and _has_buffer(kept[1]) and not fits_the_buffer(spec.train_images, batch):
                 datasets.forget_images(kept[1])
             with loaders.starting_late():
                 self._feeds[mode] = key, Feed(build(), script, self._gates[mode])
