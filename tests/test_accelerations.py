@@ -124,7 +124,6 @@ def verified(data, folder, model=TINY, **settings):
 
 
 @pytest.mark.parametrize("model", [TINY, "yolo11n.yaml"])
-@pytest.mark.sampled("tiny")
 def test_verify_catches_each_planted_fault_and_clears_the_rest(own_data, tmp_path, model):
     checks = verified(own_data, tmp_path, model, accelerations=(*FAULTS, "Harmless", "Unavailable"), channels_last=True)
     for name, quantity in FAULTS.items():
@@ -144,7 +143,6 @@ def test_the_whole_training_is_compared_too(own_data, tmp_path, monkeypatch, nam
     assert verified(own_data, tmp_path, accelerations=(name,), channels_last=None)[quantity].status == "differs"
 
 
-@pytest.mark.thorough
 def test_the_command_passes_a_sound_plan_and_touches_nothing(plan, own_data, tmp_path):
     file = plan(amp="bf16", channels_last=True, threads=2, workers=1, ranks=2, allocator="glibc", staged=True)
     before = tree(own_data.parent)
@@ -167,7 +165,6 @@ def test_the_command_passes_a_sound_plan_and_touches_nothing(plan, own_data, tmp
     assert tree(own_data.parent) == before and not (tmp_path / "runs").exists()
 
 
-@pytest.mark.thorough
 def test_the_command_exits_1_when_a_trainer_goes_wrong_under_the_plan(plan, tmp_path):
     done = run("verify", plan("WrongInChannelsLast", channels_last=True), cwd=tmp_path, code=1)
     assert "does not train as plain Ultralytics does: gradients" in done.stderr and "differs" in done.stdout

@@ -122,7 +122,6 @@ for chosen, least, most in ((lambda: None, 0.85, 1), (some, 0.5, 0.9), (lambda: 
 
 
 @needs_the_split
-@pytest.mark.thorough
 def test_only_the_samples_that_albumentations_changes_take_the_plain_path(data, monkeypatch):
     if not (folder := ROOT / ".versions" / "albumentations").is_dir():
         pytest.skip("`.ci/run` installs Albumentations beside the environment")
@@ -174,7 +173,6 @@ def seeing(model, data, folder, *accelerations, settings=None, **args):
 
 @needs_the_split
 @pytest.mark.parametrize(("task", "workers", "start"), [("detect", 0, ""), ("segment", 2, "fork"), ("obb", 1, "spawn")])
-@pytest.mark.sampled("segment")
 def test_a_real_run_sees_the_same_batches(data, tmp_path, monkeypatch, task, workers, start):
     job = tiny(task, tmp_path), data(task), tmp_path
     more = {"settings": {"workers": workers, "val_workers": 0}, "batch": 2, "close_mosaic": int(start != "spawn")}
@@ -219,7 +217,6 @@ def test_where_it_cannot_run_it_says_why(data, shapes, tmp_path):
 
 
 @needs_the_split
-@pytest.mark.thorough
 def test_verify_compares_the_pixels_apart_and_the_rest_exactly(plan, data):
     names = ["augment", "image_cache", "validation", "checkpoint"]
     checks = yolotune.verify(plan(train={"data": str(data()), "batch": 4}, accelerations=names)).checks

@@ -43,7 +43,6 @@ def witness(burst, tmp_path):
         ("classify", "yolo11n-cls"),
     ],
 )
-@pytest.mark.sampled("detect")
 def test_each_task_runs_plain_and_with_every_cpu_knob_and_leaves_the_dataset_alone(burst, shapes, task, model):
     data = shapes(task)
     before = tree(data if data.is_dir() else data.parent)

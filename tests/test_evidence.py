@@ -23,7 +23,6 @@ CPU = {"machine__gpus": (), "job__imgsz": 160}
 
 @pytest.mark.parametrize("max_pairs", [0, 6])
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.sampled("0-0", "0-6")
 def test_a_machine_that_has_sped_up_since_yesterday_makes_no_winner(tmp_path, seed, max_pairs):
     context = healthy(**CPU)
     for budget, level in ((90 if max_pairs else 14, 0.26), (600, 0.0)):
@@ -49,7 +48,6 @@ def test_when_only_the_baseline_is_timed_it_says_so_and_names_a_budget_that_does
     assert words.headline(swept(context, Flat(1, context=context).measure)).startswith("Keep your settings")
 
 
-@pytest.mark.thorough
 def test_a_plan_that_measured_slower_is_never_advised():
     advised = 0
     for seed in range(60):
@@ -111,7 +109,6 @@ def test_a_job_with_a_time_limit_lasts_that_long_and_gains_epochs():
     assert result.plan.epochs > 1.2 * result.baseline.epochs and "epochs in place of" in words.headline(result)
 
 
-@pytest.mark.thorough
 def test_doctor_goes_by_metadata_and_a_real_import(tmp_path):
     def findings(version, needs):
         (info := tmp_path / version / "torchvision-9.9.dist-info").mkdir(parents=True)

@@ -164,7 +164,6 @@ def photos(tmp_path_factory):
 @trains
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("limit", ["loader", "device"])
-@pytest.mark.sampled("loader-1", "device-0")
 def test_it_names_the_limit_of_a_real_training_with_its_stack_and_without(limit, workers, photos, tmp_path):
     data = photos if limit == "loader" else generate(tmp_path / "data", train=400, val=1, width=64)
     with forked.running(

@@ -51,7 +51,6 @@ def test_the_memory_guard_ends_a_trial_before_the_limit(burst):
     assert trial.peak_ram_bytes < 2 * GIB
 
 
-@pytest.mark.thorough
 def test_a_baseline_that_fails_is_explained_and_rescued(shapes, tmp_path):
     result = json.loads(run(*quick_sweep(shapes(), "--trainer", "tests.faults:GpuOom"), cwd=tmp_path).stdout)
     assert (result["baseline"]["status"], result["baseline"]["images_per_second"]) == ("gpu_oom", None)
@@ -59,7 +58,6 @@ def test_a_baseline_that_fails_is_explained_and_rescued(shapes, tmp_path):
     assert any("not safe" in note for note in result["notes"])
 
 
-@pytest.mark.thorough
 def test_a_failed_soak_steps_down(tmp_path):
     data = generate(tmp_path / "data", train=400, val=8, width=64)
     for index in range(16):
@@ -71,7 +69,6 @@ def test_a_failed_soak_steps_down(tmp_path):
     assert result["plan"]["settings"]["batch"] == 8 and result["plan"]["soaked"]
 
 
-@pytest.mark.thorough
 def test_when_nothing_runs_there_is_no_config_and_the_dataset_is_unchanged(own_data, tmp_path):
     before = tree(own_data.parent)
     done = run(*quick_sweep(own_data, "--trainer", "tests.faults:Nan", "--cache", "disk"), cwd=tmp_path, code=1)
@@ -99,7 +96,6 @@ def test_shm_too_small_for_training_or_only_for_validation(shapes, tmp_path):
     assert lone_bursts(shapes(), small, tmp_path, training, validation, neither) == ["shm", "shm", "ok"]
 
 
-@pytest.mark.thorough
 def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tmp_path):
     done = run(
         *quick_sweep(shapes(), "--workers", "2"),
@@ -111,20 +107,17 @@ def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tm
     assert not list(tmp_path.glob("*.yaml"))
 
 
-@pytest.mark.thorough
 def test_a_low_open_file_limit(shapes, tmp_path):
     limited = ["sh", "-c", 'ulimit -n 24; exec "$@"', "sh"]
     assert lone_bursts(shapes(), limited, tmp_path, "workers=4,batch=8", "workers=0,batch=8") == ["open_files", "ok"]
 
 
-@pytest.mark.thorough
 def test_a_full_disk(shapes, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     small = [*mounted(f"-t tmpfs -o size=900k none {scratch}"), "env", f"TMPDIR={scratch}"]
     assert lone_bursts(shapes(), small, tmp_path, "cache=disk") == ["disk_full"]
 
 
-@pytest.mark.thorough
 def test_a_read_only_dataset(own_data, tmp_path):
     folder = own_data.parent
     read_only = mounted(f"--bind {folder} {folder}", f"-o remount,ro,bind {folder}")

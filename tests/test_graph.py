@@ -223,7 +223,6 @@ def test_nothing_is_recorded_while_much_training_is_in_no_checkpoint(plan, monke
 
 
 @pytest.mark.parametrize("trainer", ["CaptureFailsAtOnce", "CaptureFailsLater"])
-@pytest.mark.sampled("Later")
 def test_after_a_failed_capture_the_command_goes_on_without_graphs(plan, tmp_path, trainer):
     done = run(
         "train",
@@ -252,7 +251,6 @@ def test_in_python_a_failed_capture_says_how_to_go_on(plan, tmp_path, monkeypatc
     )
 
 
-@pytest.mark.thorough
 def test_a_sweeps_bursts_replay_and_survive_a_failed_capture(bursts):
     settings = Settings(batch=8, accelerations=ALL)
     measure = bursts()
@@ -265,7 +263,6 @@ def test_a_sweeps_bursts_replay_and_survive_a_failed_capture(bursts):
 
 
 @pytest.mark.parametrize("model", ["yolo11n.yaml", "yolo26n.yaml"])
-@pytest.mark.thorough
 def test_two_ranks_exchange_once_a_step_and_match_plain_ddp(plan, tmp_path, model):
     """The trainer writes down its exchanges and weights. `KeepsDdp` exchanges in every backward pass, as DDP does."""
     needs_model(model)

@@ -108,7 +108,6 @@ def assert_same(criterion, tiny, predictions, batch, spare=(0, 0), tolerance=1e-
     [{}, {"classes": 1, "points": (17, 3), "overlap": False}, {"weighted": True, "points": (4, 2), "mask_ratio": 2}],
     ids=["usual", "one class", "class weights"],
 )
-@pytest.mark.sampled("usual")
 def test_assignments_are_the_same_and_gradients_equal_to_rounding(model, kind, ties_stay_ties):
     criterion, like, maps, tiny = known(model, **kind)
 

@@ -124,7 +124,6 @@ def test_numpys_numbers_and_ranges_are_plain_values():
 
 
 @trains
-@pytest.mark.thorough
 def test_an_object_reaches_every_burst_and_rank(plan, own_data, tmp_path, capsys):
     def call():
         with (tmp_path / "calls").open("a") as file:
@@ -163,7 +162,6 @@ for again in (dict(augmentations=transforms), dict()):
 
 
 @trains
-@pytest.mark.thorough
 def test_albumentations_are_used_in_a_sweep_after_apply_and_from_the_plan(own_data, tmp_path):
     if not (folder := ROOT / ".versions" / "albumentations").exists():
         pytest.skip("`.ci/run` installs Albumentations beside the environment")

@@ -30,7 +30,6 @@ class Mine(DetectionTrainer):
 
 
 @trains
-@pytest.mark.thorough
 def test_a_trainers_module_registers_layers_and_reads_its_own_keys_in_bursts_and_ranks(tmp_path):
     folder = home(tmp_path / "user")
     (folder / "mine.py").write_text(TRAINER)
@@ -84,7 +83,6 @@ def test_after_apply_a_trainer_and_callbacks_that_change_the_model_work_on_two_r
 
 @trains
 @pytest.mark.parametrize("how", ["yolotune.apply(PLAN, model)", "yolotune.enable(PLAN)"], ids=["apply", "enable"])
-@pytest.mark.sampled("enable")
 def test_the_trials_of_tune_run_under_the_plan(how, tmp_path):
     folder = home(tmp_path / "user")
     lines = (

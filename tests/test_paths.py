@@ -62,7 +62,6 @@ def test_no_output_argument_reaches_the_users_folders(own_data, tmp_path):
 
 
 @trains
-@pytest.mark.thorough
 def test_weights_are_found_from_the_users_folder_or_stood_in_for(own_data, tmp_path):
     from ultralytics import YOLO
 
@@ -77,7 +76,6 @@ def test_weights_are_found_from_the_users_folder_or_stood_in_for(own_data, tmp_p
 
 
 @trains
-@pytest.mark.thorough
 def test_weights_that_arrive_get_trials_of_their_own(own_data, tmp_path):
     from ultralytics import YOLO
 
@@ -108,7 +106,6 @@ def test_models_are_found_as_ultralytics_finds_them(cli):
 
 
 @trains
-@pytest.mark.thorough
 def test_workers_run_under_a_long_tmpdir(own_data, plan, tmp_path):
     (folder := tmp_path / ("t" * 90)).mkdir()
     env, before = {"TMPDIR": str(folder)}, set(Path("/tmp").glob("yolotune-run-*"))

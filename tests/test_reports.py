@@ -195,7 +195,6 @@ def test_text_that_yolo_would_misread_stays_in_its_file(cli, text):
 
 @pytest.mark.trainer
 @pytest.mark.parametrize(("form", "interpreter"), [("yolo", "bash"), ("python", sys.executable)])
-@pytest.mark.sampled("yolo-bash")
 def test_the_exported_forms_train(cli, tmp_path, form, interpreter):
     data, name = generate(tmp_path / "a b $(touch pwned)", train=8, val=2, width=64), '=x "y" z, $(touch pwned)'
     args = {

@@ -86,7 +86,6 @@ def test_a_plan_that_was_rewritten_for_other_data_does_not_take_the_old_run(plan
         yolotune.train(plan("Interrupted", {"data": other_data}), resume=True)
 
 
-@pytest.mark.thorough
 def test_two_ranks_resume(plan, tmp_path):
     file = plan("Interrupted", ranks=2, threads=1)
     interrupt(file)

@@ -61,7 +61,6 @@ def test_a_script_is_tuned_once_and_only_the_real_run_shows(tmp_path):
 
 
 @trains
-@pytest.mark.thorough
 def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(tmp_path):
     folder = home(tmp_path / "user", "own_labels.py")
     before = tree(folder / "json")
@@ -73,7 +72,6 @@ def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(t
 
 
 @trains
-@pytest.mark.thorough
 def test_without_a_file_train_tunes_the_ultralytics_of_this_folder(tmp_path):
     folder = home(tmp_path / "user", "in_a_fork.py")
     words = ("train", *JOB, "model=halved.yaml", f"project={folder / 'runs'}")

@@ -11,7 +11,6 @@ CODES = {"with_options.py": 7}
 
 
 @pytest.mark.parametrize("script", sorted(file.name for file in SCRIPTS.glob("*.py")))
-@pytest.mark.sampled("habits", "own_loss")
 def test_a_script_does_what_it_does_under_python(script, tmp_path):
     plain, ours, spawned = (home(tmp_path / name, script) for name in ("plain", "ours", "spawned"))
     words, code = (script, *WORDS.get(script, ())), CODES.get(script, 0)

@@ -72,7 +72,6 @@ def test_search_ends_keeps_budget_and_pins_and_never_picks_what_failed(seed, bud
             assert sum(answer.split.values()) == pytest.approx(answer.epoch_seconds)
 
 
-@pytest.mark.thorough
 def test_equal_settings_are_rarely_called_a_win():
     assert sum(map(declares_a_win, range(12))) <= 1
 

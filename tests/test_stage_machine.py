@@ -191,7 +191,6 @@ def test_a_complete_copy_equals_a_fresh_one_and_the_source_never_changes(machine
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it kills forked children")
 @pytest.mark.parametrize(("machine", "how"), [(Staging, "kill"), (StagingClasses, "ctrl-c")])
-@pytest.mark.thorough
 def test_a_change_of_size_can_be_stopped_at_every_point(machine, how):
     staging, stopped = machine(), []
     staging.stage_to_the_end(64)

@@ -127,7 +127,6 @@ def test_a_label_that_keeps_its_size_and_time_is_still_refreshed(large, staging,
 
 
 @pytest.mark.trainer
-@pytest.mark.thorough
 def test_a_copy_does_not_change_under_a_running_job(large, plan, tmp_path):
     from ultralytics import YOLO
 

@@ -71,7 +71,6 @@ def eventful():
 
 
 @pytest.mark.parametrize(("model", "optimizer"), [("yolo11n.yaml", "SGD"), ("yolo26n.yaml", "MuSGD")])
-@pytest.mark.sampled("yolo11n")
 def test_a_whole_run_and_its_resumption_match_plain_training(data, tmp_path, model, optimizer):
     """Across warm-up, accumulation, a partial batch, closing mosaic, NaN recovery, frozen layers and a new gain."""
     needs_model(model)
@@ -94,7 +93,6 @@ def test_a_whole_run_and_its_resumption_match_plain_training(data, tmp_path, mod
 
 
 @pytest.mark.parametrize("task", ["segment", "pose", "obb", "classify"])
-@pytest.mark.sampled("segment")
 def test_every_task_matches(tmp_path, task):
     model = f"yolo26n-{ {'segment': 'seg', 'classify': 'cls'}.get(task, task) }.yaml"
     needs_model(model)
@@ -117,7 +115,6 @@ def scaled(trainer):
 
 @pytest.mark.parametrize("accelerations", [("optimizer",), ALL], ids=["alone", "recorded"])
 @pytest.mark.parametrize("optimizer", ["SGD", "MuSGD", "AdamW", "Adam"])
-@pytest.mark.sampled("AdamW-recorded", "MuSGD-recorded")
 def test_each_optimizer_matches_with_skipped_steps(data, tmp_path, optimizer, accelerations):
     needs_model("yolo26n" if optimizer == "MuSGD" else "")
     job = {"optimizer": optimizer, "callbacks": {"on_train_start": scaled}, "weight_decay": 0.5, "warmup_epochs": 2}
@@ -130,7 +127,6 @@ def test_each_optimizer_matches_with_skipped_steps(data, tmp_path, optimizer, ac
 
 
 @pytest.mark.parametrize("accelerations", [("loss",), ("graph", "loss"), ("graph", "optimizer")], ids="+".join)
-@pytest.mark.sampled("graph+optimizer")
 def test_each_works_without_the_others(data, tmp_path, accelerations):
     plain = train(TINY, data, tmp_path)
     ours = train(TINY, data, tmp_path, accelerations, plain, check=True)
@@ -178,7 +174,6 @@ def test_with_loss_scaling_the_check_compares_steps_that_are_not_skipped(data, t
 
 
 @pytest.mark.parametrize("task", ["detect", "segment", "pose", "obb"])
-@pytest.mark.sampled("detect")
 def test_under_autocast_all_pass_their_check_and_a_fault_does_not(tmp_path, task):
     """The trainer's own autocast, as on a GPU, so that the loss gets predictions in half precision."""
     needs_model(model := f"yolo26n{ {'detect': '', 'segment': '-seg'}.get(task, f'-{task}') }.yaml")
@@ -214,7 +209,6 @@ def test_a_network_in_bf16_and_channels_last_matches(data, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["rate", "gain", "share"])
-@pytest.mark.sampled("rate")
 def test_the_comparison_sees_a_number_that_a_recording_has_frozen(data, tmp_path, monkeypatch, fault):
     owner, name = (losses.Criterion, "weights") if fault == "gain" else (optimizer._Step, "numbers")
     true, first = getattr(owner, name), []
@@ -233,7 +227,6 @@ def test_the_comparison_sees_a_number_that_a_recording_has_frozen(data, tmp_path
 
 
 @pytest.mark.parametrize("model", ["yolo11n.yaml", "yolo26n.yaml"])
-@pytest.mark.sampled("yolo11n")
 def test_a_steady_step_launches_few_operators_and_never_waits(tmp_path, model):
     needs_model(model)
     data = generate(tmp_path / "data", "detect", 64, 4, 96)
@@ -253,7 +246,6 @@ def test_the_bar_reads_twice_a_second_and_ends_on_the_true_values(data, tmp_path
 
 
 @pytest.mark.parametrize("optimizer", ["AdamW", "MuSGD"])
-@pytest.mark.sampled("AdamW")
 def test_its_checkpoints_load_predict_and_resume_without_yolotune(data, tmp_path, optimizer):
     needs_model(model := "yolo26n.yaml" if optimizer == "MuSGD" else "yolo11n.yaml")
     train(model, data, tmp_path, ALL, name="a", optimizer=optimizer, epochs=2, save_period=1)

@@ -49,7 +49,6 @@ def test_a_sweep_writes_files_that_train(tmp_path):
     assert "imgsz was 64 and is 96" in planned.output
 
 
-@pytest.mark.thorough
 def test_two_ranks_are_swept_and_confirmed(shapes, tmp_path):
     (preset := tmp_path / "confirming.yaml").write_text(Path(QUICK).read_text().replace("max_pairs: 0", "max_pairs: 3"))
     plan = json.loads(run(*quick_sweep(shapes(), "--ranks", "2", "--preset", preset), cwd=tmp_path).stdout)["plan"]
@@ -57,7 +56,6 @@ def test_two_ranks_are_swept_and_confirmed(shapes, tmp_path):
     assert plan["interval"][0] < plan["speedup"] < plan["interval"][1]
 
 
-@pytest.mark.thorough
 def test_spawned_trials_and_workers_as_on_windows_and_macos(shapes, tmp_path):
     (preset := tmp_path / "one-pool.yaml").write_text(Path(QUICK).read_text() + "val_workers: 0\n")
     done = run(
@@ -70,7 +68,6 @@ def test_spawned_trials_and_workers_as_on_windows_and_macos(shapes, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-@pytest.mark.sampled("2-130")
 def test_a_signal_leaves_no_process_and_the_same_command_resumes(own_data, tmp_path, number, code):
     (scratch := tmp_path / "tmp").mkdir()
     (hold := tmp_path / "hold").touch()
@@ -160,7 +157,6 @@ def test_no_network_no_tracker_and_no_change_to_settings(own_data, tmp_path, pro
     assert effects(*plain) == (True, True, True)
 
 
-@pytest.mark.thorough
 def test_a_download_script_runs_only_on_request_and_missing_weights_fall_back(tmp_path):
     source, target = generate(tmp_path / "source", train=16, val=4, width=64).parent, tmp_path / "fetched"
     script = (

@@ -74,7 +74,6 @@ def test_two_ranks_train_one_model_and_validate_all_of_it(plan, tmp_path, own_da
 
 
 @trains
-@pytest.mark.thorough
 def test_a_dead_rank_ends_training_and_leaves_no_process(plan, tmp_path):
     token = uuid.uuid4().hex
     done = run(
@@ -85,7 +84,6 @@ def test_a_dead_rank_ends_training_and_leaves_no_process(plan, tmp_path):
 
 
 @trains
-@pytest.mark.thorough
 def test_two_torchrun_nodes_on_loopback(plan, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

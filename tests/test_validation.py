@@ -119,7 +119,6 @@ def results(run):
     [("detect", {}), ("segment", {}), ("segment", {"overlap_mask": False, "mask_ratio": 2}), ("pose", {}), ("obb", {})],
     ids=str,
 )
-@pytest.mark.sampled("detect")
 def test_a_model_that_finds_boxes_gets_the_same_metrics(learned, tmp_path, request, task, args):
     def run(name, *accelerations):
         job = LEARNING | {"epochs": 2, "val": True, "lr0": 0.001} | args
@@ -183,7 +182,6 @@ def test_the_option_reaches_the_plan_and_says_what_it_changes(cli, shapes):
     assert "--val-every 4 cannot run" in cli(*words, "--val-every", 4, "--stock-only").err
 
 
-@pytest.mark.thorough
 def test_val_every_validates_an_epoch_that_diverged_and_ranks_agree(own_data, plan, tmp_path):
     def diverge(trainer):
         trainer.loss = trainer.loss * (float("nan") if len(validated) == 1 and trainer.epoch == 1 else 1)
