@@ -18,7 +18,7 @@ def timed_sweep(job, work, name, *options, env=None):
 
 
 def against_a_release(job, work, released, rounds):
-    """Both sides' plans are then trained by this release, so that only their settings differ."""
+    """Each side then trains its own plan."""
     sides, seconds, epochs = {"released": {"PYTHONPATH": str(released.absolute())}, "this": {}}, {}, {}
     for number in range(rounds):
         order, plans = list(sides)[:: -1 if number % 2 else 1], {}
@@ -26,12 +26,13 @@ def against_a_release(job, work, released, rounds):
             took, plans[name] = timed_sweep(job, work, name, env=sides[name])
             seconds.setdefault(name, []).append(took)
         for name in order:
-            run = real.train([*real.YOLOTUNE, "train", plans[name], "epochs=3", "close_mosaic=0"], work, name)
+            command = [*real.YOLOTUNE, "train", plans[name], "epochs=6", "close_mosaic=0"]
+            run = real.train(command, work, name, sides[name])
             for leftover in Path(job.data).parent.rglob("*.npy"):  # of cache=disk: every later run would read them
                 leftover.unlink()
             epochs.setdefault(name, []).append(run.epoch_seconds)
     for label, measured in (("A sweep", seconds), ("Its plan's epoch", epochs)):
-        each = "; ".join(f"{name} {', '.join(f'{s:.1f}' for s in values)} s" for name, values in measured.items())
+        each = "; ".join(f"{name} {', '.join(f'{s:.2f}' for s in values)} s" for name, values in measured.items())
         print(f"{label} takes {fmean(measured['this']) / fmean(measured['released']):.2f} times as long ({each})")
 
 

@@ -1,10 +1,16 @@
-"""How near sound accelerations come to their tolerances, over models, sizes and seeds. None should pass 1."""
+"""How near sound accelerations come to their tolerances, over models, sizes and seeds. None should pass 1.
 
+Each is checked as in a real run, before it and on its first steps.
+"""
+
+import contextlib
+import itertools
 import os
 import shutil
 from collections import defaultdict
 
 from benchmarks import jobs, real
+from benchmarks.operators import ALL
 from yolotune.probe import probe_machine
 
 CASES = [
@@ -14,6 +20,7 @@ CASES = [
     ("yolo26n.yaml", 160),
     ("yolov8n.yaml", 256),
 ]
+STEPS = {False: 4, True: 16}  # fp16 skips its first ones
 
 
 class Checked(BaseException):
@@ -24,42 +31,51 @@ def main():
     parser = jobs.parser(__doc__)
     parser.add_argument("--seeds", type=int, default=6)
     parser.add_argument("--weights", nargs="*", default=[], help="trained models, which are checked at 320 px")
+    parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
     os.environ.update(real.environment(given.work), YOLO_VERBOSE="false")
 
     from ultralytics import YOLO
 
-    from tests.planted import ScaledGradient
     from yolotune.domain.settings import Settings
-    from yolotune.training import compare
-    from yolotune.training.accelerations import bf16, channels_last, check, graph, loss, optimizer
+    from yolotune.training.accelerations.audit import severity
     from yolotune.training.apply import Applied
     from yolotune.training.compat import models
 
-    kinds = {"bf16": bf16.Bf16, "channels_last": channels_last.ChannelsLast, "gradient × 1.01": ScaledGradient}
-    kinds |= {"loss": loss.Loss, "optimizer": optimizer.Optimizer, "graph": graph.Graph}
-    if not probe_machine().cpu.bf16:
-        del kinds["bf16"]
+    on_a_gpu = given.device != "cpu"
+    precisions = ["off", *["fp16"] * on_a_gpu, *["bf16"] * bool(on_a_gpu or probe_machine().cpu.bf16)]
     data = shutil.copytree(given.coco, given.work / "checks", dirs_exist_ok=True) / "data.yaml"
     shares = defaultdict(list)
 
-    def rehearse(trainer):
-        for each in check.rehearse(trainer, kinds):
-            shares[each.name].append(compare.severity(each))
-        raise Checked
+    def end(trainer):
+        if trainer.ema.updates == STEPS[trainer.amp]:
+            raise Checked
 
-    for name, imgsz in [*CASES, *((weights, 320) for weights in given.weights)]:
+    for (name, imgsz), amp in itertools.product([*CASES, *((weights, 320) for weights in given.weights)], precisions):
         shares.clear()
         for seed in range(given.seeds):
             model = YOLO(name)
-            model.add_callback("on_train_start", rehearse)
-            trainer = Applied(Settings()).trainer(models.stock_trainer(model))
-            try:
-                model.train(trainer, data=data, imgsz=imgsz, seed=seed, device="cpu", plots=False, project=data.parent)
-            except Checked:
-                continue
+            model.add_callback("on_train_batch_end", end)
+            settings = Settings(batch=4, amp=amp, device=given.device, channels_last=True, accelerations=ALL)
+            applied = Applied(settings, check=True, say=lambda line: None)
+            job = {
+                "imgsz": imgsz,
+                "batch": 4,
+                "seed": seed,
+                "device": given.device,
+                "amp": amp == "fp16",
+                "plots": False,
+            }
+            with contextlib.suppress(Checked), applied.process():
+                model.train(applied.trainer(models.stock_trainer(model)), data=data, project=data.parent, **job)
+            for use in applied.guard.usage():
+                shares[use.name].append(severity(use.check))
         print(
-            name, imgsz, *(f"| {kind}: {min(each):.2g} to {max(each):.2g}" for kind, each in shares.items()), flush=True
+            name,
+            imgsz,
+            amp,
+            *(f"| {kind}: {min(each):.2g} to {max(each):.2g}" for kind, each in shares.items()),
+            flush=True,
         )
 
 

@@ -16,10 +16,10 @@ from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.measure.children import Children
-from yolotune.measure.scratch import scratch_folder
 from yolotune.measure.supervisor import Supervisor, child_task
 from yolotune.prepare import prepare
 from yolotune.probe import probe_machine
+from yolotune.scratch import scratch_folder
 from yolotune.search.confirm import interval
 
 ONE = Settings(threads=2, channels_last=True, allocator="glibc")

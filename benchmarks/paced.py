@@ -9,7 +9,7 @@ from ultralytics.models.yolo.detect import DetectionTrainer
 
 
 class Paced(DetectionTrainer):
-    simulated = True
+    simulated = yolotune_may_add_processes = True
     step_seconds = 0.02
     image_seconds = 0.001
     largest_batch = 1024

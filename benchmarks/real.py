@@ -53,10 +53,11 @@ def in_new_folder(command, folder):
     return [*map(str, command), f"project={folder.parent}", f"name={folder.name}", "plots=False"]
 
 
-def train(command, work, name):
+def train(command, work, name, env=None):
     folder, start = run_folder(work, name), time.monotonic()
     words = in_new_folder(command, folder)
-    done = subprocess.run(words, env=environment(work), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    env = environment(work) | (env or {})
+    done = subprocess.run(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode:
         sys.exit(done.stdout[-3000:])
     with (folder / "results.csv").open() as file:

@@ -9,6 +9,7 @@ try_listed: true # false only keeps to the listed values, and need not try each
 max_pairs: 6 # the most rounds of confirmation: 6, 3 or 0
 headroom: 0.15
 stall: 60s # without progress, after which a burst counts as hung
+allow: settings # or rounding, or nothing: what may change in the training
 stock_only: false
 large_batch: false
 nondeterministic: false

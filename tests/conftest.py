@@ -16,16 +16,17 @@ from hypothesis.internal.conjecture import providers
 from benchmarks.real import environment
 from tests.support import ROOT, TINY
 from yolotune.cli.app import main
+from yolotune.dataset import packs
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.trial import WARM, Request
 from yolotune.inputs.arguments import build_job
 from yolotune.knobs import is_stock
 from yolotune.measure.children import Children
-from yolotune.measure.scratch import scratch_folder
 from yolotune.measure.supervisor import Supervisor
 from yolotune.prepare import prepare
 from yolotune.probe import probe_machine
+from yolotune.scratch import scratch_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -56,6 +57,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("YOLOTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
+
+
+@pytest.fixture
+def witness_file(own_cache):
+    """Where a trainer of a test may write in a trial, which keeps the user's code from changing any other file."""
+    packs.home().mkdir(parents=True, exist_ok=True)
+    return packs.home() / "seen.jsonl"
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+import sys
 import time
 import uuid
 import weakref
@@ -14,8 +15,12 @@ from typing import ClassVar
 import psutil
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.models.yolo import detect
+from ultralytics.models.yolo.classify import ClassificationTrainer
+
+
+class DetectionTrainer(detect.DetectionTrainer):
+    yolotune_may_add_processes = True
 
 
 class Stepping(DetectionTrainer):
@@ -167,10 +172,15 @@ class SlowOptimizer(DetectionTrainer):
         super().optimizer_step()
 
 
-class CountsOptimizerSteps(Witness):
+class CountsOptimizerSteps(DetectionTrainer):
+    """Without a hook, which no check would call."""
+
+    note = Witness.note
+
     def _setup_train(self):
         super()._setup_train()
-        register_optimizer_step_post_hook(lambda *_: self.note(stepped=True))
+        step = DetectionTrainer.optimizer_step.__code__
+        sys.setprofile(lambda frame, event, _: event == "call" and frame.f_code is step and self.note(stepped=True))
 
 
 class NoCompiler(DetectionTrainer):
@@ -198,6 +208,43 @@ class Interrupted(DetectionTrainer):
         super().run_callbacks(event)
         if event == "on_train_epoch_start" and self.epoch == 1 and not self.resume:
             raise KeyboardInterrupt
+
+
+class Killed(DetectionTrainer):
+    """SIGKILL in the second epoch, unless it was resumed."""
+
+    def get_validator(self):
+        def kill(trainer):
+            if self.epoch == 1 and not self.resume:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        self.add_callback("on_train_batch_start", kill)
+        return super().get_validator()
+
+
+class FirstRankRaises(Stepping):
+    rank = 0
+
+    def on_step(self, batch):
+        if self.steps == 2 and dist.get_rank() == self.rank:
+            raise ValueError("on purpose")
+
+
+class SecondRankRaises(FirstRankRaises):
+    rank = 1
+
+
+if "TEST_GROUP_HANGS" in os.environ:
+    dist.destroy_process_group = lambda: time.sleep(3600)
+
+
+class NotesItsGradient(ClassificationTrainer):
+    yolotune_may_add_processes = True
+
+    def optimizer_step(self):
+        *_, bias = self.model.parameters()
+        (self.save_dir / "gradient").write_text(str(float(bias.grad.norm())))
+        super().optimizer_step()
 
 
 class TakesAnObject(DetectionTrainer):

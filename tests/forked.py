@@ -52,7 +52,7 @@ def _run(folder, env, code, *call):
     environ = {"OMP_NUM_THREADS": "1"} | os.environ | (env or {})
     process = _SERVER.Process(target=_enter, args=(folder, environ, log, *call))
     process.start()
-    process.join(600)
+    process.join(180)
     process.kill()
     ended = Ended(process.exitcode, log.read_text(errors="replace"))
     assert ended.code == code, ended.output[-4000:]

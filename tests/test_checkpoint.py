@@ -1,12 +1,15 @@
 """A checkpoint is written beside the next epoch, and whoever reads it finds it whole and current."""
 
 import errno
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import TINY
+from tests.support import TINY, mounted
 from tests.whole_runs import Diary, train
 from yolotune.domain.errors import YolotuneError
 from yolotune.training import compare
@@ -18,6 +21,10 @@ pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 
 def epoch_in(file):
     return torch.load(file, weights_only=False)["epoch"]
+
+
+def epochs_in(results):
+    return [int(line.partition(",")[0]) for line in Path(results).read_text().splitlines()[1:]]
 
 
 @pytest.fixture
@@ -93,18 +100,60 @@ def test_nan_recovery_and_a_broken_average_go_as_in_plain_training(own_data, tmp
     assert ours.usage["checkpoint"].fell_back == 1
 
 
-def test_a_failed_write_is_reported_and_leaves_the_last_checkpoint_whole(own_data, tmp_path, monkeypatch):
+SMALL_DISK = """
+import shutil, sys
+from tests.test_checkpoint import *
+disk, spare = Path(sys.argv[2]), float(sys.argv[3])
+
+def fill(trainer):
+    if trainer.epoch == 1:
+        (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - int(spare * trainer.last.stat().st_size)))
+
+run = train(TINY, sys.argv[1], disk, ["checkpoint"], check=True, callbacks={"on_train_epoch_start": fill}, name="a")
+assert "No space left" in run.said[0] and epoch_in(run.trainer.last) == 2 and epochs_in(run.trainer.csv) == [1, 2, 3]
+"""
+
+
+@pytest.mark.parametrize("spare", [0.3, 1.5])
+def test_with_room_for_two_checkpoints_and_not_four_it_saves_in_place(own_data, tmp_path, spare):
+    (disk := tmp_path / "disk").mkdir()
+    command = [
+        *mounted(f"-t tmpfs -o size=4m none {disk}"),
+        sys.executable,
+        "-c",
+        SMALL_DISK,
+        own_data,
+        disk,
+        str(spare),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_where_plain_saving_fails_too_the_run_ends_with_the_cause(own_data, tmp_path, monkeypatch):
     def fill_the_disk(stand_in, save=checkpoints.save):
-        if stand_in.epoch == 0:
-            return save(stand_in)
-        stand_in.last.write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+        if stand_in.epoch:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(stand_in)
 
     monkeypatch.setattr(checkpoints, "save", fill_the_disk)
     with pytest.raises(YolotuneError, match=r"epoch 2 could not be written .* No space left.*\n?.*Make room"):
         train(TINY, own_data, tmp_path, ["checkpoint"], name="a")
     weights = tmp_path / "a/weights"
     assert epoch_in(weights / "last.pt") == 0 and {file.name for file in weights.iterdir()} == {"last.pt", "best.pt"}
+
+
+def test_at_every_step_a_kill_would_leave_each_epoch_once(own_data, tmp_path, slow_disk, monkeypatch):
+    seen, note = set(), Diary.after_callbacks
+
+    def look(self, trainer, event):
+        note(self, trainer, event)
+        if event == "on_train_batch_end" and trainer.last.exists():
+            seen.add((epoch_in(trainer.last) + 1, epochs_in(trainer.csv)[-1]))
+
+    monkeypatch.setattr(Diary, "after_callbacks", look)
+    ours = train(TINY, own_data, tmp_path, ["checkpoint"], epochs=4)
+    assert seen == {(1, 1), (2, 2)} and epochs_in(ours.trainer.csv) == [1, 2, 3, 4]
 
 
 def test_an_interrupted_run_finishes_its_write(own_data, tmp_path, slow_disk, monkeypatch):

@@ -108,7 +108,7 @@ def test_a_network_that_cannot_be_recorded_trains_eagerly_with_the_reason(data, 
 @pytest.mark.parametrize("check", [True, False])
 def test_a_layer_that_counts_its_calls_is_never_recorded(data, tmp_path, check):
     ours = both(data, tmp_path, lambda: with_layer("counts"), check=check, epochs=1)
-    assert not ours.usage["graph"].ran and ("changes its own attributes" in ours.said[0]) == check
+    assert not ours.usage["graph"].ran and "changes in every step" in ours.said[0]
 
 
 CHANGES = {
@@ -166,7 +166,7 @@ def test_a_loss_that_runs_the_network_twice_gets_both_gradients(data, tmp_path, 
     plain = train(TINY, data, tmp_path)
     ours = train(TINY, data, tmp_path, ("graph", "loss"), plain)
     assert max(apart(ours, plain).values()) < 1e-4
-    assert ours.usage["graph"].ran == 14 and "computes its loss in its own way" in ours.usage["loss"].reason
+    assert ours.usage["graph"].ran == 14 and "DetectionModel.loss is not" in ours.usage["loss"].reason
 
 
 def test_several_shapes_share_one_pool_and_rare_ones_run_eagerly(data, tmp_path, pools, monkeypatch):
@@ -187,17 +187,14 @@ def test_a_batch_that_overflows_the_losses_capacity_runs_eagerly(data, tmp_path,
 
 
 def test_on_a_crowded_device_the_graphs_are_freed_before_the_last_batch_runs(data, tmp_path, monkeypatch):
-    made, alive, record, predict = [], [], Recorded.__init__, tasks.BaseModel.predict
+    made, alive, record = [], [], Recorded.__init__
 
-    def noting(model, images, *args, **options):
-        if model.training and len(images) == 2:
-            alive.append(sum(each() is not None for each in made))
-        return predict(model, images, *args, **options)
+    def noting(trainer):
+        alive.append(sum(each() is not None for each in made))
 
     monkeypatch.setattr(tape.TapePool, "crowds_the_device", lambda self: True)
     monkeypatch.setattr(Recorded, "__init__", lambda self, *args: made.append(weakref.ref(self)) or record(self, *args))
-    monkeypatch.setattr(tasks.BaseModel, "predict", noting)
-    ours = train(TINY, data, tmp_path, ALL)
+    ours = train(TINY, data, tmp_path, ALL, callbacks={"on_train_epoch_end": noting})
     assert alive == [0] * 3 and len(made) >= 3 and ours.usage["graph"].ran >= 12
 
 

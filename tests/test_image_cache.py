@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -39,11 +40,12 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def decodes(monkeypatch):
-    """The files that OpenCV has decoded. Ultralytics' own functions stay as they are."""
-    seen, decode = [], base.cv2.imdecode
-    monkeypatch.setattr(base.cv2, "imdecode", lambda *args: seen.append(1) or decode(*args))
-    return seen
+def decodes():
+    """The files that OpenCV has decoded. A patch that counted them would be code of the user's."""
+    seen = []
+    sys.setprofile(lambda frame, event, called: event == "c_call" and called is base.cv2.imdecode and seen.append(1))
+    yield seen
+    sys.setprofile(None)
 
 
 def next_run(data, *more, **args):
@@ -190,6 +192,19 @@ def test_writers_at_once_store_each_image_once(tmp_path):
     assert len(served(pack, dict.fromkeys(range(60), 0))) == 60 and pack.size == alone.size
 
 
+def test_threads_that_share_a_pack_each_get_their_own_image(tmp_path):
+    pack = Pack(tmp_path / "a.pack", INF, 0, slots=4096)
+    checked = bytearray(pack.checked_bytes)
+
+    def stored_and_read(number):
+        pack.put(source(number), image(number % 60), (number, 9), checked)
+        found = [pack.get(source(number), checked) for _ in range(20)]
+        return all(each and np.array_equal(each.image, image(number % 60)) for each in found)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(stored_and_read, range(600)))
+
+
 def test_a_growing_pack_keeps_few_files_open(tmp_path):
     pack, held, before = Pack(tmp_path / "a.pack", INF, 0), [], psutil.Process().num_fds()
     for number in range(40):
@@ -206,9 +221,49 @@ def test_a_full_pack_whose_sources_changed_starts_anew(tmp_path):
     assert 2 < len(served(pack, dict.fromkeys(range(8), 1))) < 8
 
 
-def test_a_stored_pack_opens(tmp_path):
-    file = Path(shutil.copy(ROOT / "tests/data/format-1/images.pack", tmp_path))
-    assert served(Pack(file, INF, 0), dict.fromkeys(range(4), 0)) == {0, 1, 2}
+@pytest.mark.parametrize(("version", "images"), [(1, set()), (2, {0, 1, 2})])
+def test_a_stored_pack_opens_unless_its_version_could_hold_another_files_pixels(tmp_path, version, images):
+    file = Path(shutil.copy(ROOT / f"tests/data/format-{version}/images.pack", tmp_path))
+    assert served(Pack(file, INF, 0), dict.fromkeys(range(4), 0)) == images
+
+
+def test_packs_of_the_first_version_are_deleted_when_a_run_starts(data):
+    (old := packs.home() / "data-64-0123abcd").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/data/format-1/images.pack", old)
+    next_run(data)
+    assert not old.exists() and pack_file()
+
+
+@pytest.mark.parametrize("switch", ["setUseOptimized", "LOAD_TRUNCATED_IMAGES"])
+def test_a_switch_of_a_decoder_is_part_of_an_images_key(data, decodes, monkeypatch, request, switch):
+    next_run(data).load_image(0)
+    request.addfinalizer(lambda: base.cv2.setUseOptimized(True))
+    base.cv2.setUseOptimized(False) if switch[0] == "s" else monkeypatch.setattr(decoding.ImageFile, switch, True)
+    next_run(data).load_image(0)
+    assert len(decodes) == 2
+
+
+GIVES_WAY = """
+import sys
+from tests.test_image_cache import *
+from yolotune.training.accelerations import image_cache
+packs.PACK_SPARE_DISK, image_cache._LEAST_ROOM = 0, 0
+data, disk = Path(sys.argv[1]), storage.cache_dir()
+
+def fill(trainer):
+    if trainer.epoch == 1:  # up to where one more checkpoint fits only in the pack's room
+        (disk / "other").write_bytes(bytes(shutil.disk_usage(disk).free - trainer.last.stat().st_size // 2))
+
+run = train(TINY, data, disk, ["image_cache"], callbacks={"on_train_epoch_start": fill}, save_period=1, imgsz=256)
+assert not list(packs.home().glob("*/*.pack")) and len(list(run.trainer.wdir.glob("epoch*"))) == 3, run.said
+assert "the checkpoints need its disk" in run.said[0]
+"""
+
+
+def test_the_cache_gives_way_to_checkpoints(data):
+    prefix = mounted(f"-t tmpfs -o size=30m none {storage.cache_dir()}")
+    done = subprocess.run([*prefix, sys.executable, "-c", GIVES_WAY, data], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 FULL_DISK = """
@@ -255,7 +310,7 @@ def test_where_it_cannot_run_it_says_why(data, tmp_path, monkeypatch):
     monkeypatch.setenv("YOLOTUNE_CACHE", str(tmp_path / "file"))
     assert "YOLOTUNE_CACHE names another" in reason()
     monkeypatch.setattr(base, "imread", lambda *args, plain=base.imread, **options: plain(*args, **options))
-    assert "in its own way" in reason()
+    assert "imread is not as Ultralytics" in reason()
 
 
 def test_the_command_lists_and_clears_only_what_is_ours_and_idle(cli, data, tmp_path):

@@ -21,8 +21,8 @@ from yolotune.domain.units import parse_duration, parse_size
 from yolotune.inputs import installed, presets
 from yolotune.inputs.arguments import build_job, parse_device, parse_pairs
 from yolotune.measure.journal import Journal, journal_key
-from yolotune.measure.scratch import device_locks
 from yolotune.probe.sysfs import cpu_list
+from yolotune.scratch import device_locks
 
 
 @pytest.mark.parametrize(

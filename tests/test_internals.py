@@ -104,11 +104,7 @@ def test_old_releases_are_kept_inside_slurms_gpus(monkeypatch):
         pass
 
 
-def test_cuda_switches_are_set_and_put_back():
-    def switches():
-        return torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
-
-    before = switches()
-    with apply.Applied(Settings(device="0", cudnn_benchmark=True, tf32=True)).process():
-        assert switches() == (True, True)
-    assert switches() == before
+def test_tf32_is_set_and_put_back():
+    with apply.Applied(Settings(device="0", tf32=True)).process():
+        assert torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32

@@ -146,7 +146,7 @@ class Hurry(Accelerator):
 
 
 @pytest.mark.trainer
-def test_one_declaration_and_one_module_add_a_knob_or_an_acceleration(own_data, tmp_path):
+def test_one_declaration_and_one_module_add_a_knob_or_an_acceleration(own_data, tmp_path, witness_file):
     package = shutil.copytree(SOURCE, tmp_path / "src" / "yolotune")
     for name, text in NEW_FILES.items():
         (package / name).write_text(text)
@@ -161,7 +161,7 @@ def test_one_declaration_and_one_module_add_a_knob_or_an_acceleration(own_data, 
         "accelerations": "hurry",
     }
     (tmp_path / "preset.yaml").write_text(yaml.safe_dump(preset | fixed))
-    env = {"PYTHONPATH": f"{package.parent}{os.pathsep}{os.environ['PYTHONPATH']}", "TEST_LOG": str(tmp_path / "log")}
+    env = {"PYTHONPATH": f"{package.parent}{os.pathsep}{os.environ['PYTHONPATH']}", "TEST_LOG": str(witness_file)}
 
     def yolotune(*words):
         return run(*words, cwd=tmp_path, env=env)
@@ -178,7 +178,7 @@ def test_one_declaration_and_one_module_add_a_knob_or_an_acceleration(own_data, 
             words in report for words in ("accelerations=hurry haste=7", "Haste changes nothing", "hurry ran for")
         )
     assert "accelerations=hurry haste=7" in yolotune("export", "yolotune.plan.yaml", "--to", "yolo").stdout
-    (tmp_path / "log").unlink()
+    witness_file.unlink()
     checks = json.loads(yolotune("verify", "yolotune.plan.yaml", "--json").stdout)["checks"]
     assert {check["status"] for check in checks} == {"equal"} and checks[-1]["name"] == "hurry"
-    assert (tmp_path / "log").read_text() == "haste\n"  # on the plan's side alone
+    assert witness_file.read_text() == "haste\n"  # on the plan's side alone

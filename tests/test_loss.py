@@ -169,8 +169,8 @@ class Focal(installed.v8DetectionLoss):
     ("change", "said"),
     [
         (lambda network, patch: setattr(network, "criterion", Focal(network)), "it is Focal"),
-        (lambda network, patch: patch.setattr(installed, "bbox_iou", lambda *a, **k: 0), "bbox_iou has been replaced"),
-        (lambda network, patch: patch.setattr(installed.BboxLoss, "forward", lambda *a: 0), "BboxLoss.forward has"),
+        (lambda network, patch: patch.setattr(installed, "bbox_iou", lambda *a, **k: 0), "loss.bbox_iou is not"),
+        (lambda network, patch: patch.setattr(installed.BboxLoss, "forward", lambda *a: 0), "BboxLoss.forward is not"),
         (lambda network, patch: setattr(network.criterion, "bce", installed.FocalLoss()), "FocalLoss has the attr"),
         (lambda network, patch: setattr(network.criterion.bce, "pos_weight", torch.ones(80)), "has weights"),
         (lambda network, patch: setattr(network.criterion, "nwd_ratio", 0.5), "the attribute nwd_ratio"),
@@ -181,19 +181,23 @@ def test_it_steps_aside_for_a_users_loss_at_the_start_and_later(monkeypatch, cha
     assert ours.unavailable() is None and not hasattr(network, "criterion")
     ours.loss(None, batch_of(3))
     change(network, monkeypatch)
-    assert said in ours.unavailable()
+    if "is not" in said:  # which the guard asks before each step
+        assert said in ours.dependencies.reason()
+        return
+    assert ours.loss(lambda *given: "plain", batch_of(3)) == "plain"
     with pytest.raises(Unavailable, match=said):
-        ours.loss(None, batch_of(3))
+        ours.end_step()
 
 
-def test_it_steps_aside_for_a_fork_that_has_edited_a_formula(monkeypatch):
-    """Here the edit looks like Ultralytics' own code, so only its results show it."""
-    (ours, _), iou = accelerator(), installed.bbox_iou
-    monkeypatch.setattr(installed, "bbox_iou", lambda *boxes, **options: iou(*boxes, xywh=False, DIoU=True))
-    monkeypatch.setattr(losses, "is_own", lambda function: True)
+def test_it_steps_aside_for_a_release_with_another_formula(monkeypatch):
+    """Such code is upstream, so only its results show it."""
+    (ours, _), forward = accelerator(), installed.BboxLoss.forward
+    monkeypatch.setattr(installed.BboxLoss, "forward", lambda *given: tuple(1.1 * each for each in forward(*given)))
+    monkeypatch.setattr(ours.dependencies, "reason", lambda: None)
     assert ours.unavailable() is None
+    assert ours.loss(lambda *given: "plain", batch_of(3)) == "plain"
     with pytest.raises(Unavailable, match="computes something else"):
-        ours.loss(None, batch_of(3))
+        ours.end_step()
 
 
 @pytest.mark.parametrize("seed", [0, 18, 33])  # the last two have boxes that releases widen differently

@@ -124,19 +124,19 @@ def test_numpys_numbers_and_ranges_are_plain_values():
 
 
 @trains
-def test_an_object_reaches_every_burst_and_rank(plan, own_data, tmp_path, capsys):
+def test_an_object_reaches_every_burst_and_rank(plan, own_data, tmp_path, witness_file):
     def call():
-        with (tmp_path / "calls").open("a") as file:
+        with witness_file.open("a") as file:
             print(os.getpid(), file=file)
 
     job = {"model": TINY, "imgsz": 64, "device": "cpu", "trainer": "tests.faults:TakesAnObject"}
     result = yolotune.sweep(own_data, args={"embed": [call]}, preset=QUICK, out=tmp_path / "o.yaml", **job)
-    assert len(set((tmp_path / "calls").read_text().split())) == len(result.trials)
+    assert len(set(witness_file.read_text().split())) == len(result.trials)
     assert "embed" not in yaml.safe_load((tmp_path / "o.yaml").read_text()) and "Pass it again" in " ".join(
         result.notes
     )
     yolotune.train(plan("TakesAnObject", ranks=2, threads=1), embed=[call], epochs=1)
-    assert len(set((tmp_path / "calls").read_text().split())) == len(result.trials) + 2
+    assert len(set(witness_file.read_text().split())) == len(result.trials) + 2
 
 
 SCRIPT = """
@@ -190,10 +190,11 @@ def test_data_that_ultralytics_fetches_or_unpacks_reaches_it_unchanged(plan, run
         assert runs(plan(), data=data).train["data"] == data
 
 
-def test_a_plan_stages_anew_when_its_data_yaml_points_elsewhere(plan, runs, tmp_path):
+def test_a_plan_stages_anew_when_its_data_yaml_points_elsewhere(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr("yolotune.training.run.run_training", lambda started, *more: started)
     copies = []
     for place in ("one", "two"):
         source = generate(tmp_path / place / "set", train=2, val=1)
         (data := tmp_path / "d.yaml").write_text(f"path: {source.parent}\n{source.read_text()}")
-        copies.append(runs(plan(staged=True), data=data).train["data"])
+        copies.append(yolotune.train(plan(staged=True), data=data).copy)
     assert len(set(copies)) == 2

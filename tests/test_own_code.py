@@ -22,6 +22,8 @@ tasks.Halve = Halve
 
 
 class Mine(DetectionTrainer):
+    yolotune_may_add_processes = True
+
     def preprocess_batch(self, batch):
         batch = super().preprocess_batch(batch)
         batch["img"] *= float((self.data["path"] / self.data["gain"]).read_text())
@@ -73,7 +75,7 @@ def test_after_apply_a_trainer_and_callbacks_that_change_the_model_work_on_two_r
 
     model = YOLO(TINY)
     model.add_callback("on_train_start", freeze_and_prune)
-    model.add_callback("on_model_save", slow_down)
+    model.add_callback("on_train_epoch_end", slow_down)
     yolotune.apply(plan(ranks=2), model)
     model.train(trainer=Witness, nbs=16)
     seen = [json.loads(line) for line in (tmp_path / "seen.jsonl").read_text().splitlines()]
@@ -142,7 +144,7 @@ def _write_behind_a_fence():
 
     from yolotune.training.own.fence import Fence
 
-    scratch = os.path.realpath("../scratch")
+    os.mkdir(scratch := os.path.realpath("../scratch"))
     Fence(f"{scratch}/mirror", (scratch,), ()).put_up()
     Path("new/deep").mkdir(parents=True)
     Path("new/deep/log").write_text("one")
@@ -156,10 +158,12 @@ def _write_behind_a_fence():
     assert Path("array.npy").exists() and np.load("array.npy").sum() == 2
     save({}, "weights.pt")
     assert cv2.imwrite("picture.png", np.zeros((4, 4), np.uint8))
+    os.close(os.open("halved.yaml", os.O_WRONLY | os.O_TRUNC))
+    shutil.copy2("data/data.yaml", "copied.yaml")
     Path("data/data.yaml").unlink()
     for change in (
         lambda: shutil.rmtree("data"),
-        lambda: os.open("halved.yaml", os.O_WRONLY | os.O_TRUNC),
+        lambda: os.truncate("halved.yaml", 0),
         lambda: os.symlink("data", "link"),
         lambda: sqlite3.connect("tracker.db"),
     ):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import yolotune
 from tests.support import TINY, quick_sweep, run, tree
-from yolotune import knobs
+from yolotune import knobs, locks
 from yolotune.advice.doctor import examine
 from yolotune.cost import footprint
 from yolotune.dataset.demo import generate
@@ -112,7 +112,8 @@ def test_workers_run_under_a_long_tmpdir(own_data, plan, tmp_path):
     result = json.loads(run(*quick_sweep(own_data, "--workers", "1"), cwd=tmp_path, env=env).stdout)
     assert {trial["status"] for trial in result["trials"]} == {"ok"}
     new = set(Path("/tmp").glob("yolotune-run-*")) - before
-    assert not [each for each in new if each.exists() and not (each / "config").exists()]  # a test beside this has one
+    idle = [each for each in new if not locks.is_in_use(each)]  # a test beside this one has others
+    assert not [each for each in idle if each.exists() and not (each / "config").exists()]
     assert "Using 1 dataloader workers" in run("train", plan(workers=1), "epochs=1", cwd=tmp_path, env=env).stdout
 
 

@@ -49,11 +49,10 @@ def test_each_plan_resumes_its_own_run(plan, other_data, own_data, tmp_path, rec
 def test_a_run_goes_on_with_its_own_arguments_and_settings(plan, other_data, tmp_path, capsys):
     file = plan("Interrupted", workers=1, staged=True)
     interrupt(file, imgsz=96, data=other_data, batch=8, workers=0, lr0=0.02, optimizer="SGD")
-    staged = arguments(tmp_path / "runs/a")["data"]
     yolotune.train(file, resume=True, patience=7)
     ran = arguments(tmp_path / "runs/a")
-    assert [ran[key] for key in ("imgsz", "data", "batch", "lr0", "patience")] == [96, staged, 8, 0.02, 7]
-    assert "other-96-" in staged and epochs(tmp_path / "runs/a") == 2
+    assert [ran[key] for key in ("imgsz", "data", "batch", "lr0", "patience")] == [96, other_data, 8, 0.02, 7]
+    assert capsys.readouterr().err.count("other-96-") == 2 and epochs(tmp_path / "runs/a") == 2
 
 
 def test_in_doubt_the_candidates_are_listed_and_nothing_is_trained(plan, other_data, cli, tmp_path):
@@ -82,7 +81,7 @@ def test_a_named_checkpoint_keeps_its_data_and_writes_where_it_now_lies(plan, ot
 
 def test_a_plan_that_was_rewritten_for_other_data_does_not_take_the_old_run(plan, other_data):
     interrupt(plan("Interrupted"))
-    with pytest.raises(yolotune.InputError, match="started none"):
+    with pytest.raises(yolotune.InputError, match="None of the runs"):
         yolotune.train(plan("Interrupted", {"data": other_data}), resume=True)
 
 
@@ -102,7 +101,7 @@ def test_a_folder_that_another_job_has_reused_is_not_ours(plan, own_data, tmp_pa
     place = {"project": str(tmp_path / "runs"), "name": "a", "exist_ok": True}
     with pytest.raises(KeyboardInterrupt):
         YOLO(TINY).train(trainer=Interrupted, data=str(own_data), imgsz=96, epochs=3, plots=False, **place)
-    with pytest.raises(yolotune.InputError, match="started none"):
+    with pytest.raises(yolotune.InputError, match="None of the runs"):
         yolotune.train(file, resume=True)
 
 

@@ -13,8 +13,7 @@ import yaml
 from benchmarks.synthetic import Synthetic
 from tests import forked
 from tests.support import YOLOTUNE, healthy, tree
-from tests.users import home, plan_with, tune_briefly, weights
-from yolotune.advice import untimed
+from tests.users import home, plan_with, tune_and_confirm, weights
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.inputs.pinned import pinned_by
@@ -43,18 +42,22 @@ def script(folder, *lines):
 def test_a_script_is_tuned_once_and_only_the_real_run_shows(tmp_path):
     folder = home(tmp_path / "user", "habits.py")
     (folder / "main.py").write_text("import habits")
-    first = forked.yolotune(folder, "run", "--budget", "9m", "main.py", first=tune_briefly)
+    first = forked.yolotune(folder, "run", "--budget", "9m", "--allow", "settings", "main.py", first=tune_and_confirm)
     (result,) = stored()
     assert {trial["status"] for trial in result["trials"]} == {"ok"} and result["job"]["own_dataset"]
     assert (folder / "said.txt").read_text().split("\n") == ["before", "epoch 0", "epoch 1", "after", ""]
     assert os.listdir(folder / "runs") == ["train"] and args_of(folder)["batch"] == 8
     assert any(line.startswith("Changed: batch=8 (was 16)") for line in first.said) and len(first.said) < 8
 
-    again = forked.yolotune(folder, "run", "habits.py")
+    again = forked.yolotune(folder, "run", "--allow", "settings", "habits.py")
     assert again.said[0].startswith("Using what was timed") and stored() == [result]
     pin = next(line for line in again.said if line.startswith("To pin")).partition(": yolotune ")[2]
     (file := folder / "habits.py").write_text(file.read_text().replace("x / 2", "x / 3").replace("=2,", "=1,"))
-    assert forked.yolotune(folder, "run", "habits.py").said[0].startswith("Not tuned: the job takes an estimated")
+    assert (
+        forked.yolotune(folder, "run", "--allow", "settings", "habits.py")
+        .said[0]
+        .startswith("Not tuned: the job takes an estimated")
+    )
     forked.yolotune(folder, *shlex.split(pin))
     last = args_of(folder, max(os.listdir(folder / "runs")))
     assert (last["batch"], last["epochs"]) == (8, 1)
@@ -64,7 +67,7 @@ def test_a_script_is_tuned_once_and_only_the_real_run_shows(tmp_path):
 def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(tmp_path):
     folder = home(tmp_path / "user", "own_labels.py")
     before = tree(folder / "json")
-    forked.yolotune(folder, "run", "--budget", "9m", "own_labels.py", first=tune_briefly)
+    forked.yolotune(folder, "run", "--budget", "9m", "own_labels.py", first=tune_and_confirm)
     assert {trial["status"] for trial in stored()[0]["trials"]} == {"ok"}
     assert (folder / "said.txt").read_text() == "read\n" * 2
     (folder / "json" / "reads.log").unlink()
@@ -74,8 +77,8 @@ def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(t
 @trains
 def test_without_a_file_train_tunes_the_ultralytics_of_this_folder(tmp_path):
     folder = home(tmp_path / "user", "in_a_fork.py")
-    words = ("train", *JOB, "model=halved.yaml", f"project={folder / 'runs'}")
-    first = forked.yolotune(folder, *words, "--budget", "9m", first=tune_briefly)
+    words = ("train", *JOB, "model=halved.yaml", f"project={folder / 'runs'}", "--allow", "settings")
+    first = forked.yolotune(folder, *words, "--budget", "9m", first=tune_and_confirm)
     assert first.said[0].startswith("Using the Ultralytics in this folder")
     assert {trial["status"] for trial in stored()[0]["trials"]} == {"ok"} and args_of(folder)["batch"] == 8
     assert forked.yolotune(folder, *words, "lr0=0.02", "name=b").said[1].startswith("Using what was timed")
@@ -165,12 +168,3 @@ def test_tuning_keeps_to_its_share_of_the_job_as_the_first_burst_projects_it():
     free, capped = (Search(context, Options(), measure, share=share).run() for share in (None, 0.02))
     spent = [sum(trial.wall_seconds for trial in outcome.trials) for outcome in (free, capped)]
     assert spent[1] <= GRACE * 0.02 * capped.trials[0].job_seconds(20) < spent[0]
-
-
-def test_untimed_settings_leave_the_step_and_a_busy_machine_alone():
-    on_a_gpu = untimed.settings(healthy(), 0)
-    assert (on_a_gpu.batch, on_a_gpu.accelerations) == (16, ("image_cache", "validation", "checkpoint"))
-    context = healthy()
-    small = type(context.machine.cpu)(4, 4, physical=4)
-    on_a_cpu = type(context)(type(context.machine)(small, context.machine.memory), context.job)
-    assert [untimed.settings(on_a_cpu, busy).threads for busy in (0, 1)] == [4, None]

@@ -10,6 +10,13 @@ WORDS = {"with_options.py": ("--epochs", "2", "--budget", "0.02")}
 CODES = {"with_options.py": 7}
 
 
+def consent():
+    """As if each script's trainer had declared that its code works in any process."""
+    from yolotune.training.own import processes
+
+    processes._users_code = lambda model, trainer: {}
+
+
 @pytest.mark.parametrize("script", sorted(file.name for file in SCRIPTS.glob("*.py")))
 def test_a_script_does_what_it_does_under_python(script, tmp_path):
     plain, ours, spawned = (home(tmp_path / name, script) for name in ("plain", "ours", "spawned"))
@@ -20,7 +27,9 @@ def test_a_script_does_what_it_does_under_python(script, tmp_path):
     assert weights(ours) == weights(plain) != {}
 
     plan = plan_with(spawned, workers=1, val_workers=0, accelerations=["image_cache", "checkpoint"])
-    ended = forked.yolotune(spawned, "run", "--plan", plan, *words, code=code, env={"YOLOTUNE_START_METHOD": "spawn"})
+    ended = forked.yolotune(
+        spawned, "run", "--plan", plan, *words, code=code, env={"YOLOTUNE_START_METHOD": "spawn"}, first=consent
+    )
     assert "Using 1 dataloader workers" in ended.output
     assert "checkpoint ran for" in ended.said[-1]
     assert weights(spawned).keys() == weights(plain).keys()

@@ -134,7 +134,7 @@ def test_a_copy_does_not_change_under_a_running_job(large, plan, tmp_path):
 
     def change_the_source_and_start_again(trainer):
         if trainer.epoch == 0:
-            before = tree(own := Path(trainer.args.data).parent)
+            before = tree(own := Path(trainer.train_loader.dataset.im_files[0]).parents[2])
             for image in sorted(large.parent.glob("images/train/*"))[6:]:
                 image.unlink()
             second = run("train", file, "epochs=1", "name=b", "--stage-dir", home, cwd=tmp_path)

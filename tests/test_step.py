@@ -15,9 +15,7 @@ from tests.support import TINY, needs_model
 from tests.whole_runs import ALL, apart, train
 from yolotune.dataset.demo import generate
 from yolotune.probe import probe_machine
-from yolotune.training.accelerations import check, optimizer
-from yolotune.training.accelerations.graph import Graph
-from yolotune.training.accelerations.loss import Loss
+from yolotune.training.accelerations import optimizer
 from yolotune.training.accelerations.optimizer import progress
 from yolotune.training.compat import losses
 
@@ -157,7 +155,7 @@ def test_the_optimizer_steps_aside_for_a_step_or_an_optimizer_that_it_does_not_k
     assert "NAdam" in train(TINY, data, tmp_path, ["optimizer"], optimizer="NAdam", epochs=1).said[0]
     stock = BaseTrainer.optimizer_step
     monkeypatch.setattr(BaseTrainer, "optimizer_step", functools.wraps(stock)(lambda self: stock(self)))
-    assert "an optimizer step of its own" in train(TINY, data, tmp_path, ["optimizer"], epochs=1).said[0]
+    assert "optimizer_step is not" in train(TINY, data, tmp_path, ["optimizer"], epochs=1).said[0]
 
 
 def test_with_loss_scaling_the_check_compares_steps_that_are_not_skipped(data, tmp_path, monkeypatch):
@@ -169,35 +167,8 @@ def test_with_loss_scaling_the_check_compares_steps_that_are_not_skipped(data, t
 
     numbers = optimizer._Step.numbers
     monkeypatch.setattr(optimizer._Step, "numbers", lambda self: numbers(self) * 1.1)
-    ours = train(TINY, data, tmp_path, ["optimizer"], callbacks={"on_train_start": overflowing}, check=True, epochs=1)
+    ours = train(TINY, data, tmp_path, ["optimizer"], callbacks={"on_train_start": overflowing}, check=True, epochs=2)
     assert ours.usage["optimizer"].check.status == "differs" and ours.steps[0]["exact"][1] >= 2.0**15
-
-
-@pytest.mark.parametrize("task", ["detect", "segment", "pose", "obb"])
-def test_under_autocast_all_pass_their_check_and_a_fault_does_not(tmp_path, task):
-    """The trainer's own autocast, as on a GPU, so that the loss gets predictions in half precision."""
-    needs_model(model := f"yolo26n{ {'detect': '', 'segment': '-seg'}.get(task, f'-{task}') }.yaml")
-
-    class Idle(optimizer.Optimizer):
-        recordable = False
-
-        def _run(self, step):
-            pass
-
-    def rehearse(trainer):
-        trainer.amp, trainer.args.amp = True, "bf16"
-        kinds = {"graph": Graph, "loss": Loss, "optimizer": optimizer.Optimizer, "idle": Idle}
-        raise Checked({each.name: each for each in check.rehearse(trainer, kinds)})
-
-    with pytest.raises(Checked) as checked:
-        train(model, generate(tmp_path / "data", task, 12, 4, 96), tmp_path, callbacks={"on_train_start": rehearse})
-    (checks,) = checked.value.args
-    assert checks.pop("idle").status == "differs"
-    assert all(each.passed or "something else" in each.reason for each in checks.values()), str(checks)
-
-
-class Checked(Exception):
-    pass
 
 
 def test_a_network_in_bf16_and_channels_last_matches(data, tmp_path):

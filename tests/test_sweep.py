@@ -67,10 +67,12 @@ def test_spawned_trials_and_workers_as_on_windows_and_macos(shapes, tmp_path):
     assert {trial["status"] for trial in result["trials"]} == {"ok"} and result["plan"]["settings"]["workers"] == 1
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_a_signal_leaves_no_process_and_the_same_command_resumes(own_data, tmp_path, number, code):
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
+)
+def test_a_signal_leaves_no_process_and_the_same_command_resumes(own_data, tmp_path, witness_file, number, code):
     (scratch := tmp_path / "tmp").mkdir()
-    (hold := tmp_path / "hold").touch()
+    (hold := witness_file).touch()
     env = {"TEST_MARK": (token := uuid.uuid4().hex), "TEST_HOLD": str(hold), "TMPDIR": str(scratch)}
     words = quick_sweep(own_data, "--workers", "1", "--cache", "disk", "--trainer", "tests.faults:Waits")
     before = tree(own_data.parent)

@@ -53,12 +53,20 @@ def plan_with(folder, **settings):
     return file
 
 
-def tune_briefly():
-    """Tuning tries one other batch, and takes it whatever the clock says."""
+def tune_briefly(verdict=None):
+    """Tuning tries one other batch where it may. With `verdict`, that is what it concludes, whatever the clock says."""
     from yolotune.inputs import presets
+    from yolotune.search.run import Search
 
-    quick = dataclasses.replace(presets.load_preset(QUICK), candidates={"batch": (8,)})
+    quick, answer = dataclasses.replace(presets.load_preset(QUICK), candidates={"batch": (8,)}), Search._answer
     presets.load_preset = lambda name: quick
+    if verdict:
+        sure = {"verdict": verdict, "speedup": 1.5, "interval": (1.4, 1.6)}
+        Search._answer = lambda *args: dataclasses.replace(answer(*args), **sure)
+
+
+def tune_and_confirm():
+    tune_briefly("faster")
 
 
 def weights(folder):

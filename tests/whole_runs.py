@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from ultralytics import YOLO
+from ultralytics.utils.torch_utils import ModelEMA
 
 from yolotune.domain.settings import Settings
 from yolotune.training.apply import Applied
@@ -25,11 +26,12 @@ class Diary(Hook):
     thousandfold in every step. Everything else, such as moments, statistics and the EMA, goes its own way."""
 
     def __init__(self, leader=None):
+        self.decay = ModelEMA(torch.nn.Identity(), tau=10).decay  # as late in a long run, it lags far behind
         self.leader, self.starts, self.steps, self.said = leader, [], [], []
 
     def after_callbacks(self, trainer, event):
         if event == "on_train_batch_start":
-            trainer.ema.decay = lambda updates: updates / (updates + 5)  # as late in a long run, it lags far behind
+            trainer.ema.decay = self.decay
             weights = list(trainer.model.parameters())
             for weight, leading in zip(
                 weights, self.leader.starts[len(self.starts)] if self.leader else (), strict=False
@@ -71,7 +73,9 @@ def train(model, data, folder, accelerations=(), leader=None, callbacks=(), chec
     for event, callback in dict(callbacks).items():
         network.add_callback(event, callback)
     args = JOB | {"data": str(data), "project": str(folder)} | args
-    settings = Settings(batch=args["batch"], accelerations=tuple(accelerations), **settings or {})
+    settings = Settings(
+        batch=args["batch"], device=args["device"], accelerations=tuple(accelerations), **settings or {}
+    )
     applied = Applied(settings, check=check, say=diary.said.append)
     with applied.process():
         network.train(trainer=applied.trainer(models.stock_trainer(network), diary), **args)

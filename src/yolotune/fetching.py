@@ -9,7 +9,7 @@ from yolotune.dataset.layout import NotDownloaded, resolve
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Job
 from yolotune.measure.children import sealed_environment
-from yolotune.measure.scratch import scratch_folder
+from yolotune.scratch import scratch_folder
 
 
 def _fetch(*words: str) -> bool:

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from yolotune import storage
+from yolotune import locks, storage
 from yolotune.dataset import packs
 from yolotune.dataset.staging import manifest
 from yolotune.dataset.staging.discard import discard
@@ -20,7 +20,8 @@ from yolotune.domain.result import Cache, Kept
 
 def _delete(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path)
+        with locks.claimed(path):
+            shutil.rmtree(path)
     else:
         path.unlink()
 
@@ -34,7 +35,7 @@ class _Kind(NamedTuple):
 
 _DIGEST = "[0-9a-f]" * 16
 KINDS = {
-    "images": _Kind(["images/*"], (packs.FILE,), lambda folder: None if packs.remove(folder) else "a job is using it"),
+    "images": _Kind(["images/*"], (packs.FILE,)),
     "staged": _Kind(["staged/*"], (manifest.NAME,), discard),
     "unpacked": _Kind([f"unpacked/{_DIGEST}"], ()),
     "sweeps": _Kind([f"sweeps/{_DIGEST}"], ()),

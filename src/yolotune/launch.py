@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,26 +18,22 @@ from yolotune.domain import objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
+from yolotune.domain.options import level
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
 from yolotune.inputs import paths
 from yolotune.inputs.arguments import job_of
-from yolotune.inputs.resolve import Resolved, on_machine, resolve
+from yolotune.inputs.resolve import Resolved, baseline_of, limited, on_machine, resolve
+from yolotune.messages import say
 from yolotune.prepare import staging_home, trainer_name
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
 from yolotune.report import files
 from yolotune.report.files import Source
 from yolotune.report.staging import staging_progress, staging_summary
-from yolotune.report.words import printable
 
 if TYPE_CHECKING:
     from yolotune.training.run import Run
-
-
-def say(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"yolotune: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine, held: contextlib.ExitStack) -> str:
@@ -69,13 +64,14 @@ def _left_to_ultralytics(data: Path) -> bool:
     return not data.is_absolute()
 
 
-def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> Any:
-    """What to pass as `data=`. A staged copy cannot change until `held` is closed."""
+def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> tuple[Any, str | None]:
+    """What to pass as `data=`, and its staged copy. Neither can be changed or cleared by us until `held` is closed."""
     job = job_of(plan.train)
     staging = plan.settings and knobs.images(Context(machine, job), plan.settings).own_copy
     path = Path(str(job.data)).expanduser()
     if not staging and (packed.is_archive(path) or packed.is_ndjson(path)):
-        return plan.train["data"]
+        return plan.train["data"], None
+    held.enter_context(packed.kept_unpacked(path))
     fetching.dataset(job, download=False)
     held.enter_context(readers.reading([path]))
     try:
@@ -83,11 +79,12 @@ def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> Any:
     except InputError:
         if staging or not _left_to_ultralytics(path):
             raise
-        return plan.train["data"]
+        return plan.train["data"], None
     held.enter_context(readers.reading(layout.places))
     if warning := drift.copy_too_small(readers.shrunk_to(layout.places), job):
         say(f"Warning: {warning}")
-    return _staged(job, layout, plan.stage_dir, machine, held) if staging else str(layout.data)
+    source = plan.train["data"] if layout.packed else str(layout.data)
+    return source, _staged(job, layout, plan.stage_dir, machine, held) if staging else None
 
 
 def _report(resolved: Resolved, source: object, machine: Machine) -> None:
@@ -110,10 +107,12 @@ def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
 
 @contextlib.contextmanager
 def _prepared(
-    source: Source, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
+    source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
 ) -> Iterator["Run"]:
-    stored, name = files.stored(source, say)
-    file, machine = Path(name), probe_machine()
+    """Without a source, the arguments resume a run."""
+    allowed = level(args.pop("allow", None), "settings")
+    stored, name = (Plan({}), "") if source is None else files.stored(source, say)
+    file, machine = Path(name) if name else None, probe_machine()
     stored = replace(stored, trainer=trainer_name(trainer) or stored.trainer)
     asked = resolve(replace(stored, stage_dir=str(stage_dir) if stage_dir else stored.stage_dir), args)
     with contextlib.ExitStack() as held:
@@ -123,36 +122,51 @@ def _prepared(
             resolved, record = resume.continued(asked, resume.new_record(file, stored, asked), file)
         else:
             resolved, record = _with_inputs_found(asked, own_model=model is not None), None
+            resolved = limited(stored, resolved, allowed)
         resolved = on_machine(resolved, machine, os.environ)
         _report(resolved, "the run" if record else name, machine)
-        plan = replace(resolved.plan, train=resolved.plan.train | {"data": _data(resolved.plan, machine, held)})
+        data, copy = _data(resolved.plan, machine, held)
+        plan = replace(resolved.plan, train=resolved.plan.train | {"data": data})
 
         from yolotune.training import resume
         from yolotune.training.run import Run
 
         record = replace(
-            record or resume.new_record(file, stored, resolved),
+            record or replace(resume.new_record(file, stored, resolved), allow=allowed),
             settings=plan.settings,
             trainer=plan.trainer,
             stage_dir=plan.stage_dir and str(staging_home(plan.stage_dir)),
             unsaved=objects.unsaved(plan.train),
         )
-        yield Run(plan, rank_cores(machine, plan.settings) if plan.settings else (), record)
+        cores = rank_cores(machine, plan.settings) if plan.settings else ()
+        yield Run(plan, cores, record, baseline=baseline_of(stored, resolved), copy=copy)
 
 
 def train(
-    file: Source, model: Any = None, *, stage_dir: str | Path | None = None, trainer: Any = None, **args: Any
+    file: Source,
+    model: Any = None,
+    *,
+    stage_dir: str | Path | None = None,
+    trainer: Any = None,
+    allow: str | None = None,
+    **args: Any,
 ) -> Any:
     """Train with a config, a plan or a sweep's result, and return what `YOLO.train` returns.
 
     `model` is a name, a path or your own `YOLO` object, whose callbacks then run. `trainer` is your own class, or
-    `module:Class`. `args` override the file's.
+    `module:Class`. `allow` leaves out those of the file's settings that would change more. `args` override the file's.
     """
     if isinstance(model, str | Path):
         args, model = args | {"model": str(model)}, None
     elif model is not None:
         args["model"] = str(model.ckpt_path or model.cfg)
-    with _prepared(file, model, trainer, stage_dir, args) as run:
+    return launched(file, model, trainer, stage_dir, args | {"allow": allow})
+
+
+def launched(
+    source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
+) -> Any:
+    with _prepared(source, model, trainer, stage_dir, args) as run:
         from yolotune.training.run import run_training
 
         return run_training(run, model, say, trainer if isinstance(trainer, type) else None)

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from yolotune import fetching, storage
+from yolotune import fetching, locks, storage
 from yolotune.advice import notes
 from yolotune.advice.recommend import timing_of
 from yolotune.cost.reading import by_arithmetic
+from yolotune.dataset import packed
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.staging import readers
 from yolotune.domain.job import Carried, Context, Job
@@ -23,16 +24,16 @@ from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
 from yolotune.domain.protocol import CARRIED, FENCED, Survey
 from yolotune.domain.trial import Trial
-from yolotune.inputs import installed, models, paths
+from yolotune.inputs import models, paths, upstream
 from yolotune.measure import timings
 from yolotune.measure.children import Children
 from yolotune.measure.journal import journal_key
-from yolotune.measure.scratch import device_locks, scratch_folder
 from yolotune.measure.supervisor import Supervisor, child_task
 from yolotune.prepare import is_model_object, prepare
 from yolotune.probe import probe_machine
 from yolotune.probe.gpu import in_cuda_order, probe_gpus
 from yolotune.report.progress import Progress
+from yolotune.scratch import device_locks, scratch_folder
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,9 @@ def ready_to_time(
         scratch, children = shared or held.enter_context(workshop())
         if carried:
             (scratch / CARRIED).write_bytes(carried.content)
-        if carried or not models.is_plain(job.model):  # a text model may lie in the user's folder
+        if needs_survey := carried or job.trainer or upstream.unrecorded_files() or not models.is_plain(job.model):
             (scratch / FENCED).write_text("[]")
+        held.enter_context(packed.kept_unpacked(str(job.data)))
         start = time.monotonic()
         if download:
             for name in _missing_weights(job).values():
@@ -139,14 +141,12 @@ def ready_to_time(
             return storage.load(Survey, child_task(children, machine, "survey", {"job": job, "weights": weights}))
 
         # The model's task and the user's code decide how the dataset is read.
-        survey = (
-            surveyed() if carried or job.trainer or not models.is_plain(job.model) or installed.is_a_copy() else None
-        )
+        survey = surveyed() if needs_survey else None
         job = _as_surveyed(job, survey) if survey else job
         context, sample = prepare(job, machine, stage_dir=stage_dir)
         assert sample
         (scratch / FENCED).unlink(missing_ok=True)
-        if carried or job.own_dataset:
+        if carried or job.own_dataset or (survey and survey.own_code):
             (scratch / FENCED).write_text(
                 json.dumps([str(place) for place in (sample.layout.root, *sample.layout.places)])
             )
@@ -171,6 +171,8 @@ def ready_to_time(
             own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
             loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
             home = storage.cache_dir() / "sweeps" / journal_key(context, loaded, carried.digest if carried else "")
+            with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
+                held.enter_context(locks.using(home, create=True))
             views = Path(held.enter_context(tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))
             supervisor = Supervisor(
                 context, sample, survey.model, options, children, views, home, progress.tick, survey.other_weights

@@ -31,6 +31,13 @@ def cache_dir() -> Path:
     return Path(os.environ.get("YOLOTUNE_CACHE") or platformdirs.user_cache_dir("yolotune")).absolute()
 
 
+def data_dir() -> Path:
+    """The home of what is the user's, and cannot be made again."""
+    import platformdirs
+
+    return Path(platformdirs.user_data_dir("yolotune"))
+
+
 def remedy(error: OSError) -> str:
     return {
         errno.ENOSPC: "Make room on that disk.",
@@ -138,6 +145,11 @@ def by_import(value: Any) -> Any:
     return NotImplemented
 
 
+def modules_being_imported() -> list[ModuleType]:
+    modules = (module for module in sys.modules.copy().values() if type(module) is ModuleType)
+    return [module for module in modules if getattr(vars(module).get("__spec__"), "_initializing", False)]
+
+
 @contextlib.contextmanager
 def scripts_by_value() -> Iterator[set[str]]:
     """Yields the names of `__main__` and of the modules whose import has not ended, because they train at the top.
@@ -146,10 +158,7 @@ def scripts_by_value() -> Iterator[set[str]]:
     """
     import cloudpickle
 
-    specs = (
-        (module, vars(module).get("__spec__")) for module in sys.modules.copy().values() if type(module) is ModuleType
-    )
-    running = [module for module, spec in specs if getattr(spec, "_initializing", False)]
+    running = modules_being_imported()
     with contextlib.ExitStack() as undo:
         for module in running:
             cloudpickle.register_pickle_by_value(module)

@@ -12,11 +12,12 @@ from typing import Any
 from yolotune.advice import doctor, notes
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Carried, Job
-from yolotune.domain.options import Options
+from yolotune.domain.options import Options, level
 from yolotune.domain.result import Result
 from yolotune.domain.units import parse_duration
 from yolotune.inputs import presets
 from yolotune.inputs.arguments import build_job
+from yolotune.knobs import BY_NAME
 from yolotune.measure import winners
 from yolotune.measure.journal import Journal
 from yolotune.prepare import job_arguments, staging_home, trainer_name
@@ -26,7 +27,7 @@ from yolotune.report import files
 from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress, reported
 from yolotune.search.run import Search
-from yolotune.search.space import usable_candidates
+from yolotune.search.space import tied_down, usable_candidates
 
 Candidates = str | int | Sequence[str | int] | None
 
@@ -37,6 +38,10 @@ class SweepFailed(YolotuneError):
     def __init__(self, cause: str, fix: str, result: Result) -> None:
         super().__init__(cause, fix)
         self.result = result
+
+
+class SweepUnsaved(SweepFailed):
+    """The sweep has its answer in `result`, and its files could not be written."""
 
 
 class SweepInterrupted(KeyboardInterrupt):
@@ -64,7 +69,11 @@ def run_sweep(
 ) -> tuple[Result, YolotuneError | None]:
     with ready_to_time(job, options, progress, limits.download, limits.stage_dir, carried) as ready:
         context, started = ready.context, started + ready.waited
-        options, dropped = usable_candidates(context, options)
+        tied = tied_down(context, ready.survey.refusals)
+        options, dropped = usable_candidates(
+            context, dataclasses.replace(options, candidates=options.candidates | tied)
+        )
+        dropped += (f"No {name} are added: {ready.survey.refusals[name]}." for name in tied)
         progress.begin(context, started + options.budget)
         remarks = [*ready.notes, *notes.on_load(busy_cores(context.machine.cpu), context.machine.cpu), *dropped]
         for remark in remarks:
@@ -85,6 +94,7 @@ def run_sweep(
         config=outcome.config,
         plan=outcome.plan,
         headroom=options.headroom,
+        allow=options.allow,
         budget_seconds=search.ledger.options.budget,
         elapsed_seconds=time.monotonic() - started,
         simulated=ready.survey.simulated,
@@ -124,6 +134,7 @@ def sweep(
     progress: Progress | None = None,
     accelerations: str | Sequence[str] | None = None,
     val_every: int | None = None,
+    allow: str | None = None,
 ) -> Result:
     """Find the fastest stable settings for a job. The arguments are those of `yolotune sweep`.
 
@@ -139,12 +150,17 @@ def sweep(
         options,
         budget=options.budget if budget is None else parse_duration(str(budget), "--budget"),
         headroom=options.headroom if headroom is None else headroom,
+        allow=level(allow, options.allow),
         stock_only=stock_only or options.stock_only,
         large_batch=large_batch or options.large_batch,
         nondeterministic=nondeterministic or options.nondeterministic,
         accelerations=options.accelerations if accelerations is None else presets.parse_accelerations(accelerations),
         candidates=options.candidates | {k: presets.parse_candidates(k, v) for k, v in lists.items() if v is not None},
     )
+    for name in (
+        name for name, listed in lists.items() if listed is not None and not BY_NAME[name].may_change(options)
+    ):
+        raise InputError(f"--allow {options.allow} keeps your own {name}.", f"Drop --{name}, or use --allow settings.")
     typed = job_arguments(args or {}, model=model, imgsz=imgsz, epochs=epochs, device=device)
     job = build_job(data, typed, trainer_name(trainer), (progress or Progress()).say)
     if job.data is None:
@@ -157,8 +173,12 @@ def sweep(
         result, error = run_sweep(job, options, shown, started, Limits(fresh, download, stage_dir), carried)
     if result.interrupted:
         raise SweepInterrupted(result)
-    if outputs:
-        outputs.write(result, str(staging_home(stage_dir)) if stage_dir else None)
+    try:
+        if outputs:
+            outputs.write(result, str(staging_home(stage_dir)) if stage_dir else None)
+    except YolotuneError as unwritten:
+        fix = f"{unwritten.fix} Then run it again: the trials are kept for a day."
+        raise SweepUnsaved(unwritten.cause, fix, result) from None
     if error:
         raise SweepFailed(error.cause, error.fix, result)
     return result

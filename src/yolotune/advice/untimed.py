@@ -2,14 +2,16 @@
 
 from yolotune import knobs
 from yolotune.domain.job import Context
+from yolotune.domain.options import Level
 from yolotune.domain.settings import Settings
 from yolotune.search.space import baseline_settings
 
-_IDLE = 0.5  # cores that others may be using
 
+def settings(context: Context, allowed: Level) -> Settings:
+    """They never depend on the machine's load, because other threads give other weights.
 
-def settings(context: Context, busy_cores: float) -> Settings:
-    """Several GPUs stay with Ultralytics' own launcher, and so with all its settings."""
+    Several GPUs stay with Ultralytics' own launcher, and so with all its settings.
+    """
     baseline = baseline_settings(context)
     if baseline.ranks > 1:
         return baseline
@@ -20,5 +22,5 @@ def settings(context: Context, busy_cores: float) -> Settings:
         and each.offered(context, baseline)
         and all(baseline.get(knob) == value for knob, value in each.needs.items())
     )
-    idle = {knob.name: knob.untimed(context, baseline) for knob in knobs.KNOBS if knob.untimed and busy_cores < _IDLE}
-    return baseline.but(accelerations=tuple(safe), **idle)
+    idle = {knob.name: knob.untimed(context, baseline) for knob in knobs.KNOBS if knob.untimed}
+    return knobs.within(allowed, baseline.but(accelerations=tuple(safe), **idle), baseline)

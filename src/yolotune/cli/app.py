@@ -2,16 +2,17 @@
 
 import io
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from yolotune.cli import advise, cache, questions, results, run, script, sweep
+from yolotune.cli import advise, cache, questions, results, run, script, signals, sweep
 from yolotune.domain import VERSION
 from yolotune.domain.errors import YolotuneError
+from yolotune.domain.shell import printable
+from yolotune.messages import say
 
 _NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage", "estimate", "explain")
 
@@ -44,9 +45,12 @@ def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
 ) -> None:
     """Make Ultralytics YOLO training as fast as this machine allows."""
+    from yolotune import scratch
+
+    scratch.clear_abandoned()
     # A research repository keeps its changed Ultralytics beside its scripts. A script chooses for itself.
     if context.invoked_subcommand in _NEED_ULTRALYTICS and os.path.isfile("ultralytics/cfg/default.yaml"):
-        print("yolotune: Using the Ultralytics in this folder, as a script here would.", file=sys.stderr)
+        say("Using the Ultralytics in this folder, as a script here would.")
         sys.path.insert(0, os.getcwd())
 
 
@@ -63,14 +67,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a legacy code page must not turn "×" into a crash
             stream.reconfigure(errors="backslashreplace")
-    owner = os.getpid()
-
-    def terminate(number: int, frame: object) -> None:
-        if os.getpid() != owner:  # a forked loader worker
-            os._exit(128 + number)
-        sys.exit(128 + number)  # unwinding ends the children and clears the scratch folder
-
-    signal.signal(signal.SIGTERM, terminate)
+    signals.unwind_on_signals()
     try:
         if rest := _parse_and_run():
             rest()
@@ -80,7 +77,6 @@ def main() -> None:
     except (YolotuneError, OSError) as error:
         if os.environ.get("YOLOTUNE_DEBUG"):
             raise
-        from yolotune.report.words import printable
         from yolotune.storage import remedy
 
         known = error if isinstance(error, YolotuneError) else YolotuneError(f"{error}.", remedy(error))

@@ -16,9 +16,7 @@ def cache(
             help="Of images, staged, unpacked, sweeps, plans, winners, timings and demo; all by default.",
         ),
     ] = None,
-    clear: Annotated[
-        bool, Option("--clear", help="Delete them, except images and staged copies that a job is using.")
-    ] = False,
+    clear: Annotated[bool, Option("--clear", help="Delete them, except what a job is using.")] = False,
     json: Json = False,
 ) -> None:
     """List, or clear, what yolotune keeps: decoded images, staged copies and the records of sweeps."""

@@ -21,6 +21,14 @@ Budget = Annotated[
     str | None, Option(help="The time for tuning, such as 3m; by default 5% of the job, and 5m at most.")
 ]
 Fresh = Annotated[bool, Option("--fresh", help="Tune again, even if a plan is stored for this job.")]
+Allow = Annotated[
+    str | None,
+    Option(
+        metavar="nothing|rounding|settings",
+        help="What may change in the training: no bit of the weights, only their rounding, or batch, workers and "
+        "precision too. By default rounding, and settings for a sweep or with a plan of yours.",
+    ),
+]
 Force = Annotated[bool, Option("--force", help="Overwrite files that yolotune did not write.")]
 
 

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from yolotune.cli.common import Budget, Fresh, Json, Model, print_json
+from yolotune.cli.common import Allow, Budget, Fresh, Json, Model, print_json
 from yolotune.domain.errors import WITHOUT, CaptureError, InputError, YolotuneError
 from yolotune.domain.shell import Shell
+from yolotune.messages import say
 
 File = Annotated[Path, Argument(help="A config or a plan.")]
 Overrides = Annotated[
@@ -21,11 +22,11 @@ Overrides = Annotated[
 def _train_without_graphs(error: CaptureError, words: list[str], env: dict[str, str]) -> None:
     from yolotune.training.lifeline import start_over
 
-    print(f"yolotune: {error.cause} Training goes on in a new process, without graphs.", file=sys.stderr)
+    say(f"{error.cause} Training goes on in a new process, without graphs.")
     start_over([sys.executable, "-m", "yolotune", "train", *words], env | {WITHOUT: f"{env.get(WITHOUT, '')},graph"})
 
 
-def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool) -> None:
+def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool, allow: str | None) -> None:
     from yolotune.script import command
     from yolotune.script.intercept import checked
     from yolotune.script.wishes import Wishes
@@ -33,7 +34,7 @@ def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool)
     def pin(file: Path) -> str:
         return Shell(platform.system()).command(["yolotune", "train", str(file)])
 
-    command.train(args, Wishes(pin, cpu_ranks=True, **checked(None, budget, fresh)))
+    command.train(args, Wishes(pin, cpu_ranks=True, **checked(None, budget, fresh, allow)))
 
 
 def _is_an_argument(word: str) -> bool:
@@ -54,6 +55,7 @@ def train(
     stage_dir: Annotated[Path | None, Option(help="Where a plan that stages keeps its copy.")] = None,
     budget: Budget = None,
     fresh: Fresh = False,
+    allow: Allow = None,
 ) -> None:
     """Train as `yolo train` does, but faster: with a config or a plan, or after tuning the job."""
     from yolotune import launch
@@ -72,15 +74,16 @@ def train(
     args, env = parse_pairs(words), dict(os.environ)  # Ultralytics changes the environment
     try:
         if file:
-            launch.train(file, stage_dir=stage_dir, **args)
+            launch.train(file, stage_dir=stage_dir, allow=args.pop("allow", allow), **args)
         else:
-            _train_without_a_file(args, budget, fresh)
+            _train_without_a_file(args, budget, fresh, args.pop("allow", allow))
     except CaptureError as error:
         if "RANK" in env:  # torchrun starts the ranks, and one cannot start over alone
             raise
         kept = [word for word in words if word.partition("=")[0] not in error.again]
         again = [*[str(file)] * bool(file), *kept, *(f"{key}={value}" for key, value in error.again.items())]
-        _train_without_graphs(error, [*again, *([f"--stage-dir={stage_dir}"] if stage_dir else [])], env)
+        options = {"stage-dir": stage_dir, "allow": allow, "budget": budget}
+        _train_without_graphs(error, [*again, *(f"--{name}={value}" for name, value in options.items() if value)], env)
     except YolotuneError:
         raise
     except Exception as error:

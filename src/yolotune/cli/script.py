@@ -1,16 +1,16 @@
 """The run command."""
 
 import platform
-import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from yolotune.cli.common import Budget, Fresh
+from yolotune.cli import signals
+from yolotune.cli.common import Allow, Budget, Fresh
 from yolotune.domain.shell import Shell
+from yolotune.messages import say
 
 
 class HandOver(BaseException):
@@ -26,6 +26,7 @@ def run(
     plan: Annotated[Path | None, Option(help="Take the settings of this config or plan, and do not tune.")] = None,
     budget: Budget = None,
     fresh: Fresh = False,
+    allow: Allow = None,
 ) -> None:
     """Run your own training script, with each model.train(...) in it made faster."""
     from yolotune.script import execute, intercept
@@ -35,14 +36,11 @@ def run(
         return Shell(platform.system()).command(["yolotune", "run", "--plan", str(file), script, *(arguments or ())])
 
     def rest() -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signals.leave_to_python()
         execute.execute(script, arguments or ())
         if not intercept.calls:
-            print(
-                f"yolotune: {script} did not call model.train(...) in this process, so it ran as written.",
-                file=sys.stderr,
-            )
+            say(f"{script} did not call model.train(...) in this process.")
 
     execute.check(script)
-    intercept.intercept(Wishes(pin, **intercept.checked(plan, budget, fresh)))
+    intercept.intercept(Wishes(pin, **intercept.checked(plan, budget, fresh, allow)))
     raise HandOver(rest)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from yolotune.cli.common import Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
+from yolotune.cli.common import Allow, Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
 from yolotune.domain.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[st
     return str(folder), args
 
 
-def _show(result: "Result", out: Path, verbose: bool, json: bool) -> None:
+def _show(result: "Result", out: Path, verbose: bool, json: bool, saved: bool = True) -> None:
     from yolotune.report import verdict
     from yolotune.report.files import Outputs
     from yolotune.report.terminal import Screen
@@ -45,9 +45,8 @@ def _show(result: "Result", out: Path, verbose: bool, json: bool) -> None:
         screen.details(result, out)
     rest = f"The rest, with {warnings} warning{'s' * (warnings > 1)}," if warnings else "The rest"
     more = f"{rest} is in {Outputs.beside(out).html}{', or use --verbose' * (not verbose)}."
-    screen.verdict(
-        verdict.on_one_screen(verdict.of(result, out), more if result.plan and not result.interrupted else "")
-    )
+    lines = verdict.of(result, out if saved else None)
+    screen.verdict(verdict.on_one_screen(lines, more if saved and result.plan and not result.interrupted else ""))
     if json:
         print_json(result)
 
@@ -70,6 +69,7 @@ def sweep(
     headroom: Annotated[
         float | None, Option(help="Share of memory and disk left free; 0.15 by default.", rich_help_panel=_SEARCH)
     ] = None,
+    allow: Allow = None,
     stock_only: Annotated[
         bool, Option("--stock-only", help="Only what plain Ultralytics can apply.", rich_help_panel=_SEARCH)
     ] = False,
@@ -108,7 +108,7 @@ def sweep(
 ) -> None:
     """Time short bursts of real training, and write the fastest stable config and plan."""
     from yolotune.report.live import TerminalProgress
-    from yolotune.sweep import SweepFailed, SweepInterrupted
+    from yolotune.sweep import SweepFailed, SweepInterrupted, SweepUnsaved
     from yolotune.sweep import sweep as run
 
     data, args = split_words(words)
@@ -123,8 +123,9 @@ def sweep(
                 preset=preset, budget=budget, headroom=headroom, stock_only=stock_only, large_batch=large_batch,
                 nondeterministic=nondeterministic, fresh=fresh, download=download, stage_dir=stage_dir,
                 out=out, force=force, progress=progress, accelerations=accelerations, val_every=val_every,
+                allow=allow,
             )  # fmt: skip
     except (SweepFailed, SweepInterrupted) as stopped:
-        _show(stopped.result, out, verbose, json)
+        _show(stopped.result, out, verbose, json, saved=not isinstance(stopped, SweepUnsaved))
         raise
     _show(result, out, verbose, json)

@@ -1,4 +1,4 @@
-"""Decoded images in one file, which many processes fill and map at once.
+"""Decoded images in one file, which many processes and threads fill and map at once.
 
 The file is a header, a hash table and records. A writer appends a record under a lock and then names it in the table,
 so one that is killed leaves only unused bytes. Nothing is ever rewritten or cut off, and nothing is written through
@@ -12,6 +12,7 @@ import mmap
 import os
 import shutil
 import struct
+import threading
 import weakref
 import zlib
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"yolotune pack %02d" % VERSION
 _HEADER = struct.Struct("<16s16sQQ")  # magic, identity, slots, and the bytes of outdated records
 _SLOT = struct.Struct("<8sQ")  # the start of a key, and where its record is
@@ -31,6 +32,10 @@ _RECORD_BYTES = 64  # with its checksum and padding, so that pixels start on a c
 SLOTS, _PROBES = 1 << 19, 16
 _MOST_MAPPINGS = 8  # each holds a file descriptor, for as long as one of its images is in use
 _LOCK_SECONDS = 1.0
+_FILES = threading.Lock()  # threads share each open file, and its position
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_FILES.acquire, after_in_parent=_FILES.release, after_in_child=_FILES.release)
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class Found(NamedTuple):
     source_shape: tuple[int, int]
 
 
-def _is_usable(path: Path) -> bool:
+def is_usable(path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError, struct.error), path.open("rb") as file:
         magic, _, slots, outdated = _HEADER.unpack(file.read(_HEADER.size))
         records = path.stat().st_size - _HEADER.size - (slots + _PROBES) * _SLOT.size
@@ -83,7 +88,7 @@ class Pack:
     def __init__(self, path: Path, most: float, spare: float, slots: int = SLOTS) -> None:
         self.path, self._most, self._spare = path, most, spare
         with self._lock(timeout=30):
-            if not _is_usable(path):
+            if not is_usable(path):
                 _start_anew(path, slots)
             with path.open("rb") as file:
                 _, self.identity, self.slots, _ = _HEADER.unpack(file.read(_HEADER.size))
@@ -95,6 +100,18 @@ class Pack:
         self._files: list[FileIO] = []
         self._owner, self._mapping = 0, memoryview(b"")
         self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+    def close(self) -> None:
+        """Images that are in use keep their part of the file mapped."""
+        with _FILES:
+            for file in self._files:
+                file.close()
+            self._forget_the_file()
+
+    def delete(self) -> None:
+        with contextlib.suppress(OSError):  # Windows deletes no open file, and the next run then starts it anew
+            self._count_as_outdated(self.size)
+            self.path.unlink()
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in {"_files", "_owner", "_mapping", "_mappings"}}
@@ -119,17 +136,20 @@ class Pack:
         return self._files[to_map]
 
     def _read(self, offset: int, count: int) -> bytes:
-        self._opened().seek(offset)
-        return self._opened().read(count)
+        with _FILES:
+            self._opened().seek(offset)
+            return self._opened().read(count)
 
     def _write(self, offset: int, content: Any) -> None:
-        self._opened().seek(offset)
-        if self._opened().write(content) != len(content):
-            raise OSError("a short write")
+        with _FILES:
+            self._opened().seek(offset)
+            if self._opened().write(content) != len(content):
+                raise OSError("a short write")
 
     @property
     def size(self) -> int:
-        return os.fstat(self._opened().fileno()).st_size
+        with _FILES:
+            return os.fstat(self._opened().fileno()).st_size
 
     def _slot_of(self, key: bytes) -> tuple[int | None, int]:
         """The key's slot and its record's offset, or a free slot and 0."""
@@ -141,10 +161,11 @@ class Pack:
         return None, 0
 
     def image_at(self, offset: int, shape: tuple[int, ...]) -> Mapped:
-        """Any thread may call this."""
         if offset + math.prod(shape) > len(mapping := self._mapping):
-            self._mappings.add(grown := mmap.mmap(self._opened(to_map=True).fileno(), 0, access=mmap.ACCESS_READ))
-            mapping = self._mapping = memoryview(grown)
+            with _FILES:
+                grown = mmap.mmap(self._opened(to_map=True).fileno(), 0, access=mmap.ACCESS_READ)
+                self._mappings.add(grown)
+                mapping = self._mapping = memoryview(grown)
         image = Mapped(shape, np.uint8, mapping, offset)
         image.offset = offset
         return image

@@ -1,5 +1,6 @@
 """Datasets that come as one file: an archive, or NDJSON. To be read, each is unpacked once in our cache."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from yolotune import storage
-from yolotune.domain.errors import InputError
+from yolotune import locks, storage
+from yolotune.domain.errors import InputError, YolotuneError
 
 WHERE = "where.txt"
 """Written last. It names what to read in the file's place."""
@@ -65,6 +66,19 @@ def _extract(file: Path, folder: Path) -> None:
             f"Cannot unpack {file}: {str(error).splitlines()[0]}",
             "Download it again, or unpack it and name its data.yaml.",
         ) from None
+    except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise YolotuneError(
+            f"Cannot unpack {file} in {folder.parent}: {error.strerror or error}.",
+            f"{storage.remedy(error)} YOLOTUNE_CACHE names another folder.",
+        ) from None
+
+
+def kept_unpacked(data: str | Path) -> contextlib.AbstractContextManager[None]:
+    """Inside, what is or will be unpacked of this dataset is not cleared. It does nothing for other datasets."""
+    if is_archive(data) or is_ndjson(data):
+        return locks.using(folder_for(Path(data).expanduser()), create=True)
+    return contextlib.nullcontext()
 
 
 def unpacked(archive: Path) -> Path:

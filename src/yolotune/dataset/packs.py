@@ -6,10 +6,9 @@ import shutil
 import weakref
 from pathlib import Path
 
-from yolotune import storage
+from yolotune import locks, storage
 from yolotune.cost.images import PACK_SPARE_DISK, pack_room
-from yolotune.dataset.pack import VERSION, Pack
-from yolotune.dataset.staging.readers import folder_lock
+from yolotune.dataset.pack import VERSION, Pack, is_usable
 from yolotune.inputs.limits import image_cache_bound
 
 FILE = "images.pack"
@@ -31,21 +30,41 @@ def _size(folder: Path) -> int:
 
 
 def remove(folder: Path) -> bool:
-    """Unless a job is using it. Windows has no such lock, and refuses by itself to delete an open file."""
-    with contextlib.suppress(OSError), folder_lock(folder, shared=False) as busy:
-        if not busy:
-            (folder / FILE).unlink(missing_ok=True)
-            shutil.rmtree(folder)
-            return True
+    """Unless a job is using it."""
+    with contextlib.suppress(OSError), locks.claimed(folder):
+        shutil.rmtree(folder)
+        return True
     return False
 
 
+def _others(parent: Path, own: Path | None = None) -> list[Path]:
+    """The folders of the packs, with those that have gone unused for longest first."""
+    return [file.parent for file in sorted(parent.glob(f"*/{FILE}"), key=_last_used) if file.parent != own]
+
+
+def make_room(wanted: int, folder: Path) -> bool:
+    """Removes idle packs until the folder's disk has so many bytes free. Returns whether it still has not."""
+
+    def is_short() -> bool:
+        return (
+            shutil.disk_usage(folder).free < wanted and home().exists() and home().stat().st_dev == folder.stat().st_dev
+        )
+
+    for each in _others(home()) if is_short() else ():
+        if is_short():
+            remove(each)
+    return is_short()
+
+
 def _left_by_the_others(own: Path, wanted: float) -> float:
-    """Of the bound. To make room, the packs that have gone unused for longest are removed."""
-    others = sorted((each for each in own.parent.glob(f"*/{FILE}") if each.parent != own), key=_last_used)
-    left = image_cache_bound() - sum(_size(each.parent) for each in others)
-    for folder in (each.parent for each in others):
-        if left < wanted:
+    """Of the bound. To make room, the packs that have gone unused for longest are removed.
+
+    So are those of another version.
+    """
+    others = _others(own.parent, own)
+    left = image_cache_bound() - sum(map(_size, others))
+    for folder in others:
+        if left < wanted or not is_usable(folder / FILE):
             left += _size(folder) * remove(folder)
     return left
 
@@ -65,16 +84,10 @@ def folder_for(image: Path, imgsz: object, decoders: str) -> Path:
 
 def open_pack(folder: Path, wanted: float, source_bytes: float, ram: int) -> Pack:
     """For `wanted` bytes of images, whose files take `source_bytes`. Others leave it alone for as long as it lives."""
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     held = contextlib.ExitStack()
-    held.enter_context(folder_lock(folder, shared=True))
+    held.enter_context(locks.using(folder, create=True))
     os.utime(folder)
     bound = _left_by_the_others(folder, min(wanted, pack_room(image_cache_bound(), wanted, source_bytes, ram)))
     pack = Pack(folder / FILE, pack_room(bound, wanted, source_bytes, ram), PACK_SPARE_DISK)
-    weakref.finalize(pack, _release, held, os.getpid())
+    weakref.finalize(pack, held.close)
     return pack
-
-
-def _release(held: contextlib.ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker shares the lock
-        held.close()

@@ -53,7 +53,8 @@ class Staged:
     """Decibels against the lossless copy, over the first images that were encoded."""
     examples: list[str] = field(default_factory=list)
     set_aside: int = 0
-    """Files that were changed in the copy, and are now in its `set-aside` folder."""
+    """Files that were changed in the copy, and are now in `set_aside_in`."""
+    set_aside_in: str | None = None
 
 
 def _check_destination(out: Path) -> None:
@@ -156,6 +157,7 @@ def _refresh(layout: Layout, recipe: Recipe, folder: Folder, threads: int, progr
         update.write(progress)
         _finish(changes, name, None if kept else content)
         result.written, result.set_aside = update.written, folder.set_aside
+        result.set_aside_in = str(folder.aside) if folder.set_aside else None
         if any(update.squared_errors):
             result.psnr = 10 * math.log10(255**2 / fmean(update.squared_errors))
     problems = _problems(changes)

@@ -89,6 +89,15 @@ class Job:
         return Sizing(self.imgsz, "short" if "rtdetr" in self.model.lower() or self.task == "semantic" else "long")
 
     @property
+    def asks_for_fp32(self) -> bool:
+        return str(self.arg("amp")).lower() in {"false", "fp32"}
+
+    @property
+    def has_mean_loss(self) -> bool:
+        """Whether a batch's loss is a mean and not a sum, so that accumulating more of them makes a larger update."""
+        return self.task == "classify" or "rtdetr" in self.model.lower()
+
+    @property
     def has_boxes(self) -> bool:
         return self.task not in {"classify", *DENSE_TASKS}
 

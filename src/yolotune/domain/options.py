@@ -1,9 +1,26 @@
 """How a sweep is steered."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
+from yolotune.domain.errors import InputError
+
+Level = Literal["nothing", "rounding", "settings"]
+"""What yolotune may change in a training, from least to most."""
+LEVELS: tuple[Level, ...] = get_args(Level)
 HEADROOM = 0.15  # of memory and disk: a guess at what a long run adds to a burst's peak
+
+
+def level(word: object, default: Level) -> Level:
+    """`--allow`, as it was typed."""
+    for each in LEVELS:
+        if each == (default if word is None else str(word).strip().lower()):
+            return each
+    raise InputError(f"{word!r} is not a value of --allow.", f"Choose one of {', '.join(LEVELS)}.")
+
+
+def admits(allowed: Level, needed: Level) -> bool:
+    return LEVELS.index(needed) <= LEVELS.index(allowed)
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,7 @@ class Options:
     headroom: float = HEADROOM
     stall: float = 60.0
     """Seconds without progress after which a burst counts as hung."""
+    allow: Level = "settings"
     stock_only: bool = False
     large_batch: bool = False
     nondeterministic: bool = False

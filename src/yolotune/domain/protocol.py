@@ -29,6 +29,8 @@ class BurstSpec:
     save: bool = True
     cached_share: float = 1.0
     """Of the real dataset's images, those that a cache of decoded ones would have room for."""
+    copy: str | None = None
+    """A staged copy of the view, from which it reads the training images."""
     images: tuple[str, ...] = ()
     """Those to train on, for a job that reads its own dataset where it lies."""
 
@@ -109,6 +111,8 @@ class Survey:
     own_code: bool = False
     """The job has a trainer or patches of the user's."""
     own_dataset: bool = False
+    refusals: dict[str, str] = field(default_factory=dict)
+    """For `workers` and `ranks`, why the job's code may be given none that it does not have."""
 
 
 CARRIED, FENCED = "carried", "fenced"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from yolotune.domain import VERSION
 from yolotune.domain.job import Context, Dataset, Job
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Software
-from yolotune.domain.options import HEADROOM
+from yolotune.domain.options import HEADROOM, Level
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Check, Status, Trial, Usage
 
@@ -79,6 +79,7 @@ class Result(Context):
     interrupted: bool = False
     created: str = ""
     version: str = VERSION
+    allow: Level = "settings"
 
     def __repr__(self) -> str:
         speedup = f" {self.plan.speedup:.2f}×" if self.plan and self.plan.speedup else ""
@@ -162,6 +163,8 @@ class Measured:
     unsaved: tuple[str, ...] = ()
     """Arguments that were Python objects which a file cannot hold."""
     headroom: float = HEADROOM
+    own: dict[str, Any] | None = None
+    """The user's own values of the arguments that tuning may change, where they gave any."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +209,11 @@ class RunRecord:
     trainer: str | None = None
     stage_dir: str | None = None
     unsaved: tuple[str, ...] = ()
+    allow: Level = "settings"
+    changed: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each setting that is not as plain Ultralytics would have had it, `from` what and `to` what."""
+    turned_off: dict[str, str] = field(default_factory=dict)
+    """The accelerations among those that plain Ultralytics has had to stand in for, each with the reason."""
 
 
 @dataclass(frozen=True)

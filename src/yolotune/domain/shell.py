@@ -39,3 +39,8 @@ class Shell:
 
     def remarked(self, command: str, remark: str) -> str:
         return f"{command}  {'& ' * self.is_cmd}{self.comment(remark)}"
+
+
+def printable(text: object) -> str:
+    """One line, in which no character can end a comment or steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

@@ -26,6 +26,11 @@ def hides_gpus() -> bool:
     return "def parse_device(" not in _source("utils/torch_utils.py")
 
 
+def starts_workers_at_once() -> bool:
+    """Whether a loader starts its workers as it is built, and not when it is first used."""
+    return "self.iterator = super().__iter__()" in _source("data/build.py")
+
+
 def turns_phone_photos_upright() -> bool:
     """Whether AVIF and HEIC images are read through Pillow, and turned as their EXIF says."""
     return "exif_transpose" in _source("utils/patches.py")

@@ -1,8 +1,6 @@
 """What can be learned of the installed Ultralytics without importing it, which costs seconds and rewrites settings."""
 
-import base64
 import functools
-import hashlib
 import importlib.util
 import json
 import os
@@ -38,30 +36,6 @@ def for_a_child(environ: Mapping[str, str]) -> dict[str, str]:
     listed = [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     paths = [*[str(package_dir().parent)] * (is_a_copy() and str(package_dir().parent) not in listed), *listed]
     return {**environ, "PYTHONPATH": os.pathsep.join(paths)} if paths else dict(environ)
-
-
-@functools.cache
-def _hashes() -> dict[str, str]:
-    """Of each source file, as a wheel's RECORD spells them."""
-    files = sorted(package_dir().rglob("*.py"))
-    digests = (base64.urlsafe_b64encode(hashlib.sha256(file.read_bytes()).digest()).rstrip(b"=") for file in files)
-    return {f.relative_to(package_dir().parent).as_posix(): d.decode() for f, d in zip(files, digests, strict=True)}
-
-
-@functools.cache
-def changed_files() -> dict[str, str]:
-    """The source files that are not those of the release which pip installed, each with a hash of its content."""
-    from importlib import metadata
-
-    try:
-        released = {file.as_posix(): file.hash.value for file in metadata.files("ultralytics") or () if file.hash}
-    except metadata.PackageNotFoundError:
-        released = {}
-    return {name: value for name, value in _hashes().items() if released.get(name) != value}
-
-
-def is_changed(part: str) -> bool:
-    return any(name.startswith(f"ultralytics/{part}/") for name in changed_files())
 
 
 def bundled(kind: str) -> dict[str, Path]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Context, Job
+from yolotune.domain.job import DEFAULTS, Context, Job
 from yolotune.domain.machine import Machine
+from yolotune.domain.options import Level, admits
 from yolotune.domain.placement import choose_device, gpu_indices, parse_device
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
@@ -15,7 +16,7 @@ from yolotune.inputs import models
 from yolotune.inputs.cfg import read_cfg
 from yolotune.inputs.checks import check_args
 from yolotune.inputs.paths import canonical
-from yolotune.knobs import ARGUMENTS, KNOBS, knob_args
+from yolotune.knobs import ARGUMENTS, BY_NAME, KNOBS, knob_args, within
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _with_settings(args: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """A setting cannot hold a compiler's mode or AutoBatch's share, so those stay as they were written."""
     literal = {key for key, argument in ARGUMENTS.items() if not argument.always} | {*["batch"] * (settings.batch < 1)}
     kept = {key: value for key, value in args.items() if key not in ARGUMENTS or key in literal}
-    return kept | knob_args(settings) | kept
+    return kept | knob_args(settings, Job("", args={key: args[key] for key in args.keys() & {"amp"}})) | kept
 
 
 def _keys_alone(args: dict[str, Any], settings: Settings, device: str) -> dict[str, Any]:
@@ -90,6 +91,47 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
         overridden |= {key: (plan.settings.get(key), value) for key, value in changed.items()}
         args = _with_settings(args, settings)
     return Resolved(replace(plan, train=args, settings=settings), given, overridden, tuple(remarks))
+
+
+def _own_args(stored: Plan, resolved: Resolved) -> dict[str, Any]:
+    """The user's values of the arguments that are knobs. A sweep's config holds its own, and notes the user's."""
+    noted = stored.measured.own
+    written = {} if noted is not None and not stored.settings else stored.train
+    return {key: value for key, value in ((noted or {}) | written | resolved.given).items() if key in ARGUMENTS}
+
+
+def baseline_of(stored: Plan, resolved: Resolved) -> Settings | None:
+    """What plain Ultralytics would run on the same devices without the plan's settings."""
+    if not (settings := resolved.plan.settings):
+        return None
+    on_cuda, own = settings.kind == "cuda", _own_args(stored, resolved)
+    start = Settings(device=settings.device, ranks=len(settings.device.split(",")))
+    args = {key: DEFAULTS[key] for key in DEFAULTS.keys() & ARGUMENTS.keys()} | own | {"device": None}
+    baseline = followed(start, args)
+    return baseline if on_cuda else baseline.but(workers=0, **{k.name: k.default for k in KNOBS if k.per_device})
+
+
+def limited(stored: Plan, resolved: Resolved, allowed: Level) -> Resolved:
+    """Without the changes that the level does not admit."""
+    plan, own = resolved.plan, _own_args(stored, resolved)
+    if plan.settings and (baseline := baseline_of(stored, resolved)):
+        settings = within(allowed, plan.settings, baseline)
+        dropped = plan.settings.differences(settings)
+        if "accelerations" in dropped:
+            dropped["accelerations"] = ",".join(
+                n for n in plan.settings.accelerations if n not in settings.accelerations
+            )
+        plan = replace(plan, settings=settings, train=_with_settings(plan.train | own, settings)) if dropped else plan
+    else:
+        tuned = {key for key in ARGUMENTS if key != "device" and not admits(allowed, BY_NAME[key].level)}
+        dropped = {k: v for k, v in plan.train.items() if k in tuned and v != own.get(k, DEFAULTS.get(k))}
+        kept = {key: value for key, value in plan.train.items() if key not in dropped}
+        plan = replace(plan, train=kept | {key: own[key] for key in dropped.keys() & own.keys()})
+    if not dropped:
+        return resolved
+    remark = f"Not applied, as --allow is {allowed}: {', '.join(f'{key}={value}' for key, value in dropped.items())}."
+    plan = replace(plan, measured=replace(plan.measured, images_per_second=None))
+    return replace(resolved, plan=plan, remarks=(*resolved.remarks, remark))
 
 
 def _elsewhere(settings: Settings, device: str) -> str:

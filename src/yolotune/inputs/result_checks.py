@@ -24,7 +24,7 @@ def out_of_range(value: Any, place: str) -> Iterator[str]:
         most = 1 if name == "headroom" else _LARGEST
         if not (least <= value < most or (name == "batch" and value == -1) or (least == 0 and -1e-6 < value < 0)):
             yield place
-    elif name != "args":
+    elif name not in {"args", "own"}:
         inner = vars(value) if dataclasses.is_dataclass(value) else value
         items = inner.items() if isinstance(inner, dict) else enumerate(inner) if isinstance(inner, tuple) else ()
         for key, item in items:

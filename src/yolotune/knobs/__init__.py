@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from yolotune.cost.images import Images, of_the_dataset
 from yolotune.domain.job import Context, Job
+from yolotune.domain.options import Level, admits
 from yolotune.domain.settings import CORE, Settings
 from yolotune.domain.trial import Scope, Status
 from yolotune.knobs.bundle import bundle
@@ -121,6 +122,13 @@ def accelerations(settings: Settings) -> list[Acceleration]:
     return [each for each in ACCELERATIONS.values() if each.is_on(settings)]
 
 
+def within(allowed: Level, settings: Settings, baseline: Settings) -> Settings:
+    """The settings, with each change that the level does not admit put back to the baseline's value."""
+    back = {knob.name: baseline.get(knob.name) for knob in KNOBS if not admits(allowed, knob.level)}
+    admitted = tuple(name for name in settings.accelerations if admits(allowed, ACCELERATIONS[name].level))
+    return settings.but(**back, accelerations=admitted)
+
+
 def effects_on_learning(context: Context, before: Settings, after: Settings) -> tuple[str, ...]:
     """A sentence for each way in which the changes can alter what the model learns, said once."""
     effects = filter(None, (BY_NAME[name].learning(context, after) for name in after.differences(before)))
@@ -131,7 +139,7 @@ def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
     """The knobs that Ultralytics has keys for."""
     job, args = job or Job(""), {}
     for name, argument in ARGUMENTS.items():
-        value = argument.write(settings)
+        value = argument.write(settings, job)
         if value is not None and (argument.always or value != argument.read(job.arg(name), settings)):
             args[name] = value
     return args

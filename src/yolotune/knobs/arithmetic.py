@@ -4,28 +4,46 @@ Speeds on a CPU were fitted to the coco grid. Those on a GPU are guesses.
 """
 
 from yolotune.cost import priors
-from yolotune.domain.job import Context
+from yolotune.domain.job import Context, Job
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import ANY_CAUSE, FP16, FP32, Acceleration, Argument, Knob, Retreat, always
+from yolotune.knobs.declaration import ANY_CAUSE, FP16, FP32, ROUNDED, Acceleration, Argument, Knob, Retreat, always
 
 _MODEL, _PROCESS = "yolotune.training.appliers.model", "yolotune.training.appliers.process"
 _COMPILE_SECONDS = {"cpu": 250.0, "mps": 250.0, "cuda": 120.0}  # measured once on two cores; the others are guesses
+_NOT_REPEATABLE = "Two runs with one seed no longer give the same weights."
 
-BF16_ON_A_CPU = Acceleration(
-    "bf16", "yolotune.training.accelerations.bf16:Bf16", setting=("amp", "bf16"), needed=lambda s: s.kind != "cuda"
-)
+# On a GPU too: under Ultralytics' own `amp=bf16`, the loss would round each box's edges by whole pixels.
+BF16_NETWORK = Acceleration("bf16", "yolotune.training.accelerations.bf16:Bf16", setting=("amp", "bf16"))
 CHANNELS_LAST_LAYOUT = Acceleration(
     "channels_last", "yolotune.training.accelerations.channels_last:ChannelsLast", setting=("channels_last", True)
 )
 
 
-def _precisions(context: Context, settings: Settings, options: Options) -> list[str]:
+def possible_precisions(context: Context, settings: Settings, options: Options) -> list[str]:
     gpus = context.gpus(settings.devices)
     fp16 = bool(gpus) and all(gpu.fp16 for gpu in gpus)
-    bf16 = bool(gpus) and all(gpu.bf16 for gpu in gpus) and "bf16" in context.software.features
-    on_cpu = settings.kind == "cpu" and bool(context.machine.cpu.bf16) and options.allows(BF16_ON_A_CPU.name)
-    return ["off", *["fp16"] * fp16, *["bf16"] * (bf16 or on_cpu)]
+    bf16 = all(gpu.bf16 for gpu in gpus) if gpus else settings.kind == "cpu" and bool(context.machine.cpu.bf16)
+    return [
+        "off",
+        *["fp16"] * fp16,
+        *["bf16"] * (bf16 and (options.allows(BF16_NETWORK.name) or _asks_for_bf16(context.job))),
+    ]
+
+
+def _precisions(context: Context, settings: Settings, options: Options) -> list[str]:
+    """Full precision is the usual cure for a late NaN, which no trial can see. So the user's own stays."""
+    return ["off"] if context.job.asks_for_fp32 else possible_precisions(context, settings, options)
+
+
+def _asks_for_bf16(job: Job) -> bool:
+    return str(job.arg("amp")).lower() == "bf16"
+
+
+def _write_amp(settings: Settings, job: Job) -> bool | str:
+    if settings.kind == "cuda" and settings.amp == "bf16" and _asks_for_bf16(job):
+        return "bf16"
+    return settings.kind == "cuda" and settings.amp == "fp16"
 
 
 def _read_amp(value: object, settings: Settings) -> str:
@@ -53,8 +71,8 @@ AMP = Knob(
     "model",
     f"{_MODEL}:Amp",
     _precisions,
-    argument=Argument(lambda s: s.kind == "cuda" and {"off": False, "fp16": True, "bf16": "bf16"}[s.amp], _read_amp),
-    stock=lambda c, s: s.amp == "off" or s.kind == "cuda",
+    argument=Argument(_write_amp, _read_amp),
+    stock=lambda c, s: s.amp == "off" or bool(_write_amp(s, c.job)),
     per_device=True,
     speed=priors.amp_speed,
     prior_spread=0.1,
@@ -71,7 +89,9 @@ CHANNELS_LAST = Knob(
     "model",
     f"{_MODEL}:Layout",
     _layouts,
-    argument=Argument(lambda s: s.channels_last if s.kind == "cuda" else None),
+    level="rounding",
+    learning=lambda c, s: ROUNDED,
+    argument=Argument(lambda s, job: s.channels_last if s.kind == "cuda" else None),
     stock=lambda c, s: s.channels_last is None or (s.kind == "cuda" and "channels_last" in c.software.features),
     per_device=True,
     speed=lambda c, s: {None: 1.0, True: 1.2, False: 0.9}[s.channels_last],
@@ -87,7 +107,7 @@ COMPILE = Knob(
     "process",
     f"{_MODEL}:Compile",
     lambda c, s, o: [True] if c.job.arg("compile") else [False, True],
-    argument=Argument(lambda s: s.compile, lambda value, s: bool(value), always=False),
+    argument=Argument(lambda s, job: s.compile, lambda value, s: bool(value), always=False),
     stock=always,
     speed=lambda c, s: 1.15 if s.compile and s.kind == "cuda" else 1.0,
     prior_spread=0.06,
@@ -103,7 +123,10 @@ CUDNN_BENCHMARK = Knob(
     "device",
     "process",  # torch keeps the kernel that it first chose for a shape
     f"{_PROCESS}:CudnnBenchmark",
-    lambda c, s, o: [False, True] if s.kind == "cuda" else [False],
+    lambda c, s, o: [False, True] if s.kind == "cuda" and not s.deterministic else [False],
+    level="rounding",
+    follows=lambda c, s, moved: s.cudnn_benchmark and not (s.deterministic and moved == "deterministic"),
+    learning=lambda c, s: _NOT_REPEATABLE,
     speed=lambda c, s: 1.03 if s.cudnn_benchmark else 1.0,
     prior_spread=0.04,
     relieves={},
@@ -131,11 +154,12 @@ DETERMINISTIC = Knob(
     "model",
     f"{_PROCESS}:Deterministic",
     lambda c, s, o: [True, False] if o.nondeterministic and s.kind == "cuda" else [c.job.arg("deterministic")],
-    argument=Argument(lambda s: s.deterministic, always=False),
+    asked_for=lambda options: options.nondeterministic,
+    argument=Argument(lambda s, job: s.deterministic, always=False),
     stock=always,
     speed=lambda c, s: 1.0 if s.deterministic else 1.05,
     prior_spread=0.04,
     relieves={},
-    learning=lambda c, s: "Two runs with one seed no longer give the same weights.",
+    learning=lambda c, s: _NOT_REPEATABLE,
     same_training=False,
 )

@@ -12,6 +12,8 @@ _CODE = "yolotune.training.appliers.model"
 
 
 def _batches(context: Context, settings: Settings, options: Options) -> list[int]:
+    if context.job.has_mean_loss and context.job.arg("batch") >= 1 and not options.large_batch:
+        return [rules.job_batch(context)]
     batches = rules.same_recipe_batches(context)
     batches += [2 * batches[-1], 4 * batches[-1]] * options.large_batch
     return [b for b in batches if SMALLEST_BATCH <= b <= context.data.train_images]
@@ -38,14 +40,15 @@ def _batch_learning(context: Context, settings: Settings) -> str:
     if settings.batch not in (same := rules.same_recipe_batches(context)):
         now = rules.effective_batch(context, settings.batch)
         return f"The effective batch goes from {same[-1]} to {now}, and weight decay scales with it."
-    if context.job.task == "classify":
-        return "Classification's loss is a mean, so the gradient's scale changes with the batch."
+    if context.job.has_mean_loss:
+        return "This loss is a mean, so each update's size changes with the batch."
     return f"{_batch_norm(settings)} The effective batch is unchanged."
 
 
 def _rank_counts(context: Context, settings: Settings, options: Options) -> list[int]:
     if settings.kind == "cuda":
-        return sorted({1, len(settings.device.split(","))})
+        named = len(settings.device.split(","))
+        return [named] if context.job.has_mean_loss else sorted({1, named})
     shared = settings.kind == "cpu" and not context.job.arg("rect")
     return [ranks for ranks in (1, 2, 4, 8) if ranks == 1 or (shared and ranks <= context.machine.cpu.usable_physical)]
 
@@ -56,9 +59,12 @@ BATCH = Knob(
     "loader",
     f"{_CODE}:Batch",
     _batches,
+    asked_for=lambda options: options.large_batch,
     least=1,
     # -1 stands for AutoBatch, whose share of memory stays in the job's own argument.
-    argument=Argument(lambda s: s.batch if s.batch > 0 else None, lambda value, s: int(value) if value >= 1 else -1),
+    argument=Argument(
+        lambda s, job: s.batch if s.batch > 0 else None, lambda value, s: int(value) if value >= 1 else -1
+    ),
     stock=always,
     speed=priors.batch_speed,
     prior_spread=0.05,
@@ -93,7 +99,7 @@ DEVICE = Knob(
     "process",
     f"{_CODE}:Device",
     lambda c, s, o: ["cpu", "mps"] if c.machine.mps and c.job.device is None else [s.device],
-    argument=Argument(lambda s: s.devices, lambda value, s: parse_device(value) or s.device),
+    argument=Argument(lambda s, job: s.devices, lambda value, s: parse_device(value) or s.device),
     stock=always,
     always_compared=lambda s: True,
     speed=lambda c, s: 8.0 if s.kind == "mps" else 1.0,  # a guess, and so the wide spread

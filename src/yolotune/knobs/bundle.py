@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from yolotune.cost.images import Images
 from yolotune.domain.job import Context
-from yolotune.domain.options import Options
+from yolotune.domain.options import Options, admits
 from yolotune.domain.settings import Settings
 from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob
 
@@ -23,7 +23,8 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         return [each for each in bundled if each.is_on(settings)]
 
     def values(context: Context, settings: Settings, options: Options) -> list[tuple[str, ...]]:
-        offered = [each for each in bundled if options.allows(each.name) and each.offered(context, settings)]
+        admitted = (each for each in bundled if admits(options.allow, each.level))
+        offered = [each for each in admitted if options.allows(each.name) and each.offered(context, settings)]
         choices = offered, [each for each in offered if not each.moves_work]
         return list(dict.fromkeys([(), *(tuple(each.name for each in choice) for choice in choices)]))
 
@@ -47,6 +48,7 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         "model",
         "yolotune.training.appliers.model:Accelerations",
         values,
+        level="nothing",
         follows=still_possible,
         needs=lambda s: {name: value for each in chosen(s) for name, value in each.needs.items()},
         per_device=True,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from yolotune.cost.images import Images
-from yolotune.domain.job import Context
-from yolotune.domain.options import Options
+from yolotune.domain.job import Context, Job
+from yolotune.domain.options import Level, Options, admits
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Scope, Status
 
@@ -20,12 +20,14 @@ FP32, FP16, BF16 = 2.0**-23, 2.0**-10, 2.0**-7
 # The middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most.
 CHECKED_STEPS = 3
 
+ROUNDED = "Sums are rounded differently, so the weights differ as they would on another machine."
+
 
 @dataclass(frozen=True)
 class Argument:
     """How a knob reads as the Ultralytics argument of the same name, and back."""
 
-    write: Callable[[Settings], Any]
+    write: Callable[[Settings, Job], Any]
     """None leaves the argument out."""
     read: Callable[[Any, Settings], Any] = lambda value, settings: value
     always: bool = True
@@ -64,6 +66,10 @@ class Knob:
     """The `Applier` that applies it and reads it back, as `module:Class`."""
     values: Callable[[Context, Settings, Options], Sequence[Any]]
     """What to try here, beside the other knobs' present values."""
+    level: Level = "settings"
+    """The lowest `--allow` that lets it change."""
+    asked_for: Callable[[Options], bool] = lambda options: False
+    """Whether an option of its own lets it change, at any level."""
     kind: Any = Any
     """The type of its values, where `Settings` has no field that says so."""
     least: int | None = None
@@ -79,7 +85,7 @@ class Knob:
     needs: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
     """The values that other knobs must take when this one has moved."""
     untimed: Callable[[Context, Settings], Any] | None = None
-    """A value that needs no timing where the machine is idle, because it only puts to work what stands still."""
+    """A value that needs no timing, because it only puts to work what stands still."""
     in_a_script: bool = True
     """False where the script's own code might not bear another value than the default."""
     per_device: bool = False
@@ -126,6 +132,9 @@ class Knob:
     def default(self) -> Any:
         return Settings().get(self.name)
 
+    def may_change(self, options: Options) -> bool:
+        return admits(options.allow, self.level) or self.asked_for(options)
+
     def in_words(self, settings: Settings) -> str:
         return self.words(settings) if self.words else f"{self.name}={settings.get(self.name)}"
 
@@ -145,12 +154,12 @@ class Acceleration:
     name: str
     code: str
     """The `Accelerator` that does it, as `module:Class`."""
+    level: Level = "rounding"
+    """The lowest `--allow` that admits it. One with a `setting` goes by that knob's."""
     offered: Of[bool] = lambda context, settings: True
     """Whether a sweep should try it here."""
     setting: tuple[str, Any] | None = None
     """The knob and the value that ask for it, where it is searched by itself and not in the bundle."""
-    needed: Callable[[Settings], bool] = lambda settings: True
-    """False where Ultralytics does what the setting asks by itself."""
     needs: Mapping[str, Any] = field(default_factory=dict)
     """The values that other knobs must have beside it."""
     moves_work: bool = False
@@ -174,7 +183,7 @@ class Acceleration:
     def is_on(self, settings: Settings) -> bool:
         if self.setting is None:
             return self.name in settings.accelerations
-        return bool(settings.get(self.setting[0]) == self.setting[1]) and self.needed(settings)
+        return bool(settings.get(self.setting[0]) == self.setting[1])
 
 
 def always(context: Context, settings: Settings) -> bool:

@@ -29,7 +29,7 @@ WORKERS = Knob(
     f"{_CODE}:Workers",
     _worker_counts,
     least=0,
-    argument=Argument(lambda s: s.workers),
+    argument=Argument(lambda s, job: s.workers),
     stock=lambda c, s: s.workers <= rules.stock_workers(c, s),
     relieves={"open_files": 1, "worker_killed": 2, "host_oom": 3, "shm": 4, ANY_CAUSE: 8},
     lighter=smaller,

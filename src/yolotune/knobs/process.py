@@ -4,7 +4,7 @@ from yolotune.cost import priors
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import ANY_CAUSE, FP32, Knob
+from yolotune.knobs.declaration import ANY_CAUSE, FP32, ROUNDED, Knob
 
 _CODE = "yolotune.training.appliers.process"
 _FEW_CORES = 8  # Ultralytics takes so many threads at most. More have not been timed, and may not pay.
@@ -59,6 +59,8 @@ THREADS = Knob(
     f"{_CODE}:Threads",
     _thread_counts,
     least=1,
+    level="rounding",
+    learning=lambda c, s: ROUNDED,
     follows=_threads_after,
     untimed=_all_of_a_few_cores,
     per_device=True,
@@ -75,6 +77,7 @@ ALLOCATOR = Knob(
     "process",
     f"{_CODE}:Allocator",
     _allocators,
+    level="nothing",
     per_device=True,
     speed=lambda c, s: 1.08 if (s.allocator, s.kind) == ("glibc", "cpu") else 1.0,  # fitted to the coco grid
     # A guess. A worker's images are large blocks too, and a page fault costs most in a sandbox or a virtual machine.
@@ -91,6 +94,7 @@ PIN = Knob(
     "process",
     f"{_CODE}:Pin",
     lambda c, s, o: [False, True] if _can_pin(c, s) else [False],
+    level="nothing",
     per_device=True,
     speed=lambda c, s: 1.05 if s.pin else 1.0,  # a guess
     prior_spread=0.04,

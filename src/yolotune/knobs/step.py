@@ -7,7 +7,7 @@ nothing.
 from yolotune.cost import priors
 from yolotune.domain.job import DENSE_TASKS, Context
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import Acceleration, on_cuda, untried_on_a_gpu
+from yolotune.knobs.declaration import ROUNDED, Acceleration, on_cuda, untried_on_a_gpu
 
 _CODE = "yolotune.training.accelerations"
 _LAUNCHING_LEFT = 0.15  # of Python's time for a step, once it is replayed
@@ -31,6 +31,7 @@ GRAPH = Acceleration(
         _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
     ),
     note=untried_on_a_gpu,
+    learning=ROUNDED,
     needs={"compile": False},
     can_end_the_process=True,
     bypasses_autograd=True,
@@ -40,8 +41,14 @@ LOSS = Acceleration(
     f"{_CODE}.loss:Loss",
     offered=lambda c, s: on_cuda(c, s) and c.job.task not in DENSE_TASKS,
     speed=lambda c, s: 1.03,
+    learning=ROUNDED,
     note=untried_on_a_gpu,
 )
 OPTIMIZER = Acceleration(
-    "optimizer", f"{_CODE}.optimizer:Optimizer", offered=on_cuda, speed=lambda c, s: 1.02, note=untried_on_a_gpu
+    "optimizer",
+    f"{_CODE}.optimizer:Optimizer",
+    offered=on_cuda,
+    speed=lambda c, s: 1.02,
+    learning=ROUNDED,
+    note=untried_on_a_gpu,
 )

@@ -93,7 +93,7 @@ CACHE = Knob(
     "loader",
     f"{_CODE}:Cache",
     _caches,
-    argument=Argument(lambda s: s.cache != "none" and s.cache, lambda value, s: _cache_mode(value)),
+    argument=Argument(lambda s, job: s.cache != "none" and s.cache, lambda value, s: _cache_mode(value)),
     stock=always,
     images=_from_a_cache,
     relieves={"host_oom": 1, "worker_killed": 1, "disk_full": 1, ANY_CAUSE: 6},

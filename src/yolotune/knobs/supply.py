@@ -64,6 +64,7 @@ AUGMENT = Acceleration(
 IMAGE_CACHE = Acceleration(
     "image_cache",
     f"{_CODE}.image_cache:ImageCache",
+    level="nothing",
     offered=_can_cache,
     needs={"cache": "none"},
     speed=lambda c, s: 1.0,
@@ -74,6 +75,7 @@ IMAGE_CACHE = Acceleration(
 VALIDATION = Acceleration(
     "validation",
     f"{_CODE}.validation:Validation",
+    level="nothing",
     offered=_has_boxes,
     speed=lambda c, s: 1.0,
     validation_speed=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
@@ -82,7 +84,12 @@ VALIDATION = Acceleration(
     in_step=False,
 )
 CHECKPOINT = Acceleration(
-    "checkpoint", f"{_CODE}.checkpoint:Checkpoint", speed=lambda c, s: 1.0, note=untried_on_a_gpu, in_step=False
+    "checkpoint",
+    f"{_CODE}.checkpoint:Checkpoint",
+    level="nothing",
+    speed=lambda c, s: 1.0,
+    note=untried_on_a_gpu,
+    in_step=False,
 )
 
 
@@ -98,6 +105,7 @@ VAL_EVERY = Knob(
     "nothing",
     "yolotune.training.appliers.schedule:ValEvery",
     lambda c, s, o: [None],  # it changes what the user gets, so only they can ask for it
+    asked_for=lambda options: "val_every" in options.candidates,
     kind=int,
     least=1,
     validated_share=_validated_share,

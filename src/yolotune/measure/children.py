@@ -17,9 +17,9 @@ import psutil
 from yolotune import storage
 from yolotune.domain.protocol import Order
 from yolotune.inputs import installed
-from yolotune.measure.scratch import scratch_folder
 from yolotune.probe.running.family import is_alive
 from yolotune.probe.storage import holds_sockets
+from yolotune.scratch import scratch_folder
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 

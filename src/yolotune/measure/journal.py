@@ -15,7 +15,7 @@ from yolotune.domain import SCHEMA, VERSION, objects
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.trial import Measure, Request, Trial
-from yolotune.inputs import installed
+from yolotune.inputs import upstream
 
 # A machine drifts, and older trials would mislead the search.
 MAX_AGE_SECONDS = 24 * 3600
@@ -43,7 +43,7 @@ def journal_key(context: Context, files: Iterable[str] = (), code: str = "") -> 
         *machine_key(context),
         (described, context.parameters, model.stat().st_mtime_ns if model.is_file() else None),
         (context.data.fingerprint, context.data.images, context.data.npy_files > 0),
-        *filter(None, (code, installed.changed_files())),
+        *filter(None, (code, upstream.unrecorded_files())),
         *((file, os.path.getsize(file), os.stat(file).st_mtime_ns) for file in others),
         *(uuid.uuid4().hex for _ in objects.unsaved(job.args)),  # nothing tells whether such an object has changed
     )

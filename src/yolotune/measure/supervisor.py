@@ -106,10 +106,11 @@ class Supervisor:
         gpus = context.gpus(settings.devices)
         # Beside another job, our share stops short of what is free, so that theirs can still grow.
         shares = [g.free_bytes * (1 - self._options.headroom * bool(g.other_processes)) for g in gpus if g.free_bytes]
-        data, images = self._views.data(request)
+        data, copy, images = self._views.data(request)
         return BurstSpec(
             request=request,
             job=dataclasses.replace(self._job, data=data),
+            copy=copy,
             images=images,
             train_images=context.data.train_images,
             val_images=context.data.val_images,

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from yolotune import knobs
 from yolotune.dataset.sample import Sample
@@ -16,16 +17,23 @@ _DECODE_SECONDS = 1.5  # the most that preparing a view's images may add to a bu
 Stage = Callable[[str, Path], tuple[str, float]]
 
 
+class View(NamedTuple):
+    data: str
+    copy: str | None = None
+    """Its staged copy."""
+    images: tuple[str, ...] = ()
+    """Those to take, where `data` is the user's own dataset."""
+
+
 class Views:
     """A burst repeats its view up to the real dataset's length, so a view need only be typical, not large."""
 
     def __init__(self, context: Context, sample: Sample, scratch: Path, stage: Stage) -> None:
         self._context, self._sample, self._scratch, self._stage = context, sample, scratch, stage
-        self._built: dict[str, str] = {}
+        self._built: dict[str, View] = {}
         self.staging_per_image = 0.0
 
-    def data(self, request: Request) -> tuple[str, tuple[str, ...]]:
-        """What to pass as `data=` and, where that is the user's own dataset, which of its images to take."""
+    def data(self, request: Request) -> View:
         settings, dataset = request.settings, self._sample.dataset
         images = knobs.images(self._context, settings)
         cached_already = dataset.has_npy_files and not images.own_copy
@@ -44,13 +52,14 @@ class Views:
         val = sorted(self._sample.val, key=lambda item: -item.labels) if dense else self._sample.val
         val = val[: count // 2 if count == _MOST else max(4, count // 4)]
         if self._context.job.own_dataset:
-            return str(self._sample.layout.data), tuple(item.path for item in (*train, *val))
+            return View(str(self._sample.layout.data), images=tuple(item.path for item in (*train, *val)))
         name = f"view-{count}" + "-dense" * dense + "-copy" * images.own_copy + "-disk" * (settings.cache == "disk")
         if name not in self._built:
             folder = self._scratch / name
             shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that filled the disk
             data = build_view(self._sample, train, val, folder / "plain", npy=cached_already)
+            copy = None
             if images.own_copy:
-                data, self.staging_per_image = self._stage(data, folder / "copy")
-            self._built[name] = data
-        return self._built[name], ()
+                copy, self.staging_per_image = self._stage(data, folder / "copy")
+            self._built[name] = View(data, copy)
+        return self._built[name]

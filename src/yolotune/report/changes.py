@@ -18,10 +18,13 @@ def _change(name: str, before: object, after: object) -> str:
     return f"{name}={after}" + f" (was {before})" * (name in knobs.ARGUMENTS and before is not None)
 
 
+def listed(before: Settings, after: Settings) -> str:
+    return ", ".join(_change(name, before.get(name), value) for name, value in after.differences(before).items())
+
+
 def lines(context: Context, baseline: Settings, settings: Settings) -> Iterator[str]:
     changed = settings.differences(baseline)
-    listed = ", ".join(_change(name, baseline.get(name), value) for name, value in changed.items())
-    yield f"Changed: {listed}." if changed else "Nothing is changed."
+    yield f"Changed: {listed(baseline, settings)}." if changed else "Nothing is changed."
     if effects := knobs.effects_on_learning(context, baseline, settings):
         yield " ".join(effects)
     yield from filter(None, (knobs.BY_NAME[name].note(context, settings) for name in changed))

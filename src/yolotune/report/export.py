@@ -13,11 +13,10 @@ from yolotune import knobs
 from yolotune.domain.errors import InputError
 from yolotune.domain.placement import gpu_indices
 from yolotune.domain.result import Measured, Plan
-from yolotune.domain.shell import Shell
+from yolotune.domain.shell import Shell, printable
 from yolotune.domain.units import whole_gib, with_headroom
 from yolotune.inputs import features, paths
 from yolotune.inputs.arguments import job_of, parse_pairs
-from yolotune.report.words import printable
 
 _POSIX = Shell("Linux")  # what Docker's and Slurm's forms are written for, wherever they are exported
 _SCRIPTS = {

@@ -13,6 +13,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Measured, Plan, Recommendation, Result
 from yolotune.domain.settings import Settings
+from yolotune.domain.shell import printable
 from yolotune.domain.units import duration
 from yolotune.inputs.saved import read_stored
 from yolotune.inputs.yaml_file import dump
@@ -43,7 +44,7 @@ def check_writable(path: Path, force: bool, suffixes: tuple[str, ...]) -> None:
 
 def _commented(kind: str, comments: list[str], body: str) -> str:
     lines = [f"Written by yolotune {VERSION} ({kind} format {SCHEMA}).", *comments]
-    return "".join(f"# {words.printable(line)}\n" for line in lines) + body
+    return "".join(f"# {printable(line)}\n" for line in lines) + body
 
 
 def _evidence(result: Result, answer: Answer) -> list[str]:
@@ -82,6 +83,7 @@ def measured(result: Result, answer: Answer) -> Measured:
         trainer=job.trainer,
         unsaved=objects.unsaved(job.args),
         headroom=result.headroom,
+        own={key: job.args[key] for key in job.args if key in knobs.ARGUMENTS},
     )
 
 

@@ -9,8 +9,10 @@ from rich.text import Text
 
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
+from yolotune.domain.shell import printable
 from yolotune.domain.trial import STRESS_TEST, Request, Trial
 from yolotune.domain.units import duration
+from yolotune.messages import STDERR
 from yolotune.report import words
 from yolotune.report.progress import Progress
 from yolotune.report.terminal import Screen
@@ -21,9 +23,17 @@ _Self = TypeVar("_Self", bound="TerminalProgress")
 class TerminalProgress(Progress):
     """It writes to standard error. Where that is not a terminal, there is no live view."""
 
+    _file: object = None
+
     def __init__(self, doing: str = "Loading torch and reading the dataset") -> None:
-        self._screen = Screen(stderr=True)
-        self._live = Live(Text(doing), console=self._screen.console, auto_refresh=False, transient=True)
+        self._screen = Screen(stderr=True, file=self._file)
+        self._live = Live(
+            Text(doing),
+            console=self._screen.console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stderr=not self._file,
+        )
         self._deadline = self._drawn = 0.0
         self._doing = ""
         self._trials: list[Trial] = []
@@ -38,7 +48,7 @@ class TerminalProgress(Progress):
 
     def show(self, lines: Sequence[str]) -> None:
         if self._live.is_started:
-            text = "\n".join(words.printable(line) for line in lines if line)
+            text = "\n".join(printable(line) for line in lines if line)
             self._live.update(Text(text, "cyan", no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def _named(self, settings: Settings) -> str:
@@ -78,6 +88,8 @@ class TerminalProgress(Progress):
 
 class BriefProgress(TerminalProgress):
     """Only the live view."""
+
+    _file = STDERR
 
     def say(self, message: str) -> None:
         pass

@@ -9,6 +9,7 @@ from typing import Any
 
 from yolotune.domain.job import Context
 from yolotune.domain.result import Result
+from yolotune.domain.shell import printable
 from yolotune.domain.trial import Request, Trial
 from yolotune.report import words
 from yolotune.report.progress import Progress
@@ -30,7 +31,7 @@ class NotebookProgress(Progress):
 
     def say(self, message: str) -> None:
         if self._remarks:
-            print(words.printable(message), flush=True)
+            print(printable(message), flush=True)
 
     def begin(self, context: Context, deadline: float) -> None:
         self._deadline = deadline

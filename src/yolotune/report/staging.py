@@ -1,13 +1,13 @@
 """Progress and summary of staging."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from yolotune.domain.units import duration, size
+from yolotune.messages import STDERR
 
 if TYPE_CHECKING:
     from yolotune.dataset.stage import Staged
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def staging_progress() -> Iterator[Callable[[int, int], None]]:
     """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
-    live, start = sys.stderr.isatty(), time.monotonic()
+    live, start = STDERR.isatty(), time.monotonic()
     shown = start
 
     def show(done: int, total: int) -> None:
@@ -26,7 +26,7 @@ def staging_progress() -> Iterator[Callable[[int, int], None]]:
             print(
                 f"{done} of {total} images, about {left} left   ",
                 end="\r" if live else "\n",
-                file=sys.stderr,
+                file=STDERR,
                 flush=True,
             )
 
@@ -34,7 +34,7 @@ def staging_progress() -> Iterator[Callable[[int, int], None]]:
         yield show
     finally:
         if live:
-            print(" " * 60, end="\r", file=sys.stderr)
+            print(" " * 60, end="\r", file=STDERR)
 
 
 def staging_summary(staged: "Staged", out: Path) -> str:
@@ -45,5 +45,5 @@ def staging_summary(staged: "Staged", out: Path) -> str:
     if staged.unreadable:
         summary += f" {staged.unreadable} could not be read; see {out / 'unreadable.txt'}."
     if staged.set_aside:
-        summary += f" {staged.set_aside} files had been changed in the copy, and are kept in {out / 'set-aside'}."
+        summary += f" {staged.set_aside} files had been changed in the copy, and are kept in {staged.set_aside_in}."
     return summary

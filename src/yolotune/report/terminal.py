@@ -11,6 +11,7 @@ from rich.text import Text
 
 from yolotune.domain.machine import Machine
 from yolotune.domain.result import Finding, Recommendation, Result, Verification
+from yolotune.domain.shell import printable
 from yolotune.domain.units import duration
 from yolotune.report import words
 
@@ -19,17 +20,17 @@ _ROLES = {"headline": "bold", "caution": "yellow", "quiet": "dim"}
 
 
 class Screen:
-    def __init__(self, stderr: bool = False) -> None:
-        self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    def __init__(self, stderr: bool = False, file: Any = None) -> None:
+        self.console = Console(stderr=stderr, file=file, markup=False, highlight=False, emoji=False)
         if not self.console.is_terminal:
             self.console.width = 1000
 
     def line(self, text: str = "", style: str = "") -> None:
-        self.console.print(Text(words.printable(text), style), soft_wrap=True)
+        self.console.print(Text(printable(text), style), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", indent: int = 0, hanging: int = 0) -> None:
         """Broken between words, where a terminal would break it anywhere."""
-        margin, text = " " * indent, words.printable(text)
+        margin, text = " " * indent, printable(text)
         options: dict[str, Any] = {
             "initial_indent": margin,
             "subsequent_indent": margin + " " * hanging,
@@ -44,7 +45,7 @@ class Screen:
 
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """Columns that say nothing in any row are left out."""
-        cells = [[words.printable(cell) for cell in row] for row in rows]
+        cells = [[printable(cell) for cell in row] for row in rows]
         kept = [i for i in range(len(columns)) if any(row[i] not in {"", "-"} for row in cells)]
         table = Table(box=None, pad_edge=False, show_header=any(columns), padding=(0, 1, 0, 0), header_style="bold")
         for index in kept:

@@ -10,6 +10,7 @@ from yolotune import knobs
 from yolotune.advice import gains, notes
 from yolotune.advice.gains import Change
 from yolotune.domain.result import Result
+from yolotune.domain.shell import printable
 from yolotune.domain.units import duration
 from yolotune.report import words
 
@@ -112,7 +113,7 @@ def _lines(verdict: Verdict, more: str) -> list[Line]:
 
 def _height(lines: Sequence[Line]) -> int:
     """A heading has a blank line above it, and changes and commands are indented."""
-    texts = ((words.printable(text), role) for text, role in lines)
+    texts = ((printable(text), role) for text, role in lines)
     return sum(
         -(-(len(text) + 4) // _COLUMNS)
         if role == "command"

@@ -32,11 +32,6 @@ CHECK_COLUMNS = ("", "in the plan", "its check", "deviation", "tolerance", "ran"
 ANSWER_COLUMNS = ("", "images/s", "epoch", "whole job", "against your settings")
 
 
-def printable(text: object) -> str:
-    """One line, in which no character can end a comment or steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-
-
 def _known(value: object) -> str:
     return "unknown" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
 

@@ -1,9 +1,10 @@
 """`yolotune train key=value ...` without a file, which is `yolo train` with one word changed."""
 
 import functools
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+from yolotune import launch
 from yolotune.domain.errors import InputError
 from yolotune.inputs.arguments import build_job
 from yolotune.inputs.checks import check_args
@@ -14,14 +15,11 @@ def train(args: dict[str, Any], wishes: Wishes) -> Any:
     args = dict(args)
     custom = args.pop("trainer", None)
     args = {key: value for key, value in check_args(args).items() if key != "mode"}
-    resume = args.get("resume")
-    if isinstance(resume, str):
-        args["model"] = resume
+    if args.get("resume"):
+        return launch.launched(None, None, custom, None, args)
     job = build_job(None, {key: value for key, value in args.items() if key != "resume"})
-    if not (job.data or resume):
+    if not job.data:
         raise InputError("No dataset was given.", "Add data=data.yaml, or name a config or a plan.")
-    if resume and not Path(job.model).is_file():
-        raise InputError("There is no checkpoint to resume from.", "Give resume=path/to/last.pt.")
 
     from yolotune.script import call
     from yolotune.training.compat import environment, models
@@ -31,4 +29,6 @@ def train(args: dict[str, Any], wishes: Wishes) -> Any:
     trainer = models.custom_trainer(str(custom)) if custom else None
     model = load_model(job.model, args.get("task"))
     rest = {key: value for key, value in args.items() if key not in {"model", "task"}}
-    return call.train(functools.partial(type(model).train, model), model, trainer, rest, wishes)
+    return call.train(
+        functools.partial(type(model).train, model), model, trainer, rest, replace(wishes, trainer=custom)
+    )

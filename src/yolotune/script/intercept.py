@@ -8,8 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from yolotune.domain.errors import InputError
+from yolotune.domain.options import level
 from yolotune.domain.result import Result
 from yolotune.domain.units import parse_duration
+from yolotune.messages import say
 from yolotune.script.wishes import Wishes
 
 _RELEASES = ">=8.3.200,<8.5"
@@ -21,8 +23,6 @@ calls = 0
 def _ready() -> Any:
     """The module that carries out a call. It cannot load with every Ultralytics that a program may bring."""
     from packaging.specifiers import SpecifierSet
-
-    from yolotune.launch import say
 
     global calls
     calls += 1
@@ -66,7 +66,9 @@ def intercept(wishes: Wishes) -> None:
         wrapt.register_post_import_hook(_stand_in, "ultralytics.engine.model")
 
 
-def checked(plan: str | Path | Result | None, budget: str | float | None, fresh: bool) -> dict[str, Any]:
+def checked(
+    plan: str | Path | Result | None, budget: str | float | None, fresh: bool, allow: str | None
+) -> dict[str, Any]:
     """As `Wishes` holds them. What a plan file says is checked later, against the program's own Ultralytics."""
     from yolotune.inputs.yaml_file import read_mapping
 
@@ -74,15 +76,25 @@ def checked(plan: str | Path | Result | None, budget: str | float | None, fresh:
         raise InputError("A given plan is not tuned again.", "Drop the plan, or drop --budget and --fresh.")
     if isinstance(plan, str | Path):
         read_mapping(plan := Path(plan).expanduser().absolute(), may_be_empty=True)
-    return {"plan": plan, "budget": None if budget is None else parse_duration(str(budget), "--budget"), "fresh": fresh}
+    seconds = None if budget is None else parse_duration(str(budget), "--budget")
+    allowed = level(allow, "rounding" if plan is None else "settings")  # to pass a plan is to consent to its settings
+    return {"plan": plan, "budget": seconds, "fresh": fresh, "allow": allowed}
 
 
-def enable(plan: str | Path | Result | None = None, *, budget: str | float | None = None, fresh: bool = False) -> None:
-    """From this line on, each `model.train(...)` is tuned, or finds its stored plan, and then trains with it.
+def enable(
+    plan: str | Path | Result | None = None,
+    *,
+    budget: str | float | None = None,
+    fresh: bool = False,
+    allow: str | None = None,
+) -> None:
+    """From this line on, `model.train(...)` is tuned, or finds its stored plan. Later calls get the same plan.
 
     The arguments are those of `yolotune run`. `plan` may also be what `sweep` has returned.
     """
     if "YOLOTUNE_SCRATCH" in os.environ:  # a burst has imported the module with this line
         return
-    if _wishes is None or plan is not None or budget is not None or fresh:  # a bare call leaves `run`'s options alone
-        intercept(Wishes(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh)))
+    if (
+        _wishes is None or plan is not None or budget is not None or fresh or allow is not None
+    ):  # a bare call leaves `run`'s options alone
+        intercept(Wishes(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh, allow)))

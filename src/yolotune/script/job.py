@@ -33,10 +33,14 @@ class Call:
     args: dict[str, Any]
 
 
-def arguments(call: Call) -> dict[str, Any]:
+def merged_arguments(call: Call) -> dict[str, Any]:
     """As Ultralytics merges them: the call's, over a `cfg=` file's or else over those that the model remembers."""
     remembered = {key: value for key, value in call.model.overrides.items() if key != "data"}
-    merged = (read_cfg(Path(call.args["cfg"])) if call.args.get("cfg") else remembered) | call.args
+    return (read_cfg(Path(call.args["cfg"])) if call.args.get("cfg") else remembered) | call.args
+
+
+def arguments(call: Call) -> dict[str, Any]:
+    merged = merged_arguments(call)
     if not call.trainer:  # which may take keys of its own
         environment.check_accepted(merged)
     for key, value in merged.items():

@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from pathlib import Path
 
 from yolotune import storage
 from yolotune.domain import objects
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
+from yolotune.domain.options import Level
 from yolotune.domain.result import Result
-from yolotune.inputs import installed, paths
+from yolotune.inputs import installed, paths, upstream
 from yolotune.inputs.saved import read_result
 from yolotune.measure.journal import machine_key
 from yolotune.report.files import Outputs
@@ -25,7 +25,7 @@ _NO_BEARING_ON_SPEED = {
 class Shelf:
     """The place of one job's plan."""
 
-    def __init__(self, context: Context, code: str, cpu_ranks: bool) -> None:
+    def __init__(self, context: Context, code: str, cpu_ranks: bool, allow: Level) -> None:
         job, defaults = context.job, installed.default_args()
         args = {
             key: value if objects.fits_a_file(value) else type(value).__name__
@@ -34,7 +34,7 @@ class Shelf:
         }
         key = storage.digest(
             *machine_key(context),
-            (installed.changed_files(), code, context.spawns_workers, cpu_ranks),
+            (upstream.unrecorded_files(), code, context.spawns_workers, cpu_ranks, allow),
             (job.task, job.imgsz, job.device, args, job.data, context.data.fingerprint),
         )
         self._context = context
@@ -63,7 +63,3 @@ class Shelf:
     def put(self, result: Result) -> None:
         with contextlib.suppress(YolotuneError):  # the plan is still worth using where the cache is read-only
             self.files.write(result)
-
-    @property
-    def plan_file(self) -> Path | None:
-        return self.files.plan if self.files.plan.exists() else None

@@ -1,10 +1,12 @@
 """What the user has asked of `run`, `enable` or `train` without a file."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from yolotune.domain.options import Level
 from yolotune.domain.result import Result
+from yolotune.script.first import FirstPlan
 
 
 @dataclass(frozen=True)
@@ -14,5 +16,9 @@ class Wishes:
     plan: Path | Result | None = None
     budget: float | None = None
     fresh: bool = False
+    allow: Level = "rounding"
     cpu_ranks: bool = False
     """Whether tuning may choose them. A script's state can never be sure to reach another rank."""
+    trainer: str | None = None
+    """As a command named it."""
+    first: FirstPlan = field(default_factory=FirstPlan)

@@ -74,7 +74,7 @@ def casts_doubt(failed: Trial, settings: Settings, baseline: Settings) -> bool:
 
 
 def steps_down(space: Space, settings: Settings, cause: Status) -> Iterator[Settings]:
-    for knob in knobs.remedies(cause):
+    for knob in (knob for knob in knobs.remedies(cause) if knob.may_change(space.options)):
         values, listed = space.values(knob.name, settings), bool(space.listed(knob.name, settings))
         for value in knob.steps_down(Retreat(space.context, cause, settings.get(knob.name), values, listed)):
             if (lighter := space.move(settings, knob.name, value)) != settings and space.allows(lighter):

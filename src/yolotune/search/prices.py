@@ -29,9 +29,10 @@ def _kernels(settings: Settings) -> tuple[Any, ...]:
 def further_optimizer_steps(settings: Settings) -> int:
     """Of a stress test, beyond a timing's. On a CPU without bf16, one of MuSGD takes as long as several batches.
 
-    One follows the close of mosaic. The check rehearses plain Ultralytics, and each acceleration with its control.
+    One follows the close of mosaic. Plain Ultralytics is rehearsed, and each acceleration that a knob asks for with its
+    control. The others are audited on the stress test's own steps.
     """
-    checked = sum(each.in_step for each in knobs.accelerations(settings))
+    checked = sum(bool(each.setting) for each in knobs.accelerations(settings))
     return 1 + CHECKED_STEPS * (bool(checked) + 2 * checked)
 
 

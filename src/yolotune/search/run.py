@@ -77,8 +77,10 @@ class Search:
     def _try_large_batch(self, best: Settings) -> None:
         """Show what a batch above the effective one would gain. The space does not allow it as an answer."""
         ledger, doubled = self.ledger, self.plan.move(best, "batch", 2 * best.batch)
-        at_top = best.batch == rules.same_recipe_batches(ledger.context)[-1] and not ledger.options.candidates.get(
-            "batch"
+        at_top = (
+            ledger.options.allow == "settings"
+            and best.batch == rules.same_recipe_batches(ledger.context)[-1]
+            and not ledger.options.candidates.get("batch")
         )
         fits = doubled.batch <= ledger.context.data.train_images and 1.5 * ledger.cost(doubled) < ledger.left
         if best.kind == "cuda" and at_top and fits and not self.plan.allows(doubled) and not ledger.obstacle(doubled):

@@ -12,6 +12,7 @@ from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
 from yolotune.domain.settings import CORE, Amp, Cache, Settings
 from yolotune.knobs import BY_NAME, KNOBS
+from yolotune.knobs.arithmetic import possible_precisions
 from yolotune.knobs.batch import SMALLEST_BATCH
 from yolotune.knobs.declaration import Knob
 
@@ -44,12 +45,20 @@ def baseline_settings(context: Context) -> Settings:
     return settings.but(cache=cache, workers=min(job.arg("workers"), rules.stock_workers(context, settings)))
 
 
+def tied_down(context: Context, refusals: dict[str, str]) -> dict[str, tuple[Any, ...]]:
+    """As candidates, the baseline's workers and ranks where the job's code may be given no added process."""
+    base = baseline_settings(context)
+    alone = {"workers": not base.workers, "ranks": base.kind == "cpu"}
+    return {name: (base.get(name),) for name in refusals if alone[name]}
+
+
 def usable_candidates(context: Context, options: Options) -> tuple[Options, list[str]]:
     """Drop, with a note, the listed values that this machine cannot run. If that leaves none, it is an error."""
-    base, kept, notes = baseline_settings(context), dict(options.candidates), []
+    base, notes = baseline_settings(context), []
+    kept = {name: values for name, values in options.candidates.items() if BY_NAME[name].may_change(options)}
     most_ranks = {"cuda": base.ranks, "cpu": context.machine.cpu.usable, "mps": 1}[base.kind]
-    possible = {"amp": BY_NAME["amp"].values(context, base, options), "ranks": range(1, most_ranks + 1)}
-    for name, values in options.candidates.items():
+    possible = {"amp": possible_precisions(context, base, options), "ranks": range(1, most_ranks + 1)}
+    for name, values in kept.copy().items():
         allowed = [v for v in values if v in possible.get(name, values)]
         if options.stock_only:
             allowed = [v for v in allowed if BY_NAME[name].is_stock(context, base.but(**{name: v}))]
@@ -94,7 +103,8 @@ class Space:
         return [v for v in values if self._applicable(BY_NAME[name], settings.but(**{name: v}))]
 
     def values(self, name: str, settings: Settings) -> list[Any]:
-        knob = BY_NAME[name]
+        if not (knob := BY_NAME[name]).may_change(self.options):
+            return [settings.get(name)]
         offered = knob.values(self.context, settings, self.options)
         return self.listed(name, settings) or [v for v in offered if self._applicable(knob, settings.but(**{name: v}))]
 
@@ -110,18 +120,21 @@ class Space:
             self._applicable(k, settings) for k in KNOBS if self._restricted(k)
         )
 
+    def _may_take(self, name: str, value: Any, settings: Settings) -> bool:
+        return BY_NAME[name].may_change(self.options) and value in (self.listed(name, settings) or [value])
+
     def move(self, settings: Settings, name: str, value: Any) -> Settings:
         """Change one knob, and bring along those that depend on it."""
         moved = settings.but(**{name: value})
         needed = BY_NAME[name].needs(moved).items()
-        moved = moved.but(**{other: v for other, v in needed if v in (self.listed(other, moved) or [v])})
+        moved = moved.but(**{other: v for other, v in needed if self._may_take(other, v, moved)})
         if name == "ranks":
             even = [batch for batch in self.values("batch", moved) if batch % value == 0]
             if even and (moved.batch % value or moved.rank_batch < SMALLEST_BATCH):
                 moved = moved.but(batch=next((b for b in even if b >= SMALLEST_BATCH * value), even[-1]))
         if moved.device != settings.device:
             moved = moved.but(**{knob.name: knob.default for knob in KNOBS if knob.per_device})
-        for knob in _FOLLOWERS:
+        for knob in (knob for knob in _FOLLOWERS if knob.may_change(self.options)):
             assert knob.follows
             if (following := knob.follows(self.context, moved, name)) != moved.get(knob.name):
                 followed = moved.but(**{knob.name: following})

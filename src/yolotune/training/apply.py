@@ -13,7 +13,7 @@ from yolotune.training.accelerations.guard import Guard
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import environment
 from yolotune.training.ranks import Group, RankHook, membership
-from yolotune.training.spawn import SideBySide
+from yolotune.training.spawn import Loaders
 from yolotune.training.trainer import Hook, hooked, load_class
 
 
@@ -36,11 +36,10 @@ class Applied:
         own_code: bool = False,
     ) -> None:
         self._group, self._cores = group, cores
-        self._spawning = SideBySide(own_code)
+        self._loaders = Loaders(self._loader_options, own_code, say)
         self.guard = Guard(knobs.accelerations(settings) if settings and not stock else [], check, say)
         self._undo = contextlib.ExitStack()
         self._outer: tuple[Hook, ...] = ()
-        self._inner: Sequence[Hook] = ()
         self._hooks: list[Hook] = []
         self._choose(settings, stock)
 
@@ -50,6 +49,9 @@ class Applied:
             knob.name: load_class(knob.code)(self._settings, self._cores, self.guard) for knob in knobs.KNOBS
         }
         self._active = [self._appliers[name] for name in self._in_play() if settings and not stock]
+
+    def _loader_options(self, mode: str) -> dict[str, Any]:
+        return {name: value for applier in self._active for name, value in applier.loader_options(mode).items()}
 
     def _in_play(self) -> list[str]:
         changed = self._settings.differences(Settings())
@@ -62,7 +64,7 @@ class Applied:
         """
         once_a_step = any(each.bypasses_autograd for each in knobs.accelerations(self._settings))
         ranks = [RankHook(self._group, once_a_step)] if self._group else []
-        self._hooks[:] = [*self._outer, *ranks, self._spawning, *self._active, self.guard, *self._inner]
+        self._hooks[:] = [*self._outer, *ranks, self._loaders, *self._active, self.guard]
 
     @contextlib.contextmanager
     def process(self) -> Iterator[None]:
@@ -77,10 +79,11 @@ class Applied:
                 applier.change_process(self._undo)
             yield
 
-    def trainer(self, base: Any, *outer: Hook, inner: Sequence[Hook] = ()) -> Any:
-        self._outer, self._inner = outer, inner
+    def trainer(self, base: Any, *outer: Hook, on_fault: Callable[[str], None] | None = None) -> Any:
+        """With `on_fault`, training goes on after a fault in a hook that it can do without."""
+        self._outer = outer
         self._line_up()
-        return hooked(base, self._hooks)
+        return hooked(base, self._hooks, on_fault)
 
     def change(self, trainer: Any, settings: Settings, stock: bool) -> None:
         """Between two epochs, to settings that need no new model. Loaders that are built from now on follow them."""

@@ -9,6 +9,8 @@ from yolotune.training.trainer import Hook
 
 
 class AtStake(Hook):
+    dispensable = True
+
     def __init__(self) -> None:
         self._again: dict[str, str] = {}
         self._losing = "Nothing had been trained yet."

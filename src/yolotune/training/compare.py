@@ -3,44 +3,67 @@
 The control is plain Ultralytics with every weight moved by one rounding step. A deep network magnifies that, untrained
 ones a thousandfold, so no fixed tolerance could both pass honest rounding and catch a fault. Each step starts from the
 plain run's weights, so that differences do not add up.
+
+In half precision, the control turns most gradients in quite another direction. Their size stays, though, and so do the
+gradients of the last layers. So those two are compared as well, and a fault shows at any precision.
 """
 
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from yolotune.domain.trial import Check, CheckStatus
-from yolotune.knobs.declaration import FP32
 from yolotune.training.compat import models, state
 
 MARGIN = 8  # times the control's deviation. A judgement, which `benchmarks/checks.py` puts to the test.
 _METRIC_STEP = 1e-4  # mAP moves in steps as detections swap places, which a control may happen not to show
 PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # judgements, which `benchmarks/loading.py` puts to the test
-Deviation = tuple[float, float]
-"""Over all tensors, and of the tensor at the lowest tenth. A fault in every gradient shows even in the steadiest."""
+_STEADY_SHARE = 0.02  # of the tensors: about the head's last biases
+_WIDEST = (
+    0.3  # of those two tolerances for gradients, however far the control went, so that half a gradient never passes
+)
+
+
+class Deviation(NamedTuple):
+    """Norms, one for each tensor."""
+
+    apart: Any
+    ours: Any
+    plain: Any
+
+    def overall(self) -> float:
+        apart, size = np.linalg.norm(self.apart), np.linalg.norm(self.plain)
+        return float(apart and (apart / size if size else math.inf))
+
+    def each(self) -> Any:
+        return np.divide(self.apart, self.plain, out=np.full(len(self.plain), np.nan), where=self.plain > 0)
+
+    def in_size(self) -> float:
+        """Of the middle tensor."""
+        ratios = self.ours[self.plain > 0] / self.plain[self.plain > 0]
+        return abs(float(np.median(ratios)) - 1) if len(ratios) else 0.0
 
 
 def _copies(tensors: Any) -> list[Any]:
     return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
-def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation:
+def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation | None:
+    """None where shapes differ, or ours is not finite. What overflows in plain fp16 training counts as zero."""
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in plain]:
-        return math.inf, math.inf
-    # Where plain fp16 training overflows, as it does in its first steps, there is nothing to compare with.
-    pairs = [(one.float(), other.float()) for one, other in zip(ours, plain, strict=True) if other.isfinite().all()]
-    norms = [(float((one - other).norm()), float(other.norm())) for one, other in pairs]
-    apart, size = (math.hypot(*(pair[side] for pair in norms)) for side in (0, 1))
-    if not math.isfinite(apart) or (apart and not size):
-        return math.inf, math.inf
-    each = sorted(apart / size for apart, size in norms if size)
-    return apart and apart / size, each[len(each) // 10] if len(each) >= 10 else 0.0
+        return None
+    pairs = ((one.float(), other.float()) for one, other in zip(ours, plain, strict=True))
+    norms = np.array([[float(each.norm()) for each in (one - other, one, other)] for one, other in pairs]).reshape(
+        -1, 3
+    )
+    norms[~np.isfinite(norms[:, 2])] = 0
+    return Deviation(*norms.T) if np.isfinite(norms).all() else None
 
 
 def identical(ours: Any, plain: Any) -> bool:
@@ -74,18 +97,15 @@ def pixels(ours: Sequence[Any], plain: Sequence[Any]) -> Check:
 class Recorder:
     """Without `plain`, it keeps what it sees. With it, it keeps how far that is from what `plain` saw.
 
-    With a `rounding` it is a control. A `late` one leaves the forward pass alone, and moves the loss by that much.
+    With a `rounding` it is a control.
     """
 
-    def __init__(
-        self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0, late: bool = False
-    ) -> None:
-        self._late = late
+    def __init__(self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0) -> None:
         self._network, self._plain, self.rounding = models.network(trainer), plain, rounding
         self._trainer = trainer
         self._signs = torch.Generator().manual_seed(0)
         self.seen: dict[str, list[list[Any]]] = defaultdict(list)
-        self.deviations: dict[str, list[Deviation]] = defaultdict(list)
+        self.deviations: dict[str, list[Deviation | None]] = defaultdict(list)
         self._starts: list[list[Any]] = []
         self._before: list[Any] = []
 
@@ -107,7 +127,7 @@ class Recorder:
         for tensor, start in zip(tensors, self._plain._starts[len(self._starts)], strict=True):
             tensor.copy_(start)
         self._starts.append([])
-        if self.rounding and not self._late:
+        if self.rounding:
             self._move(network, self.rounding)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -132,20 +152,10 @@ class Recorder:
     def saw_batch(self, batch: Any) -> None:
         self.saw("batches", (batch[key] for key in sorted(batch) if isinstance(batch[key], torch.Tensor)))
 
-    def saw_loss(self, losses: Any) -> Any:
-        """Returns those to differentiate."""
-        self.saw("losses", [losses])
-        return losses * (1 + self.rounding) if self._late else losses
-
-    def has_same_forward(self) -> bool:
-        return not any(overall for overall, _ in self.deviations["batchnorm"])
-
     @contextlib.contextmanager
     def ending_step(self) -> Iterator[None]:
         """Around the optimizer's step."""
         averages = self._averages()
-        if self._late:
-            self._move(self._network, FP32)
         with state.gradients_before_clipping(self._trainer) as gradients:
             yield
         self.saw("gradients", gradients)
@@ -156,28 +166,33 @@ class Recorder:
         self.saw("averages", [now - then for now, then in zip(self._averages(), averages, strict=True)])
 
 
-def severity(check: Check) -> float:
-    if check.deviation is None or (check.deviation and not check.tolerance):
-        return math.inf
-    return check.deviation and check.deviation / (check.tolerance or 1)
+def _in_the_steadiest(control: list[Deviation]) -> Callable[[Deviation], float]:
+    """Measures the tensors that the control moved least."""
+    moved = np.max([step.each() for step in control], axis=0)
+    places = np.argsort(moved)[: min(np.isfinite(moved).sum(), max(3, int(_STEADY_SHARE * len(moved))))]
+    return lambda step: float(np.median(np.nan_to_num(step.each()[places]))) if len(places) else 0.0
 
 
-def _judged(name: str, ours: list[Deviation], control: list[Deviation], rounding: float, statistic: int) -> Check:
-    least = max(rounding, _METRIC_STEP * (name == "metrics"))
-    spread = max((step[statistic] for step in control if math.isfinite(step[statistic])), default=0.0)
-    tolerance = 0.0 if name == "batches" else MARGIN * max(least, spread)
-    values = [step[statistic] for step in ours]
-    if not all(map(math.isfinite, values)):
-        return Check(name, "differs", None, tolerance, f"Its {name} have another shape, or no finite ratio to plain's.")
-    found = max(values) if name == "batches" else median(values)
-    reason = ("", "In the steadiest tenth of the tensors.")[statistic]
-    return Check(
-        name, "differs" if found > tolerance else "close" if any(values) else "equal", found, tolerance, reason
-    )
+def _judged(name: str, ours: list[Deviation | None], control: Recorder) -> Check:
+    steps, moved = [step for step in ours if step], [step for step in control.deviations[name] if step]
+    if len(steps) < len(ours) or not all(math.isfinite(step.overall()) for step in steps):
+        return Check(name, "differs", None, None, f"Its {name} have another shape, or no finite ratio to plain's.")
+    if name == "batches":
+        found = max(step.overall() for step in steps)
+        return Check(name, "differs" if found else "equal", found, 0.0)
+    measures: dict[str, Callable[[Deviation], float]] = {"": Deviation.overall}
+    if len({len(step.plain) for step in (*steps, *moved)}) == 1 and moved and len(moved[0].plain) >= 10:
+        measures |= {"In the steadiest tensors.": _in_the_steadiest(moved), "In their size.": Deviation.in_size}
+    checks = []
+    for where, measure in measures.items():
+        spreads = (value for value in map(measure, moved) if math.isfinite(value))
+        tolerance = MARGIN * max(control.rounding, _METRIC_STEP * (name == "metrics"), *spreads)
+        tolerance = min(tolerance, _WIDEST) if where and name == "gradients" else tolerance
+        found = median(map(measure, steps))
+        status: CheckStatus = "close" if any(step.apart.any() for step in steps) else "equal"
+        checks.append(Check(name, "differs" if found > tolerance else status, found, tolerance, where))
+    return max(checks, key=lambda check: (check.deviation or 0) / (check.tolerance or 1))
 
 
 def judge(ours: Recorder, control: Recorder) -> list[Check]:
-    return [
-        max((_judged(name, steps, control.deviations[name], control.rounding, each) for each in (0, 1)), key=severity)
-        for name, steps in ours.deviations.items()
-    ]
+    return [_judged(name, steps, control) for name, steps in ours.deviations.items()]

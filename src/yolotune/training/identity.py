@@ -1,16 +1,14 @@
-"""Marks a run's folder with what started it, and with whether it is still training."""
+"""Marks a run's folder with what started it, and locks it and its data for as long as it trains."""
 
 import contextlib
-import json
-import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from yolotune import storage
-from yolotune.domain.errors import YolotuneError
+from yolotune import locks, storage
+from yolotune.dataset.staging import readers
+from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.result import RUN_RECORD, RunRecord
 from yolotune.inputs.installed import default_args
 from yolotune.training.trainer import Hook, Plain
@@ -20,7 +18,6 @@ ADJUSTABLE = (
     "device", "workers", "batch", "cache", "channels_last", "close_mosaic", "freeze", "patience", "plots",
     "save_period", "time", "val", "augmentations",
 )  # fmt: skip
-_LIVE = ".yolotune-training"
 _CHANGED_BY_TRAINING = ("model", "resume", "save_dir", "cfg")
 
 
@@ -30,38 +27,82 @@ def fingerprint(args: dict[str, Any], keys: tuple[str, ...]) -> str:
     return storage.digest({key: str(args.get(key)) for key in keys if key not in changing})
 
 
-def _process(pid: int) -> list[float]:
-    return [pid, psutil.Process(pid).create_time()]
-
-
-def is_training(folder: Path) -> bool:
-    """Whether a process on this machine is writing that run."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, psutil.Error):
-        owner = json.loads((folder / _LIVE).read_bytes())
-        return bool(owner == _process(owner[0])) and psutil.Process(owner[0]).status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 class Identity(Hook):
-    def __init__(self, record: RunRecord | None, args: dict[str, Any], held: contextlib.ExitStack) -> None:
-        self._record, self._args, self._held = record, args, held
+    """The first rank's. `turned_off` gives the accelerations that plain Ultralytics has had to stand in for."""
+
+    dispensable = True
+
+    def __init__(
+        self,
+        record: RunRecord | None,
+        held: contextlib.ExitStack,
+        turned_off: Callable[[], dict[str, str]],
+        started: Callable[[Path], None] | None,
+    ) -> None:
+        self._record, self._held, self._turned_off, self._started = record, held, turned_off, started
+        self._written: RunRecord | None = None
 
     def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
-        """Older releases would go back to the checkpoint's folder, data, workers and cache, and ignore `save_dir`."""
+        """Before the trainer writes anything in the folder."""
+        plain(overrides)
+        if (
+            trainer.resume
+            and (
+                folder := Path(getattr(trainer.args, "save_dir", None) or Path(trainer.args.resume).parents[1])
+            ).is_dir()
+        ):
+            try:
+                self._held.enter_context(locks.claimed(folder))
+            except locks.InUse:
+                raise InputError(f"The run in {folder} is still training.", "Wait for it, or stop it first.") from None
+
+    def created(self, trainer: Any) -> None:
+        with contextlib.suppress(locks.InUse):  # by this run, or by another that the user has sent to the same folder
+            self._held.enter_context(locks.claimed(Path(trainer.save_dir)))
+        if self._started:
+            self._started(Path(trainer.save_dir))
+
+    def _write(self, trainer: Any) -> None:
+        if self._record:
+            keys = tuple(sorted(vars(trainer.args).keys() & default_args().keys()))
+            trained_as = fingerprint(vars(trainer.args), keys)
+            record = replace(self._record, keys=keys, trained_as=trained_as, turned_off=self._turned_off())
+            with contextlib.suppress(YolotuneError):  # the checkpoint matters more
+                if record != self._written:
+                    storage.write_atomically(Path(trainer.save_dir) / RUN_RECORD, storage.to_json(record))
+                    self._written = record
+
+    def save_model(self, trainer: Any, plain: Plain) -> Any:
+        """Before each checkpoint, so that no checkpoint is without its record."""
+        self._write(trainer)
+        return plain()
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_fit_epoch_end" and not self._written:  # the user's own saving may have passed ours by
+            self._write(trainer)
+
+
+class GoesOnAsAsked(Hook):
+    """Older releases would go back to the checkpoint's folder, data, workers and cache, and ignore `save_dir`."""
+
+    def __init__(self, args: dict[str, Any]) -> None:
+        self._args = args
+
+    def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
         plain(overrides)
         for key in self._args.keys() & {"save_dir", *((*ADJUSTABLE, "data") if trainer.resume else ())}:
             setattr(trainer.args, key, self._args[key])
 
-    def save_model(self, trainer: Any, plain: Plain) -> Any:
-        """Before each checkpoint, so that no checkpoint is without its record."""
-        if self._record:
-            folder, keys = Path(trainer.save_dir), tuple(sorted(vars(trainer.args).keys() & default_args().keys()))
-            record = replace(self._record, keys=keys, trained_as=fingerprint(vars(trainer.args), keys))
-            with contextlib.suppress(YolotuneError):  # the checkpoint matters more
-                if not is_training(folder):
-                    storage.write_atomically(folder / _LIVE, json.dumps(_process(os.getpid())))
-                    self._held.callback((folder / _LIVE).unlink, missing_ok=True)
-                if record != self._record:
-                    storage.write_atomically(folder / RUN_RECORD, storage.to_json(record))
-            self._record = record
-        return plain()
+
+class HoldsItsData(Hook):
+    """Keeps a staged copy, or anything else of ours that the job reads, from being changed or cleared under it."""
+
+    dispensable = True
+
+    def __init__(self, held: contextlib.ExitStack) -> None:
+        self._held = held
+
+    def created(self, trainer: Any) -> None:
+        named = [trainer.args.data, *map(trainer.data.get, ("train", "val"))]
+        listed = (each for value in named for each in (value if isinstance(value, list) else [value]))
+        self._held.enter_context(readers.reading(Path(each) for each in listed if isinstance(each, str | Path)))

@@ -24,6 +24,8 @@ def _readings(trainer: Any) -> Iterator[tuple[str, int, int]]:
 
 
 class LeakWatch(Hook):
+    dispensable = True
+
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._warned = warn, False
         self._held: dict[str, list[int]] = defaultdict(list)

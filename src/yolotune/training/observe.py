@@ -26,6 +26,8 @@ class Step:
 
 
 class StepClock(Hook):
+    dispensable = True
+
     def __init__(self, listener: Callable[[Step], None] = lambda step: None) -> None:
         self._listener, self._mark = listener, time.perf_counter()
         self.step = Step()

@@ -13,6 +13,8 @@ _WARM_STEPS, _LEAST_STEPS, _LEAST_SECONDS = 10, 10, 20.0
 
 
 class Pace(Hook):
+    dispensable = True
+
     def __init__(self, measured: Measured, warn: Callable[[str], None], ranks: int = 1) -> None:
         self._measured, self._warn, self._ranks = measured, warn, ranks
         self._steps, self._images = -_WARM_STEPS, 0

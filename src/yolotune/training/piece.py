@@ -12,6 +12,7 @@ from yolotune.domain.job import Job
 from yolotune.domain.protocol import BurstSpec
 from yolotune.knobs import ultralytics_args
 from yolotune.training import device, workspace
+from yolotune.training.appliers.loader import FromCopy
 from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
 from yolotune.training.own import carry, data
@@ -56,7 +57,13 @@ def never_has_mosaic(job: Job) -> bool:
 
 
 def train_piece(
-    spec: BurstSpec, folder: Path, applied: Applied, *hooks: Hook, val: bool = False, close_mosaic_next: bool = False
+    spec: BurstSpec,
+    folder: Path,
+    applied: Applied,
+    piece: Piece,
+    *hooks: Hook,
+    val: bool = False,
+    close_mosaic_next: bool = False,
 ) -> None:
     """Runs until a hook raises `Finished`."""
     settings = spec.request.settings
@@ -70,5 +77,10 @@ def train_piece(
     with contextlib.suppress(Finished), applied.process(), gpus.claimed(settings.devices) as args["device"]:
         trainer = carry.trainer_class(spec.job.trainer)
         model = carry.model_for(args.pop("model"), args.pop("task"))
-        carry.train_method(model)(trainer=applied.trainer(trainer or models.stock_trainer(model), *hooks), **args)
+        carry.train_method(model)(
+            trainer=applied.trainer(
+                trainer or models.stock_trainer(model), piece, *hooks, FromCopy(lambda: piece.spec.copy)
+            ),
+            **args,
+        )
         raise RuntimeError("The trainer returned before the burst had ended.")

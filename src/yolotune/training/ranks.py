@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,8 +16,10 @@ import torch.distributed as dist
 
 from yolotune.inputs import features
 from yolotune.training import workspace
-from yolotune.training.compat import distributed, environment, optimizers
+from yolotune.training.compat import distributed, environment, models, optimizers
 from yolotune.training.trainer import Hook, Plain
+
+_LEAVING_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -83,16 +86,22 @@ def slowest(*values: float) -> list[float]:
     return list(tensor.tolist())
 
 
-def from_the_first(value: Any) -> Any:
-    """Rank 0's value, on every rank."""
-    dist.broadcast_object_list(box := [value], 0, _voters())
-    return box[0]
-
-
-def leave() -> None:
+def leave(wait: bool = True) -> None:
+    """After an error, the other ranks may never come to the exchange that ending a group waits for."""
     _voters.cache_clear()
-    if size() > 1:
+    if size() == 1:
+        return
+    if wait:
         dist.destroy_process_group()
+        return
+
+    def abandon() -> None:
+        with contextlib.suppress(Exception):
+            abort = getattr(dist.distributed_c10d, "_abort_process_group", None)  # from torch 2.6
+            abort() if abort and dist.get_backend() == "nccl" else dist.destroy_process_group()
+
+    (leaving := threading.Thread(target=abandon, daemon=True)).start()
+    leaving.join(_LEAVING_SECONDS)
 
 
 def _average_gradients(trainer: Any) -> None:
@@ -105,8 +114,10 @@ def _average_gradients(trainer: Any) -> None:
     gradients.marks.fill_(1)
     if missing:
         gradients.marks[missing] = 0
+    # Ultralytics multiplies each rank's loss by their number, which suits a sum. Its GPUs do so for a mean too.
+    as_one_process = trainer.device.type == "cpu" and models.has_mean_loss(trainer)
     for flat in gradients.flat.values():
-        dist.all_reduce(flat.div_(dist.get_world_size()))
+        dist.all_reduce(flat.div_(dist.get_world_size() ** (1 + as_one_process)))
     if missing:  # a weight that no rank has used gets no step, as in plain training
         for place, share in zip(missing, gradients.marks[missing].tolist(), strict=True):
             if not share:
@@ -143,6 +154,12 @@ class RankHook(Hook):
         wanted = trainer.device.type == "cpu" or (self._once_a_step and not trainer.args.compile)
         if wanted and optimizers.has_stock_loop(trainer):  # another might never call `optimizer_step`
             trainer.model.require_backward_grad_sync = False
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_train_batch_start" and "optimizer_step" in vars(
+            trainer
+        ):  # a replacement on the object may never come to ours
+            trainer.model.require_backward_grad_sync = True
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
         if not distributed.exchanges_in_backward(trainer):

@@ -20,14 +20,14 @@ from yolotune.inputs.resolve import Resolved, resolve
 from yolotune.inputs.yaml_file import read_bytes, read_mapping
 from yolotune.knobs import ARGUMENTS, IMAGE_KNOBS
 from yolotune.training.compat import runs as compat
-from yolotune.training.identity import ADJUSTABLE, fingerprint, is_training
+from yolotune.training.identity import ADJUSTABLE, fingerprint
 
 _WITH_A_PATH = ("data", "imgsz", "distill_model")  # which may change too, once the checkpoint is named
 _SET_BY_THE_TRAINER = ("optimizer", "lr0", "warmup_bias_lr", "exist_ok", "task")
 _LISTED = 10
 
 
-def _comparable(args: dict[str, Any]) -> dict[str, Any]:
+def comparable(args: dict[str, Any]) -> dict[str, Any]:
     values = {key: canonical(key, value) for key, value in args.items() if key != "resume"}
     return dict(storage.plain(values))
 
@@ -36,14 +36,17 @@ def anchored(data: Any) -> Any:
     return os.path.abspath(data) if isinstance(data, str) and os.path.exists(data) else data
 
 
-def new_record(file: Path, stored: Plan, resolved: Resolved) -> RunRecord:
-    own = _comparable(stored.train)
+def new_record(file: Path | None, stored: Plan, resolved: Resolved) -> RunRecord:
+    own = comparable(stored.train)
+    if file is None:
+        given = comparable(resolved.given)
+        return RunRecord("", "", "", given, given, anchored(resolved.given.get("data")))
     return RunRecord(
         file=os.path.realpath(file),
         plan=storage.digest(own, stored.settings, stored.trainer),
         job=storage.digest({key: own[key] for key in own.keys() - ARGUMENTS.keys()}, stored.trainer),
-        given=_comparable(resolved.given),
-        args=_comparable(resolved.plan.train),
+        given=comparable(resolved.given),
+        args=comparable(resolved.plan.train),
         data=anchored(resolved.plan.train.get("data")),
     )
 
@@ -74,7 +77,7 @@ class Earlier:
 
     def has(self, key: str, value: Any) -> bool:
         if self.record and key in self.record.args and (key != "name" or self.record.args[key] == value):
-            return bool(self.record.args[key] == value)
+            return bool(canonical(key, self.record.args[key]) == value)
         if key == "name":  # Ultralytics numbers a name that is taken
             return bool(re.fullmatch(rf"{re.escape(Path(str(value)).name)}-?\d*", self.checkpoint.parents[1].name))
         if key in OUTPUTS or (key == "model" and self.args.get("resume") and not self.record):
@@ -92,7 +95,9 @@ class Earlier:
 
 def _started_by(run: Earlier, wanted: RunRecord, copy_name: str) -> bool:
     if record := run.record:
-        same_plan = record.plan == wanted.plan or (record.file, record.job) == (wanted.file, wanted.job)
+        same_plan = (
+            not wanted.plan or record.plan == wanted.plan or (record.file, record.job) == (wanted.file, wanted.job)
+        )
         return same_plan and all(run.has(key, value) for key, value in wanted.given.items() if key not in ADJUSTABLE)
     # Plain Ultralytics, or an earlier yolotune, started it: only its arguments can tell.
     unsure = {*ADJUSTABLE, *ARGUMENTS, *_SET_BY_THE_TRAINER * bool(run.args.get("save_dir"))}
@@ -115,7 +120,8 @@ def _cannot_tell(cause: str, runs: list[Earlier]) -> InputError:
     return InputError("\n".join(lines), "Name the one that you mean, as resume=path/to/last.pt.")
 
 
-def _search(wanted: RunRecord, file: Path) -> Earlier:
+def _search(wanted: RunRecord, file: Path | None) -> Earlier:
+    starter = file or "this command"
     runs = [Earlier.beside(path) for path in sorted({path.resolve() for path in _checkpoints(wanted.args)})]
     copy_name = job_of(wanted.args).copy_name("")
     own = [run.loaded() for run in runs if _started_by(run, wanted, copy_name)]
@@ -123,11 +129,11 @@ def _search(wanted: RunRecord, file: Path) -> Earlier:
     if not (unfinished := [run for run in own if not run.finished]):
         if own:
             raise InputError(
-                f"The run that {file} started, {own[-1].checkpoint.parents[1]}, has finished.",
+                f"The run that {starter} started, {own[-1].checkpoint.parents[1]}, has finished.",
                 "Drop resume to start another.",
             )
         if runs:
-            raise _cannot_tell(f"{file} and these arguments started none of the runs that were found:", runs)
+            raise _cannot_tell(f"None of the runs that were found was started by {starter} with these arguments:", runs)
         raise InputError("There is no checkpoint to resume from.", "Give resume=path/to/last.pt.")
     closer: tuple[Callable[[RunRecord], bool], ...] = (
         lambda record: record.file == wanted.file,
@@ -137,7 +143,7 @@ def _search(wanted: RunRecord, file: Path) -> Earlier:
         if any(run.record and test(run.record) for run in unfinished):
             unfinished = [run for run in unfinished if not run.record or test(run.record)]
     if len(unfinished) > 1:
-        raise _cannot_tell(f"{file} may have started any of these unfinished runs:", unfinished)
+        raise _cannot_tell(f"Any of these unfinished runs may have been started by {starter}:", unfinished)
     return unfinished[0]
 
 
@@ -167,7 +173,8 @@ def _own_plan(run: Earlier, plan: Plan) -> Plan:
     }
     args["model"] = str(run.args.get("model"))
     if record:
-        args |= {key: record.args[key] for key in ("model", *ADJUSTABLE) if key in record.args} | {"data": record.data}
+        args |= {key: record.args[key] for key in ("model", *ADJUSTABLE) if key in record.args}
+        args |= {"data": record.data or args.get("data")}
         args |= {"batch": run.args["batch"]}  # as AutoBatch chose it, or as running out of memory halved it
         plan = replace(plan, settings=record.settings, trainer=record.trainer)
         plan = replace(plan, stage_dir=plan.stage_dir or record.stage_dir)
@@ -196,7 +203,7 @@ def _folder(run: Earlier) -> Path:
     return run.checkpoint.parents[1]
 
 
-def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolved, RunRecord]:
+def continued(resolved: Resolved, wanted: RunRecord, file: Path | None) -> tuple[Resolved, RunRecord]:
     """What runs for `resume`, and the identity that the run keeps."""
     given = {key: value for key, value in resolved.given.items() if key != "resume"}
     named = _named(resolved.plan.train, given)
@@ -204,8 +211,6 @@ def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolv
     allowed = (*ADJUSTABLE, *_WITH_A_PATH * bool(named))
     going_on = resolve(_own_plan(run, resolved.plan), {key: given[key] for key in given if key in allowed})
     folder = Path(given.get("save_dir") or _folder(run))
-    if is_training(folder):
-        raise InputError(f"The run in {folder} is still training.", "Wait for it, or stop it first.")
     remarks = [*resolved.remarks, f"Resuming {run.checkpoint} in {folder}, with that run's own arguments."]
     ignored = [
         f"{key}={value}"
@@ -218,5 +223,5 @@ def continued(resolved: Resolved, wanted: RunRecord, file: Path) -> tuple[Resolv
     changed = {k: v for k, v in going_on.plan.train.items() if k in {*allowed, "data"} or k not in record.args}
     return (
         replace(going_on, plan=replace(going_on.plan, train=args), remarks=(*remarks, *going_on.remarks)),
-        replace(record, args=record.args | _comparable(changed), data=anchored(args["data"])),
+        replace(record, args=record.args | comparable(changed), data=anchored(args["data"])),
     )

@@ -3,6 +3,7 @@
 torch starts them in a loop, and each start blocks until that worker has imported torch and read its dataset.
 """
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -13,7 +14,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from yolotune.domain.errors import YolotuneError
-from yolotune.training.compat import environment, loaders
+from yolotune.training import workspace
+from yolotune.training.compat import environment, loaders, state
 from yolotune.training.own import carry, workers
 from yolotune.training.trainer import Hook, Plain
 
@@ -100,9 +102,11 @@ def side_by_side(method: str, first: _Preparations = None) -> Any:
     return Context()
 
 
-class SideBySide(Hook):
-    def __init__(self, own_code: bool = False) -> None:
-        self._own_code = own_code
+class Loaders(Hook):
+    """Gives each loader the options that the knobs ask for, and starts its spawned workers side by side."""
+
+    def __init__(self, options: Callable[[str], dict[str, Any]], own_code: bool, say: Callable[[str], None]) -> None:
+        self._options, self._own_code, self._say = options, own_code, say
 
     def _preparations(self, trainer: Any) -> _Preparations:
         """Workers are sent the user's code, except where plain Ultralytics would have them import the script too."""
@@ -114,7 +118,18 @@ class SideBySide(Hook):
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         chosen = os.environ.get("YOLOTUNE_START_METHOD") or multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
-        if method == "fork" or not environment.has_all(loaders.NEEDS):
+        if not environment.has_all(loaders.NEEDS):
             return plain(path, batch, rank, mode)
-        with loaders.options(multiprocessing_context=side_by_side(method, self._preparations(trainer))):
-            return plain(path, batch, rank, mode)
+        options = self._options(mode)
+        if method != "fork":
+            options["multiprocessing_context"] = side_by_side(method, self._preparations(trainer))
+        build = functools.partial(plain, path, batch, rank, mode)
+        if workspace.is_piece(trainer):
+            return loaders.built_with(trainer, build, mode, options, late=True)
+        draws = state.host_random_state()
+        try:
+            return loaders.built_with(trainer, build, mode, options, late=False)
+        except loaders.NotStarted as error:
+            self._say(f"Ultralytics starts its own workers, as the plan's could not be started: {error}.")
+        state.set_host_random_state(draws)  # building a dataset draws random numbers
+        return build()

@@ -10,7 +10,7 @@ from yolotune import knobs
 from yolotune.domain.job import fits_the_buffer
 from yolotune.domain.protocol import BurstSpec
 from yolotune.training import held
-from yolotune.training.compat import datasets, decoding, loaders
+from yolotune.training.compat import datasets, decoding
 from yolotune.training.feed import Feed, TimedDataset
 from yolotune.training.gate import Gate
 
@@ -80,8 +80,7 @@ class Supplies:
             kept = self._datasets.get(mode) if mode == "train" else None
             if kept and _has_buffer(kept[1]) and not fits_the_buffer(spec.train_images, batch):
                 datasets.forget_images(kept[1])
-            with loaders.starting_late():
-                self._feeds[mode] = key, Feed(build(), script, self._gates[mode])
+            self._feeds[mode] = key, Feed(build(), script, self._gates[mode])
         feed = self._feeds[mode][1]
         feed.script = script
         return feed

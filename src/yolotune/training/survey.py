@@ -13,10 +13,10 @@ from ultralytics import YOLO
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import TASKS, Job
 from yolotune.domain.protocol import Survey
-from yolotune.inputs import installed
+from yolotune.inputs import upstream
 from yolotune.training import apply, device
 from yolotune.training.compat import environment, models
-from yolotune.training.own import carry, data, patches
+from yolotune.training.own import carry, data, origin, patches
 
 
 def _load(load: Callable[[], Any], asked: str) -> Any:
@@ -74,6 +74,7 @@ def survey(job: Job, weights: dict[str, str]) -> Survey:
         unsupported=apply.unsupported_knobs(),
         other_weights={key: _as_checkpoint(f) if f.endswith(".yaml") else f for key, f in others.items()},
         trainer_file=inspect.getsourcefile(trainer) if job.trainer and not carry.has_received() else None,
-        own_code=bool(custom or installed.changed_files()) or any(patches.is_users(each.value) for each in found),
+        own_code=bool(custom or upstream.is_changed()) or any(origin.is_outside(each.value) for each in found),
+        refusals=carry.refusals(model, trainer),
         own_dataset=_reads_text(model, job) or data.reads_its_own_way(trainer, found),
     )

@@ -5,6 +5,9 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from yolotune.domain.errors import YolotuneError
+from yolotune.training.graphs import CaptureFailed
+
 Plain = Callable[..., Any]
 """The rest of the chain: the later hooks, and then the trainer's own method."""
 _STOCK_ARGUMENTS: dict[str, dict[str, Any]] = {
@@ -15,6 +18,16 @@ _STOCK_ARGUMENTS: dict[str, dict[str, Any]] = {
 
 class Hook:
     """Override what you need. The methods with a `plain` are named after the trainer's, and wrap them."""
+
+    dispensable = False
+    """True where training is right without it. After a fault in its own code, it is then left out."""
+
+    def give_up(self, error: Exception) -> None:
+        """That has happened."""
+
+    def without(self, point: str, plain: Plain) -> Plain:
+        """What runs at a point once it is left out."""
+        return plain
 
     def created(self, trainer: Any) -> None:
         """The trainer's constructor has returned."""
@@ -27,6 +40,9 @@ class Hook:
 
     def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> Any:
         return plain(overrides)
+
+    def do_train(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
 
     def setup_ddp(self, trainer: Any, plain: Plain) -> Any:
         return plain()
@@ -64,13 +80,51 @@ def load_class(code: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
+class _Shield:
+    """Calls hooks. With `say`, a fault in a dispensable one costs only that hook."""
+
+    def __init__(self, say: Callable[[str], None] | None) -> None:
+        self._say, self._dropped = say, list[Hook]()
+
+    def call(self, hook: Hook, point: str, trainer: Any, plain: Plain | None, /, *args: Any, **options: Any) -> Any:
+        """`plain` is None at a point that wraps nothing."""
+        outcome: list[Any] = []
+
+        def noting(*args: Any, **options: Any) -> Any:
+            assert plain
+            try:
+                outcome.append(plain(*args, **options))
+            except Exception as error:
+                outcome.append(error)
+                raise
+            return outcome[-1]
+
+        if not (self._say and hook.dispensable):
+            return getattr(hook, point)(trainer, *filter(None, [plain]), *args, **options)
+        if hook not in self._dropped:
+            try:
+                return getattr(hook, point)(trainer, *[noting] * bool(plain), *args, **options)
+            except Exception as error:
+                if isinstance(error, YolotuneError) or CaptureFailed.behind(error):
+                    raise
+                if outcome and isinstance(outcome[-1], Exception):
+                    raise
+                self._dropped.append(hook)
+                self._say(f"Training goes on after a fault in yolotune's {type(hook).__name__}: {error!r}.")
+                hook.give_up(error)
+            if outcome:
+                return outcome[-1]
+        return hook.without(point, plain)(*args, **options) if plain else None
+
+
+def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None = None) -> Any:
     """A subclass of `base`, which may be the user's own trainer. The first hook is the outermost."""
+    shield = _Shield(say)
 
     def through(trainer: Any, point: str, plain: Plain) -> Plain:
         for hook in reversed(hooks):
             if getattr(type(hook), point) is not getattr(Hook, point):
-                plain = functools.partial(getattr(hook, point), trainer, plain)
+                plain = functools.partial(shield.call, hook, point, trainer, plain)
         return plain
 
     def as_called(trainer: Any, point: str, method: Plain, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -91,17 +145,20 @@ def hooked(base: Any, hooks: Sequence[Hook]) -> Any:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             for hook in hooks:
-                hook.created(self)
+                shield.call(hook, "created", self, None)
 
         def run_callbacks(self, event: str, *more: Any, **options: Any) -> None:
             for hook in hooks:
-                hook.before_callbacks(self, event)
+                shield.call(hook, "before_callbacks", self, None, event)
             super().run_callbacks(event, *more, **options)
             for hook in reversed(hooks):
-                hook.after_callbacks(self, event)
+                shield.call(hook, "after_callbacks", self, None, event)
 
         def check_resume(self, overrides: Any) -> Any:
             return through(self, "check_resume", super().check_resume)(overrides)
+
+        def _do_train(self, *more: Any, **options: Any) -> Any:
+            return through(self, "do_train", functools.partial(super()._do_train, *more, **options))()
 
         def _setup_ddp(self, *more: Any, **options: Any) -> Any:
             return through(self, "setup_ddp", functools.partial(super()._setup_ddp, *more, **options))()

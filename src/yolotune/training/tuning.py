@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,8 @@ from ultralytics.cfg import entrypoint
 from ultralytics.engine.model import Model
 
 from yolotune import storage
+from yolotune.messages import say
+from yolotune.scratch import scratch_folder
 from yolotune.training.compat import tuner
 from yolotune.training.run import Run, run_training
 
@@ -23,7 +24,7 @@ def trials_under(run: Run, searched: Collection[str]) -> Iterator[None]:
     plan = replace(run.plan, train={key: value for key, value in run.plan.train.items() if key not in searched})
     if "batch" in searched and plan.settings and plan.settings.kind == "cpu":  # it may not divide among ranks
         plan = replace(plan, settings=plan.settings.but(ranks=1))
-    with tempfile.TemporaryDirectory(prefix="yolotune-tune-") as folder:
+    with scratch_folder() as folder:
         storage.pack(file := Path(folder, "run"), replace(run, plan=plan, as_called=True))
         with tuner.trials_through([sys.executable, "-m", __name__, str(file)]):
             yield
@@ -31,9 +32,6 @@ def trials_under(run: Run, searched: Collection[str]) -> Iterator[None]:
 
 def _trial(file: Path, words: list[str]) -> None:
     run, plain = storage.unpack(file), Model.train
-
-    def say(message: str) -> None:
-        print(f"yolotune: {message}", file=sys.stderr, flush=True)
 
     def train(model: Any, /, trainer: Any = None, **args: Any) -> Any:
         plan = replace(run.plan, train=args | run.plan.train)

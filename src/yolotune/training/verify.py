@@ -50,7 +50,7 @@ class _Recorded(Piece):
                 for index in range(count):
                     self._step_now = index == count - 1
                     yield feed.next_batch()
-                    self.recorder.saw_loss(trainer.loss)
+                    self.recorder.saw("losses", [trainer.loss])
                     self._beat()
 
         loader = super().get_dataloader(trainer, plain, path, batch, rank, mode)
@@ -114,6 +114,5 @@ def verify(spec: BurstSpec, folder: Path, beat: Callable[[], None]) -> list[Chec
     if ours.images_to_train_on:
         checks.insert(0, compare.pixels(*([255 * each for each in side.seen_images] for side in (ours, plain))))
     for use in applied.guard.usage():
-        assert use.check
-        checks.append(Check(use.name, "differs", reason=use.reason) if use.reason and use.check.passed else use.check)
+        checks.append(use.check or Check(use.name, "unavailable", reason="it left each step to plain Ultralytics."))
     return checks

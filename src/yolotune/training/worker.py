@@ -50,15 +50,18 @@ def _payloads(folder: Path) -> Iterator[Any]:
         yield storage.unpack(file)
 
 
-def _take_in_users_code(folder: Path) -> None:
+def _take_in_users_code(order: Order) -> None:
     """It runs in the folder that it was written for, where it can read everything and change nothing."""
+    from yolotune.dataset import packs
     from yolotune.training.own import carry, fence, workers
 
     scratch = Path(os.environ["YOLOTUNE_SCRATCH"])
     if (scratch / FENCED).exists():
-        ours = str(scratch), str(storage.cache_dir()), os.environ["TMPDIR"]
-        dataset = tuple(json.loads((scratch / FENCED).read_bytes()))
-        workers.fence = fence.Fence(str(folder / "written"), tuple(map(os.path.realpath, ours)), dataset)
+        with contextlib.suppress(OSError):
+            packs.home().mkdir(parents=True, exist_ok=True)
+        ours = tuple(map(os.path.realpath, (str(scratch), str(packs.home()), os.environ["TMPDIR"])))
+        dataset = tuple(map(os.path.realpath, json.loads((scratch / FENCED).read_bytes())))
+        workers.fence = fence.Fence(os.path.join(order.folder, "written"), ours, dataset, offline=order.ranks == 1)
         workers.fence.put_up()
         os.chdir(os.environ["YOLOTUNE_WORKDIR"])
     if (scratch / CARRIED).exists():
@@ -87,7 +90,7 @@ def _perform(order: Order, rank: int) -> Any:
     environment.cut_integrations()
     environment.refuse_downloads()
     environment.use_folders(json.loads(os.environ["YOLOTUNE_FOLDERS"]))
-    _take_in_users_code(Path(order.folder))
+    _take_in_users_code(order)
     beat()
     payload = next(payloads)
     if order.action == "survey":

@@ -21,7 +21,6 @@ class Workspace:
         """Whether the network is being recorded, so that the other parts of a step may be recorded too."""
         self.replayed = False
         """Whether the network was replayed in this step."""
-        self.rehearsing = False
         self.unsaved_steps = 0
         """Steps of a real run that a crash would lose."""
         self.recording_seconds = 0.0

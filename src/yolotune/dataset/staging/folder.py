@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from yolotune import storage
 from yolotune.dataset import listing
 from yolotune.dataset.staging.manifest import Manifest, Written
 from yolotune.domain.errors import InputError
@@ -49,7 +51,14 @@ class Folder:
             raise InputError(
                 f"Files appeared in {root / self._train} while the copy was unfinished.", "Move them, and stage again."
             )
-        self._aside = os.path.join(SET_ASIDE, f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}")
+        self.aside = root / SET_ASIDE
+        """Where the user's edits go. Our cache may be deleted at any time, so those of a copy there go elsewhere."""
+        if root.is_relative_to(os.path.realpath(storage.cache_dir())):
+            self.aside = storage.data_dir() / SET_ASIDE / root.name
+        self._now = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
+        if self.aside.parent != root and (earlier := root / SET_ASIDE).is_dir() and not earlier.is_symlink():
+            self.aside.mkdir(parents=True, exist_ok=True)
+            shutil.move(earlier, self.aside / f"before-{self._now}")
 
     def path(self, name: str) -> Path:
         if self.hidden and (name + os.sep).startswith(self._train + os.sep):
@@ -94,8 +103,11 @@ class Folder:
         if state == "ours":
             path.unlink()
         elif state != "missing":
-            (kept := self._writable(os.path.join(self._aside, name))).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(kept)
+            kept = self.aside / self._now / name
+            (refuse_link(kept.parent) if self.aside.parent == self.root else kept.parent).mkdir(
+                parents=True, exist_ok=True
+            )
+            shutil.move(path, kept)
             self.set_aside += 1
         self.manifest.disown(name)
 

@@ -1,16 +1,17 @@
 """What a reader of a staged copy needs: whether it is whole, its size, and that it will not change meanwhile.
 
 A reader keeps a read transaction open on the copy's record. SQLite then lets no one commit, on any system, and staging
-commits before it touches a file. The lock goes when the reader does, however that ends.
+commits before it touches a file. The lock goes when the reader does, however that ends. POSIX also drops it
+when the reader's process so much as reads that file, so the reader holds our own lock on the folder too.
 """
 
 import contextlib
 import os
 import sqlite3
-import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from yolotune import locks, storage
 from yolotune.dataset.staging import manifest
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Sizing
@@ -51,23 +52,6 @@ def _size(db: sqlite3.Connection, folder: Path) -> Sizing | None:
     return Sizing(**facts["shrunk_to"]) if facts["shrunk_to"] else None
 
 
-@contextlib.contextmanager
-def folder_lock(folder: Path, shared: bool) -> Iterator[bool]:
-    """A second lock, as POSIX drops SQLite's when its process so much as reads the file. Yields whether it is busy."""
-    with contextlib.ExitStack() as held:
-        busy = False
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # forked loader workers may outlive the run
-            except OSError as error:  # some network file systems have no such lock
-                busy = isinstance(error, BlockingIOError)
-        yield busy
-
-
 def _copies(paths: Iterable[Path]) -> list[Path]:
     folders = {folder for path in map(Path, map(os.path.realpath, paths)) for folder in (path, *path.parents)}
     return sorted(folder for folder in folders if os.path.isfile(folder / manifest.NAME))
@@ -87,11 +71,19 @@ def _opened(folder: Path) -> Iterator[Sizing | None]:
 
 @contextlib.contextmanager
 def reading(paths: Iterable[Path]) -> Iterator[None]:
-    """Keep the staged copies in which these paths lie, if any, from changing. Raises for an unfinished one."""
+    """Keep the staged copies and other folders of our cache in which these paths lie, if any, from changing.
+
+    Raises for an unfinished copy.
+    """
+    paths, cache = [Path(os.path.realpath(path)) for path in paths], Path(os.path.realpath(storage.cache_dir()))
     with contextlib.ExitStack() as held:
+        for folder in {
+            f for path in paths for f in (path, *path.parents) if cache in (f.parent, f.parent.parent) and f.is_dir()
+        }:
+            held.enter_context(locks.using(folder))
         for folder in _copies(paths):
             held.enter_context(_opened(folder))
-            held.enter_context(folder_lock(folder, shared=True))
+            held.enter_context(locks.using(folder))
         yield
 
 
@@ -124,5 +116,4 @@ def _named_by_a_command(folder: Path) -> bool:
 
 
 def in_use(folder: Path) -> bool:
-    with folder_lock(folder, shared=False) as busy:
-        return busy or _named_by_a_command(folder)
+    return locks.is_in_use(folder) or _named_by_a_command(folder)

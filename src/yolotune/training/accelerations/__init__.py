@@ -6,8 +6,10 @@ from typing import Any
 
 from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import FP32
+from yolotune.training.accelerations.audit import Audit, Differs
 from yolotune.training.compat import models, shadowed
 from yolotune.training.graphs import NotRecordable
+from yolotune.training.own.dependencies import Code, Dependencies
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
 
@@ -20,7 +22,7 @@ class Unavailable(Exception):
 
 
 def described(error: Exception) -> str:
-    if isinstance(error, Unavailable):
+    if isinstance(error, Unavailable | Differs):
         return str(error)
     if isinstance(error, NotRecordable):
         return f"the step cannot be recorded, because {error}."
@@ -34,11 +36,8 @@ class Accelerator:
     state before they raise is put back, and that part is then run again without them.
     """
 
-    records = False
-    """It turns recording on, and is therefore checked together with the `recordable` ones."""
-    recordable = False
-    same_forward = False
-    """It means to leave the network's forward pass as it is, bit for bit, and so gets a much finer check."""
+    rehearsed = True
+    """Whether it is checked on made-up steps before the run. If not, it has an `own_check` or audits real steps."""
     changes_pixels = False
     counted = "steps"
     """Or "validations", or "checkpoints"."""
@@ -47,6 +46,12 @@ class Accelerator:
         self.trainer = trainer
         self.aside: str | None = None
         """Why it has left its latest work to plain Ultralytics, while it stays on for later steps."""
+        self.audit = Audit()
+        self.dependencies = Dependencies(self.depends_on)
+
+    def depends_on(self) -> list[Code]:
+        """What it replaces, skips, repeats, freezes, caches or moves. It is off once any of that is the user's."""
+        return []
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
@@ -70,7 +75,7 @@ class Accelerator:
         return FP32
 
     def own_check(self) -> Check | None:
-        """A comparison of just what it changes, in place of that of whole steps. The caller gives it its name."""
+        """A comparison of just what it changes, before the run. The caller gives it its name."""
         return None
 
     def install(self) -> None:
@@ -78,6 +83,12 @@ class Accelerator:
 
     def undo(self) -> None:
         """Must also work after `install` has raised."""
+
+    def review(self) -> None:
+        """The user's code has run, and may have changed anything."""
+
+    def end_step(self) -> None:
+        """A step has ended. It may raise `Differs` or `Unavailable`."""
 
     def finish(self) -> None:
         """Training has ended, in whatever way."""

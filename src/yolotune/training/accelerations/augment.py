@@ -1,5 +1,6 @@
 """Mosaic, warp, HSV, flips and formatting on the training device. Workers keep the random draws and the labels."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 from yolotune.domain.trial import Check
 from yolotune.training import compare, device, workspace
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
-from yolotune.training.compat import decoding, samples, state, transforms
+from yolotune.training.compat import datasets, decoding, samples, state, transforms
+from yolotune.training.own.dependencies import Code, Dependencies
 from yolotune.training.pixels.batch import Unrendered
 from yolotune.training.pixels.recipe import FORMAT, Recipe, Tile
 from yolotune.training.pixels.render import render
@@ -18,6 +20,7 @@ from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
 
 _CHECKED_BATCHES, _CHECKED_IMAGES = 2, 4
+_NOTHING_LEFT = "a transform needs the finished image, which leaves nothing for the device."
 
 
 class InTheLoader:
@@ -49,7 +52,7 @@ class InTheLoader:
 
 
 class Augment(Accelerator):
-    changes_pixels = True
+    changes_pixels, rehearsed = True, False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
@@ -60,7 +63,8 @@ class Augment(Accelerator):
     def attach(dataset: Any, mode: str) -> Switch | None:
         if mode != "train":
             return None
-        if reason := transforms.why_not_deferred(dataset):
+        code = Dependencies(lambda: transforms.code_of_a_batch(dataset))
+        if reason := transforms.why_not_deferred(dataset) or code.reason():
             raise Unavailable(reason)
         return InTheLoader(dataset).switch
 
@@ -68,17 +72,24 @@ class Augment(Accelerator):
     def _in_the_loader(self) -> Any:
         return getattr(self.trainer.train_loader.collate_fn, "__self__", None)
 
+    def depends_on(self) -> list[Code]:
+        """A transform of the user's gets Ultralytics' own pixels, and so does not count."""
+        return transforms.code_of_a_batch(datasets.innermost(self.trainer.train_loader.dataset))
+
     def unavailable(self) -> str | None:
         return None if isinstance(self._in_the_loader, InTheLoader) else "the trainer builds its loader in its own way."
 
-    def own_check(self) -> Check:
+    def own_check(self) -> Check | None:
+        """Taking samples would run the user's code more often than without us. With any, the audits must do."""
         loader, switch = self.trainer.train_loader, self._in_the_loader.switch
+        if Dependencies(lambda: transforms.code_of_a_sample(datasets.innermost(loader.dataset))).users_code():
+            return None
         with switch.turned(False), state.draws_undone() as plain_draws:
             plain = samples.batches(loader, _CHECKED_BATCHES, _CHECKED_IMAGES)
         with switch.turned(True), state.draws_undone() as our_draws:
             ours = samples.batches(loader, _CHECKED_BATCHES, _CHECKED_IMAGES)
         if not any(isinstance(batch["img"], Unrendered) for batch in ours):
-            raise Unavailable("a transform of yours needs the finished image, which leaves nothing for the device.")
+            raise Unavailable(_NOTHING_LEFT)
         images = [self._rendered(batch.pop("img")).cpu() for batch in ours]
         pixels = compare.pixels(images, [batch.pop("img") for batch in plain])
         if not compare.identical([ours, our_draws], [plain, plain_draws]):
@@ -122,8 +133,13 @@ class Augment(Accelerator):
         return render(recipes, self.trainer.device)
 
     def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
-        self.aside = None if isinstance(batch["img"], Unrendered) else AS_PLANNED
-        return plain(batch | {"img": self._rendered(batch["img"])})
+        images, rendered = batch["img"], self._rendered(batch["img"])
+        self.aside = None if isinstance(images, Unrendered) else AS_PLANNED
+        if self.aside is None and self.audit.is_due():
+            count = min(len(images), _CHECKED_IMAGES)
+            check = compare.pixels([rendered[:count].cpu()], [images.plain_pixels(count)])
+            self.audit.judge("pixels", (check.deviation or 0.0) if check.passed else math.inf, compare.PIXELS_OFF)
+        return plain(batch | {"img": rendered})
 
     def plain_batch(self, batch: Any) -> Any:
         unrendered = isinstance(batch, dict) and isinstance(batch.get("img"), Unrendered)

@@ -1,4 +1,4 @@
-"""The network in bfloat16 on a CPU. The loss stays in fp32: it follows its input's type, and would round boxes."""
+"""The network in bfloat16. The loss stays in fp32: it follows its input's type, and would round boxes."""
 
 from typing import Any
 
@@ -13,8 +13,12 @@ from yolotune.training.trainer import Plain
 class Bf16(Accelerator):
     _seen = False
 
+    def is_stock(self) -> bool:
+        """The user's own `amp=bf16` stays as Ultralytics has it."""
+        return bool(self.trainer.amp)
+
     def unavailable(self) -> str | None:
-        return None if self.trainer.device.type == "cpu" else "only a CPU runs it."
+        return None if self.trainer.device.type in {"cpu", "cuda"} else "only a CPU or a CUDA GPU runs it."
 
     def rounding(self, images: Any) -> float:
         return BF16
@@ -31,7 +35,7 @@ class Bf16(Accelerator):
         return type(value)(map(self._to_float, value)) if isinstance(value, list | tuple) else value
 
     def _predict(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", dtype=torch.bfloat16):
+        with torch.autocast(self.trainer.device.type, dtype=torch.bfloat16):
             return self._to_float(self._plain_predict(*args, **kwargs))
 
     def forward(self, plain: Plain, inputs: Any) -> Any:

@@ -16,6 +16,7 @@ from yolotune.domain.trial import Check
 from yolotune.training import compare, ranks, workspace
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable, described
 from yolotune.training.compat import checkpoints
+from yolotune.training.own.dependencies import Code
 from yolotune.training.trainer import Plain
 
 _UNFINISHED = ".yolotune-saving"
@@ -37,8 +38,6 @@ def _put_in_place(file: Path, target: Path) -> None:
     target = target.resolve()
     if target.parent != file.parent.parent.resolve():  # a link, perhaps to another disk
         file = Path(shutil.move(file, target.with_name(f"{_UNFINISHED}-{target.name}")))
-    with file.open("rb+") as written:
-        os.fsync(written.fileno())
     for _ in range(_TRIES):
         with contextlib.suppress(PermissionError):  # Windows replaces no file that is open
             file.replace(target)
@@ -47,15 +46,38 @@ def _put_in_place(file: Path, target: Path) -> None:
     shutil.copyfile(file, target)  # as plain Ultralytics would, and better than ending the run
 
 
-def _write(trainer: Any, snapshot: Any) -> None:
+class _Row:
+    """The epoch's line of results.csv. It waits for its checkpoint, so that a kill leaves both or neither."""
+
+    def __init__(self, csv: Path) -> None:
+        self._csv, self.whole = csv, csv.read_bytes() if csv.exists() else b""
+        lines = self.whole.splitlines(keepends=True)
+        self._line = lines[-1] if len(lines) > 2 else b""  # before the first checkpoint there is nothing to resume
+        if self._line:
+            os.truncate(csv, len(self.whole) - len(self._line))
+
+    def put_back(self) -> None:
+        if self._line:
+            with self._csv.open("ab") as file:
+                file.write(self._line)
+            self._line = b""
+
+
+def _write(trainer: Any, snapshot: Any, row: _Row | None = None) -> None:
     """best.pt comes before last.pt, so that a run that is killed in between repeats the epoch."""
     trainer.wdir.mkdir(parents=True, exist_ok=True)
     for left_by_a_kill in trainer.wdir.glob(f"{_UNFINISHED}*"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with _own_folder(trainer) as folder:
-        checkpoints.save(stand_in := checkpoints.saving_into(snapshot, Path(folder)))
-        for file in sorted(stand_in.wdir.iterdir(), key=lambda file: file == stand_in.last):
+        stand_in = checkpoints.saving_into(snapshot, Path(folder))
+        if row and row.whole:
+            stand_in.csv = Path(folder, "results.csv")
+            stand_in.csv.write_bytes(row.whole)
+        checkpoints.save(stand_in)
+        for file in sorted(stand_in.wdir.glob("*.pt"), key=lambda file: file == stand_in.last):
             _put_in_place(file, checkpoints.destination(trainer, file.name))
+        if row:
+            row.put_back()
 
 
 def _own_folder(trainer: Any) -> "tempfile.TemporaryDirectory[str]":
@@ -64,11 +86,16 @@ def _own_folder(trainer: Any) -> "tempfile.TemporaryDirectory[str]":
 
 class Checkpoint(Accelerator):
     counted = "checkpoints"
+    rehearsed = False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._writing: Future[None] | None = None
         self._snapshot: Any = None
+        self._row: _Row | None = None
+
+    def depends_on(self) -> list[Code]:
+        return checkpoints.code_of_saving(self.trainer)
 
     def unavailable(self) -> str | None:
         return checkpoints.why_not_apart(self.trainer)
@@ -102,8 +129,8 @@ class Checkpoint(Accelerator):
         self.aside = self.aside or (None if self._snapshot else AS_PLANNED)
         if not self._snapshot:
             return plain()
-        threads = ThreadPoolExecutor(1)
-        self._writing = threads.submit(_write, self.trainer, self._snapshot)
+        threads, self._row = ThreadPoolExecutor(1), _Row(self.trainer.csv)
+        self._writing = threads.submit(_write, self.trainer, self._snapshot, self._row)
         _WRITES.add(self._writing)
         threads.shutdown(wait=False)
         return True
@@ -116,18 +143,17 @@ class Checkpoint(Accelerator):
             self.finish()
 
     def finish(self) -> None:
-        """After a failure that was not the disk's, the snapshot is saved as plain Ultralytics saves."""
+        """After a failure, the snapshot is saved as plain Ultralytics saves: in place, which needs half the room."""
         (writing, snapshot), self._writing, self._snapshot = (self._writing, self._snapshot), None, None
         if not (error := writing and writing.exception()):
             return
-        if isinstance(error, OSError):
-            raise YolotuneError(
-                f"The checkpoint of epoch {snapshot.epoch + 1} could not be written in {self.trainer.wdir}: "
-                f"{error.strerror or error}. The one before it is still there.",
-                f"{storage.remedy(error)} Then go on with resume=True.",
-            )
-        assert isinstance(error, Exception)
+        assert isinstance(error, Exception) and self._row
+        self._row.put_back()
         self.aside = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
-        checkpoints.save(snapshot)
+        try:
+            checkpoints.save(snapshot)
+        except OSError as again:  # which would have ended plain Ultralytics' run too
+            cause = f"The checkpoint of epoch {snapshot.epoch + 1} could not be written in {self.trainer.wdir}"
+            raise YolotuneError(f"{cause}: {again.strerror or again}.", storage.remedy(again)) from None
 
     undo = finish

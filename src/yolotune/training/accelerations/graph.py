@@ -1,30 +1,51 @@
 """The network's forward and backward passes, replayed as CUDA graphs."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from yolotune.training import inventory, workspace
-from yolotune.training.accelerations import AS_PLANNED, Accelerator
+from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
+from yolotune.training.accelerations.audit import apart
 from yolotune.training.compat import distributed, models, shadowed
+from yolotune.training.compat.state import Snapshot
+from yolotune.training.copies import clones
 from yolotune.training.graphs import NotRecordable
 from yolotune.training.graphs.shelf import Shelf, kernel_choices, shapes
+from yolotune.training.own import origin
+from yolotune.training.own.dependencies import Code
+from yolotune.training.own.layers import LayerCode, LayerState
 from yolotune.training.trainer import Plain
 
 _HOOKED = "the network has hooks, which a replay would not call."
 _UNSAVED = "there is no recent checkpoint: the step must be recorded again, and a failed capture would end the run."
+_RESTLESS = "a value that the layers read changes in every step."
+# Judgements. A replay runs the same kernels, so only sums in another order set it apart.
+_IN_FULL_PRECISION, _IN_HALF_PRECISION = 1e-3, 0.05
+_GENTLY = 2.0**-10  # the size of the made-up loss's gradient, so that fp16 holds its sums
 
 
 class Graph(Accelerator):
-    records = same_forward = True
+    rehearsed = False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._shelf = Shelf(trainer)
         self._full_batch = (0, 0)
         """The trainer's batch size, and the most images that this rank has had at that size."""
+        self._layer_code = LayerCode(models.network(trainer), lambda: workspace.of(trainer).inventory.modules)
+        self._layer_state: LayerState | None = None
+        self._watched: Any = None
+        self._changes = self._restless_steps = 0
+
+    def depends_on(self) -> list[Code]:
+        """The user's layers are watched, and so may be replayed. A `predict` on the object would hide from that."""
+        network = models.network(self.trainer)
+        return [Code(network, ["predict"], alone=True)] * ("predict" in vars(network))
 
     def _is_hooked(self) -> bool:
         return workspace.of(self.trainer).inventory.refresh().has_hooks or inventory.global_hooks()
@@ -52,6 +73,8 @@ class Graph(Accelerator):
         """Every task's loss reaches the network through `predict`."""
         network = models.network(self.trainer)
         workspace.of(self.trainer).replayed, self.aside = False, "the model does not call its own `predict`."
+        if distributed.exchanges_in_backward(self.trainer):
+            raise Unavailable(self.unavailable())
         self._plain_predict, self._called = network.predict, False
         with shadowed(network, "predict", self._predict):
             return plain(inputs)
@@ -60,6 +83,66 @@ class Graph(Accelerator):
         size, most = self._full_batch
         self._full_batch = self.trainer.batch_size, max(len(images), most * (size == self.trainer.batch_size))
         return len(images) < self._full_batch[1]
+
+    def _watch_layers(self) -> None:
+        """Counts a change of the network, of the code that it runs, or of any value that the user's code reads."""
+        code, version = self._layer_code.dependencies, workspace.of(self.trainer).inventory.version
+        if self._watched and self._watched[0] != version:
+            code.forget()
+        code.users_code()
+        changed = self._watched != (version, code.searches) or not self._layer_state or self._layer_state.has_changed()
+        self._restless_steps = self._restless_steps + 1 if changed else 0
+        if changed:
+            self._watched, self._changes = (version, code.searches), self._changes + 1
+            self._layer_state = self._layer_code.state(self.trainer.device)
+            if self._layer_state.unwatchable:
+                raise Unavailable(self._layer_state.unwatchable)
+
+    @contextlib.contextmanager
+    def _layers_put_back(self) -> Iterator[None]:
+        before = self._layer_code.state(self.trainer.device)
+        try:
+            yield
+            if before.has_changed():
+                raise NotRecordable("a layer changes its own attributes, or other values, as it runs")
+        finally:
+            before.restore()
+
+    def _outcome(self, function: Plain, tensors: list[Any], with_gradients: bool) -> list[list[Any]]:
+        """The outputs and BatchNorm's statistics, and the gradients of a made-up loss. It leaves no trace."""
+        before, network = Snapshot(self.trainer), workspace.of(self.trainer).inventory
+        before.keep_gradients()
+        try:
+            with self._layers_put_back(), torch.set_grad_enabled(with_gradients):
+                outputs = [part for part in tree_flatten(function(*tensors))[0] if torch.is_tensor(part)]
+                found = [clones(outputs), clones(network.buffers), []]
+                if with_gradients:
+                    self.trainer.model.zero_grad()
+                    ends = [output for output in outputs if output.requires_grad]
+                    with torch.autocast(self.trainer.device.type, enabled=False):
+                        torch.autograd.backward(ends, [_GENTLY * (end.detach() - 1).tanh() for end in ends])
+                    found[2] = clones([each.grad for each in network.parameters if each.grad is not None])
+            return found
+        finally:
+            before.restore()
+
+    def _recording(self, key: Any, function: Plain, tensors: list[Any]) -> Plain:
+        """A new one's gradients are audited, before it takes its memory. Later audits run only the forward pass."""
+        is_new = key not in self._shelf.recordings
+        audited = self.audit.is_due() or (is_new and self.audit.on)
+        expected = self._outcome(function, tensors, is_new) if audited else None
+        with self._layers_put_back() if is_new else contextlib.nullcontext():
+            recorded = self._shelf.differentiable(key, function, tensors, workspace.of(self.trainer).inventory.modules)
+        if expected:
+            found = self._outcome(recorded, tensors, is_new)
+            tolerance = _IN_HALF_PRECISION if self._is_rounded() else _IN_FULL_PRECISION
+            for what, ours, plain in zip(("outputs", "statistics", "gradients"), found, expected, strict=True):
+                self.audit.judge(what, apart(ours, plain), tolerance)
+        return recorded
+
+    def _is_rounded(self) -> bool:
+        """Whether products may have fewer bits than fp32: TF32 on a GPU, or bf16."""
+        return self.trainer.device.type == "cuda" or origin.is_ours(self._plain_predict) or bool(self.trainer.amp)
 
     def _predict(self, images: Any, *args: Any, **options: Any) -> Any:
         plain, shared = self._plain_predict, workspace.of(self.trainer)
@@ -71,14 +154,16 @@ class Graph(Accelerator):
         constants = tuple(Ellipsis if isinstance(part, torch.Tensor) else part for part in parts)
         if not all(part is Ellipsis or isinstance(part, bool | int | float | str | None) for part in constants):
             raise NotRecordable("it takes an object that is not a tensor, a list or a dict")
-        self._shelf.rest_on((shared.inventory.version, self.trainer.batch_size))
+        self._watch_layers()
+        self._shelf.rest_on((self._changes, self.trainer.batch_size))
         key = plain, shapes(tensors), constants, tuple(options), kernel_choices(self.trainer.device)
         if hooked or self._is_partial(images) or not self._shelf.is_due(key):
-            self.aside = _HOOKED if hooked else _UNSAVED if self._shelf.put_off else AS_PLANNED
+            reasons = {_HOOKED: hooked, _UNSAVED: self._shelf.put_off, _RESTLESS: self._restless_steps > 3}
+            self.aside = next((reason for reason, holds in reasons.items() if holds), AS_PLANNED)
             self._shelf.make_room()
             return plain(images, *args, **options)
         function = functools.partial(_call, plain, constants, structure)
-        recorded = self._shelf.differentiable(key, function, tensors, shared.inventory.modules)
+        recorded = self._recording(key, function, tensors)
         self.aside, shared.replayed = None, True
         return recorded(*tensors)
 

@@ -1,25 +1,29 @@
 """Runs the accelerations, and falls back to plain Ultralytics when one is unavailable, differs or raises."""
 
 import contextlib
+import functools
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 from yolotune.domain.trial import Check, Usage
 from yolotune.knobs.declaration import Acceleration
 from yolotune.training import device, workspace
-from yolotune.training.accelerations import Accelerator, accelerated, chain, described
+from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, blame, chain, described
+from yolotune.training.accelerations.audit import Differs, severity
 from yolotune.training.accelerations.check import checked, failed
-from yolotune.training.compat import distributed, loaders, models, shadowed
+from yolotune.training.compat import distributed, loaders, models, shadowed, validation
 from yolotune.training.compat.state import Snapshot
 from yolotune.training.graphs import CaptureFailed
+from yolotune.training.own.dependencies import Code, Dependencies
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Hook, Plain, load_class
 
 _ATTACHED = "_yolotune_attached"  # on a dataset: each acceleration's switch, or why it has none
+_OWN_LOOP = "the training loop is not as Ultralytics released it."
 
 
 @dataclass
@@ -32,17 +36,26 @@ class _Entry:
     fell_back: int = 0
     reason: str = ""
     check: Check | None = None
+    """The one before the run, or the failure that ended it."""
     said: set[str] = field(default_factory=set)
+
+    def usage(self) -> Usage:
+        audited = self.accelerator.audit.worst
+        checks = filter(None, (self.check, audited and replace(audited, name=self.name)))
+        check = max(checks, key=lambda each: (not each.passed, severity(each)), default=None)
+        return Usage(self.name, self.ran, self.fell_back, self.reason, check, self.accelerator.counted)
 
 
 class Guard(Hook):
+    dispensable = True
+
     def __init__(self, declared: Sequence[Acceleration], check: bool, say: Callable[[str], None]) -> None:
         self._declared, self._checking, self._say = declared, check, say
         self._entries: list[_Entry] = []
         self._patches = contextlib.ExitStack()
         self._trainer: Any = None
         self._leash = device.Leash()
-        self._in_callbacks = self._stepped = False
+        self._in_callbacks = self._stepped = self._in_the_loop = False
         self.check_seconds = 0.0
 
     @property
@@ -58,7 +71,10 @@ class Guard(Hook):
         return [entry.name for entry in self._on if not self._stepped or entry.accelerator.in_effect()]
 
     def usage(self) -> tuple[Usage, ...]:
-        return tuple(Usage(e.name, e.ran, e.fell_back, e.reason, e.check, e.accelerator.counted) for e in self._entries)
+        return tuple(entry.usage() for entry in self._entries)
+
+    def turned_off(self) -> dict[str, str]:
+        return {entry.name: entry.reason for entry in self._entries if entry.reason}
 
     def take_usage(self) -> tuple[Usage, ...]:
         """The same, and the counts start anew."""
@@ -67,9 +83,36 @@ class Guard(Hook):
             entry.ran = entry.fell_back = 0
         return usage
 
-    def _retire(self, entry: _Entry, reason: str) -> None:
-        entry.reason = reason
-        self._say(f"{entry.name} is off, and plain Ultralytics does its work: {reason}")
+    def _retire(self, entry: _Entry, check: Check) -> None:
+        entry.check, entry.reason = check, check.reason
+        self._say(f"{entry.name} is off, and plain Ultralytics does its work: {check.reason}")
+
+    def _review(self) -> None:
+        """Turns off each one that has come to depend on the user's code."""
+        for entry in self._on:
+            entry.accelerator.review()
+            if reason := entry.accelerator.dependencies.reason():
+                self._turn(entry, False)
+                self._retire(entry, Check(entry.name, "unavailable", reason=reason))
+
+    def give_up(self, error: Exception) -> None:
+        self._patches.close()
+        for entry in self._on:
+            with contextlib.suppress(Exception):
+                self._turn(entry, False)
+            self._retire(entry, failed(entry.name, error))
+
+    def without(self, point: str, plain: Plain) -> Plain:
+        return functools.partial(self._plainly, plain) if point == "preprocess_batch" else plain
+
+    def _plainly(self, plain: Plain, batch: Any) -> Any:
+        for entry in self._entries:
+            batch = entry.accelerator.plain_batch(batch)
+        return plain(batch)
+
+    def do_train(self, trainer: Any, plain: Plain) -> Any:
+        self._in_the_loop = not Dependencies(lambda: [Code(trainer, ["_do_train"], alone=True)]).users_code()
+        return plain()
 
     def close(self) -> None:
         """Frees the memory that they hold, which would otherwise wait for the trainer to be collected."""
@@ -127,24 +170,32 @@ class Guard(Hook):
         entries = (_Entry(each.name, load_class(each.code)(trainer), each.in_step) for each in self._declared)
         self._entries = [entry for entry in entries if not entry.accelerator.is_stock()]
         for entry in self._entries:
+            accelerator = entry.accelerator
             refusals = (each for each in self._attached(entry) if isinstance(each, str))
-            if reason := next(refusals, None) or entry.accelerator.unavailable():
+            own_loop = _OWN_LOOP if entry.in_step and not self._in_the_loop else None
+            accelerator.audit.on = self._checking
+            if (
+                reason := own_loop
+                or accelerator.dependencies.reason()
+                or next(refusals, None)
+                or accelerator.unavailable()
+            ):
                 entry.check = Check(entry.name, "unavailable", reason=reason)
         if self._checking and (available := [entry for entry in self._entries if not entry.check]):
             start = time.perf_counter()
             checks = checked(trainer, {entry.name: entry.accelerator for entry in available})
             self.check_seconds = time.perf_counter() - start
-            for entry, check in zip(available, checks, strict=True):
-                entry.check = check
+            for entry in available:
+                entry.check = checks.get(entry.name)
         for entry in self._entries:
             if entry.check and not entry.check.passed:
-                self._retire(entry, entry.check.reason)
+                self._retire(entry, entry.check)
                 continue
             try:
                 self._turn(entry, True)
             except Exception as error:
                 self._turn(entry, False)
-                self._retire(entry, described(error))
+                self._retire(entry, failed(entry.name, error))
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
         self._patches.close()  # a callback may copy or save the model
@@ -158,16 +209,27 @@ class Guard(Hook):
             self._start(trainer)
         elif event == "on_train_batch_end":
             self._stepped = True
+            self._review()
+            self._end_step()
             self._count_all("steps")
             if self._on:
                 self._leash.hold(trainer.device)
         elif event == "on_train_end" and self._entries:
             self._say(f"Accelerations: {'; '.join(map(str, self.usage()))}.")
+        elif event != "on_train_batch_start":  # the step reviews that one
+            self._review()
+
+    def _end_step(self) -> None:
+        for entry in self._on:
+            try:
+                entry.accelerator.end_step()
+            except (Differs, Unavailable) as error:
+                self._turn(entry, False)
+                self._retire(entry, failed(entry.name, error))
 
     def _by_suspicion(self, error: Exception) -> list[_Entry]:
         """The one whose code was nearest to the error comes first."""
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        depths = {id(frame.f_locals.get("self")): depth for depth, frame in enumerate(frames)}
+        depths = blame.nearness(error)
         return sorted(self._on, key=lambda entry: -depths.get(id(entry.accelerator), -1))
 
     def _guarded(self, before: Snapshot, attempt: Plain, again: Plain | None = None) -> Any:
@@ -177,6 +239,8 @@ class Guard(Hook):
         except Exception as error:
             if lost_capture := CaptureFailed.behind(error):
                 raise lost_capture from None
+            if blame.is_the_users(error):
+                raise
             active = self._by_suspicion(error)
             traceback.clear_frames(error.__traceback__)  # they hold the step's activations
             for suspects in [[entry] for entry in active] + [active] * (len(active) > 1):
@@ -188,27 +252,24 @@ class Guard(Hook):
                 except Exception as later:
                     if lost_capture := CaptureFailed.behind(later):
                         raise lost_capture from None
+                    if blame.is_the_users(later):
+                        raise later from None
                 else:
                     for entry in suspects:
-                        if (check := failed(entry.name, error)).status == "unavailable":
-                            entry.check = check
-                        self._retire(entry, check.reason)
+                        self._retire(entry, failed(entry.name, error))
                     return result
                 for entry in suspects:
                     self._turn(entry, True)
             raise
 
     def _part(self, trainer: Any, point: str, plain: Plain, everything: bool = False) -> Any:
+        self._review()
         if not any(entry.in_step or entry.accelerator.wraps(point) for entry in self._on):
             return plain()
         return self._guarded(Snapshot(trainer, everything, point), lambda: chain(self._accelerators, point, plain)())
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
-        def plainly(batch: Any) -> Any:
-            for entry in self._entries:
-                batch = entry.accelerator.plain_batch(batch)
-            return plain(batch)
-
+        plainly = functools.partial(self._plainly, plain)
         self._patches.close()
         if not any(entry.in_step for entry in self._on):
             return plainly(batch)
@@ -217,6 +278,7 @@ class Guard(Hook):
             batch = self._guarded(before, lambda: chain(self._accelerators, "preprocess_batch", plainly)(dict(raw)))
         else:
             batch = plainly(batch)
+        self._review()
         before.keep_random_state()
         self._guard_the_step(trainer, batch, before)
         return batch
@@ -254,6 +316,8 @@ class Guard(Hook):
             models.backward(trainer, losses)
 
         def scale(value: Any) -> Any:
+            if value is not trainer.loss:  # a call of the user's own
+                return plain_scale(value)
             self._patches.close()
             for accelerator in self._accelerators:
                 accelerator.before_backward()
@@ -269,10 +333,11 @@ class Guard(Hook):
         return self._part(trainer, "optimizer_step", plain, everything=True)
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
-        if distributed.validates_together(trainer):  # which one rank cannot repeat alone
+        if not self._on or distributed.validates_together(trainer):  # which one rank cannot repeat alone
             result = chain(self._accelerators, "validate", plain)()
         else:
-            result = self._part(trainer, "validate", plain)
+            with validation.callbacks_called_once(trainer.validator) as start_attempt:
+                result = self._part(trainer, "validate", lambda: (start_attempt(), plain())[1])
         self._count_all("validations")
         return result
 

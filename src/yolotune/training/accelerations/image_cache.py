@@ -1,16 +1,21 @@
 """Decoded, resized images in one memory-mapped file, which workers, ranks and later runs share."""
 
+import random
 import threading
 from typing import Any
 
 from yolotune.cost.images import PACK_RAM_SHARE
+from yolotune.dataset import packs
 from yolotune.domain.trial import Check
+from yolotune.domain.units import MIB
 from yolotune.training import compare, workspace
 from yolotune.training.accelerations import Accelerator, Unavailable
-from yolotune.training.compat import decoding, loaders
+from yolotune.training.compat import datasets, decoding, loaders
+from yolotune.training.own.dependencies import Code
 from yolotune.training.switch import Switch
 
-_CHECKED_IMAGES = 2
+_CHECKPOINT_BYTES = 8  # for each weight: the EMA and two moments in fp16, and some to spare
+_SPARE_CHECKPOINTS, _LEAST_ROOM = 8, 256 * MIB  # enough for two epochs, by when the pack's room is back
 
 
 def packed(dataset: Any, user: str) -> Switch:
@@ -22,24 +27,59 @@ def packed(dataset: Any, user: str) -> Switch:
         raise Unavailable(f"its file cannot be opened ({error}). YOLOTUNE_CACHE names another folder.") from None
 
 
-def loads_the_same(loader: Any) -> bool:
-    """Whether the first images, and the mosaic buffer after them, are the same from the pack as from their files."""
+def _loadings(trainer: Any) -> list[decoding.PackedLoading]:
+    return [found for loader in loaders.of(trainer) if (found := decoding.loading_of(loader.dataset))]
+
+
+def code_of_loading(loader: Any) -> list[Code]:
+    dataset = datasets.innermost(loader.dataset)
+    return decoding.code_of_loading(dataset) if hasattr(dataset, "load_image") else []
+
+
+def loads_the_same(loader: Any, draws: random.Random) -> bool:
+    """Whether an image, and the mosaic buffer after it, are the same from the pack as from its file.
+
+    If not, the pack is deleted, so that no later run meets it.
+    """
     if not (loading := decoding.loading_of(loader.dataset)):
         return True
-    return all(compare.identical(*loading.both_ways(index)) for index in range(len(loader.dataset))[:_CHECKED_IMAGES])
+    same = compare.identical(*loading.both_ways(draws.randrange(len(datasets.innermost(loader.dataset)))))
+    if not same:
+        loading.opened.give_up()
+    return same
+
+
+def give_way_to_checkpoints(trainer: Any) -> None:
+    """Where the run's disk is about to fill, idle packs go first, and then the run's own."""
+    checkpoint = _CHECKPOINT_BYTES * sum(weight.numel() for weight in trainer.model.parameters())
+    loadings = _loadings(trainer)
+    for opened in (each.opened for each in loadings if each.opened.is_given_up.on):
+        opened.pack.close()  # no batch that refers to it is queued any more
+    if packs.make_room(max(_LEAST_ROOM, _SPARE_CHECKPOINTS * checkpoint), trainer.save_dir):
+        for each in loadings:
+            each.opened.give_up()
+            if not hasattr(trainer.train_loader.dataset, "__getitems__"):  # `augment` sends places in the file
+                each.opened.pack.close()
 
 
 class ImageCache(Accelerator):
-    _holds_any = False
+    rehearsed = _holds_any = False
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._draws = random.Random()
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
         return packed(dataset, "image_cache")
 
-    def own_check(self) -> Check:
-        if all(map(loads_the_same, loaders.of(self.trainer))):
-            return Check("", "equal", 0.0, 0.0)
-        return Check("", "differs", reason="its images differ from plain Ultralytics'.")
+    def depends_on(self) -> list[Code]:
+        return [code for loader in loaders.of(self.trainer) for code in code_of_loading(loader)]
+
+    def own_check(self) -> Check | None:
+        for loader in loaders.of(self.trainer):
+            self.audit.require_same("images", loads_the_same(loader, self._draws))
+        return self.audit.worst
 
     def install(self) -> None:
         loading = decoding.loading_of(self.trainer.train_loader.dataset)
@@ -49,7 +89,15 @@ class ImageCache(Accelerator):
             threading.Thread(target=loading.opened.pack.read_ahead, args=(most,), daemon=True).start()
 
     def before_callbacks(self, event: str) -> None:
-        loading = decoding.loading_of(self.trainer.train_loader.dataset)
-        if loading and event == "on_train_batch_end" and not self._holds_any:
-            self._holds_any = bool(loading.opened.checked.values.any())
-            self.aside = None if self._holds_any else "its file has no room, or the images have .npy files."
+        if event == "on_train_epoch_end" and not workspace.is_piece(self.trainer):
+            give_way_to_checkpoints(self.trainer)
+
+    def end_step(self) -> None:
+        if not (loading := decoding.loading_of(self.trainer.train_loader.dataset)):
+            return
+        self._holds_any = self._holds_any or bool(loading.opened.checked.values.any())
+        self.aside = None if self._holds_any else "its file has no room, or the images have .npy files."
+        if loading.opened.is_given_up.on:
+            self.aside = "the checkpoints need its disk."
+        elif self.audit.is_due():
+            self.audit.require_same("images", loads_the_same(self.trainer.train_loader, self._draws))

@@ -24,6 +24,10 @@ class Applier(Hook, abc.ABC):
     def change_process(self, undo: contextlib.ExitStack) -> None:
         """Runs before the trainer is built. Whatever is pushed on `undo` runs after training."""
 
+    def loader_options(self, mode: str) -> dict[str, Any]:
+        """Those of torch's DataLoader that it sets."""
+        return {}
+
     @abc.abstractmethod
     def read_back(self, trainer: Any) -> Any:
         """The value that is in effect, from the process itself and never from the settings."""

@@ -1,12 +1,13 @@
 """Applies the knobs of the loaders and their datasets."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from yolotune.dataset.staging import manifest
 from yolotune.training.appliers import Applier
-from yolotune.training.compat import datasets, loaders
-from yolotune.training.trainer import Plain
+from yolotune.training.compat import datasets, loaders, replaced
+from yolotune.training.trainer import Hook, Plain
 
 
 class Workers(Applier):
@@ -15,9 +16,8 @@ class Workers(Applier):
     def created(self, trainer: Any) -> None:
         trainer.args.workers = self.settings.workers  # the constructor sets 0 off CUDA
 
-    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
-        with loaders.options(**{"num_workers": self.settings.workers} if mode == "train" else {}):
-            return plain(path, batch, rank, mode)
+    def loader_options(self, mode: str) -> dict[str, Any]:
+        return {"num_workers": self.settings.workers} if mode == "train" else {}
 
     def read_back(self, trainer: Any) -> Any:
         return trainer.train_loader.num_workers
@@ -26,9 +26,8 @@ class Workers(Applier):
 class Prefetch(Applier):
     needs = loaders.NEEDS
 
-    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
-        with loaders.options(prefetch_factor=self.settings.prefetch):
-            return plain(path, batch, rank, mode)
+    def loader_options(self, mode: str) -> dict[str, Any]:
+        return {"prefetch_factor": self.settings.prefetch}
 
     def read_back(self, trainer: Any) -> Any:
         """Without workers there is no queue, so any depth holds."""
@@ -39,9 +38,8 @@ class Prefetch(Applier):
 class ValWorkers(Applier):
     needs = loaders.NEEDS
 
-    def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
-        with loaders.options(**{} if mode == "train" else {"num_workers": self.settings.val_workers}):
-            return plain(path, batch, rank, mode)
+    def loader_options(self, mode: str) -> dict[str, Any]:
+        return {} if mode == "train" else {"num_workers": self.settings.val_workers}
 
     def read_back(self, trainer: Any) -> Any:
         validating = loaders.of(trainer)[1:]  # on older releases, only rank 0 is
@@ -67,8 +65,23 @@ class Cache(Applier):
 
 
 class Staged(Applier):
-    """The copy is made before the trainer starts, and passed as `data`."""
+    """The copy is made before the trainer starts, and `FromCopy` reads it."""
 
     def read_back(self, trainer: Any) -> Any:
         image = Path(datasets.image_files(trainer.train_loader.dataset, 0)[0])
         return any((folder / manifest.NAME).exists() for folder in image.parents)
+
+
+class FromCopy(Hook):
+    """Reads the training images from a staged copy. Validation, and all that the run saves, keep to the source."""
+
+    def __init__(self, copy: Callable[[], str | None]) -> None:
+        self._copy = copy
+
+    def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
+        if mode != "train" or not (copy := self._copy()):
+            return plain(path, mode, batch)
+        with replaced(trainer.args, "data", copy):
+            data = trainer.get_dataset()
+        with replaced(trainer, "data", data):
+            return plain(data["train"], mode, batch)

@@ -14,6 +14,7 @@ import torch
 
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import replaced
+from yolotune.training.crowding import Crowding
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
 _FOR_NEW_PROCESSES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # the same, for spawned workers
@@ -79,7 +80,12 @@ class Threads(Applier):
     always = True
 
     def change_process(self, undo: contextlib.ExitStack) -> None:
-        self._undo = undo
+        self._undo, self._crowding = undo, Crowding()
+        undo.callback(self._crowding.end)
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event in {"on_train_batch_start", "on_train_batch_end"} and (self.settings.threads or 1) > 1:
+            self._crowding.look()
 
     def created(self, trainer: Any) -> None:
         if self.settings.threads:  # the constructor has just set Ultralytics' own count
@@ -120,7 +126,11 @@ class Pin(Applier):
 
 class CudnnBenchmark(Applier):
     def change_process(self, undo: contextlib.ExitStack) -> None:
-        undo.enter_context(replaced(torch.backends.cudnn, "benchmark", True))
+        self._undo = undo
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_pretrain_routine_end":  # no sooner, or AutoBatch would give up and take 16
+            self._undo.enter_context(replaced(torch.backends.cudnn, "benchmark", True))
 
     def read_back(self, trainer: Any) -> Any:
         return torch.backends.cudnn.benchmark

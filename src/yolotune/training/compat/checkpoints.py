@@ -10,17 +10,29 @@ import torch
 from torch.utils._pytree import tree_flatten
 from ultralytics.engine.trainer import BaseTrainer
 
+from yolotune import storage
 from yolotune.training import device
-from yolotune.training.compat import is_own
+from yolotune.training.own import origin
+from yolotune.training.own.dependencies import Code
 
+_MEANWHILE = (
+    "_do_train", "run_callbacks", "_clear_memory", "_get_memory", "_model_train", "_close_dataloader_mosaic",
+    "progress_string", "plot_training_samples", "preprocess_batch", "optimizer_step", "save_metrics",
+)  # fmt: skip
 _SESSIONS = {"platform": "platform", "hub": "hub_session"}  # these trackers do nothing while the trainer has none
 
 
 def why_not_apart(trainer: Any) -> str | None:
-    base: Any = type(trainer).__base__
-    if not (is_own(base.save_model) and base.save_model is BaseTrainer.save_model):
+    if type(trainer).__base__.save_model is not BaseTrainer.save_model:  # type: ignore[union-attr]
         return "the trainer saves its checkpoints in its own way."
+    if running := storage.modules_being_imported():  # pickling a class of theirs would wait for that import to end
+        return f"it trains while {running[0].__name__} is being imported, which another thread may wait for."
     return "a model that is being quantised cannot be copied." if "modelopt" in sys.modules else None
+
+
+def code_of_saving(trainer: Any) -> list[Code]:
+    """What goes to another thread, and what the trainer runs meanwhile, which might read the files."""
+    return [Code(trainer, ["save_model"]), Code(trainer, _MEANWHILE, alone=True)]
 
 
 def saving_into(trainer: Any, folder: Path) -> Any:
@@ -85,7 +97,7 @@ def may_be_read(trainer: Any, event: str) -> bool:
     if event == "on_train_epoch_end" or (event == "on_fit_epoch_end" and trainer.stop):
         return True  # by NaN recovery or the final validation, on any rank
     for callback in trainer.callbacks.get(event, ()):
-        module = callback.__module__.rpartition(".")[2] if is_own(callback) else None
+        module = origin.home(callback).rpartition(".")[2] if origin.is_upstream(callback) else None
         idle = module == "base" or (module in _SESSIONS and not getattr(trainer, _SESSIONS[module], None))
         if (
             module is None

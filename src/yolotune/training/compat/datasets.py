@@ -54,6 +54,12 @@ class Repeated:
         return items(self.distinct, [self.order[index] for index in indices])
 
 
+def innermost(dataset: Any) -> Any:
+    """The job's own, which a trial wraps."""
+    dataset = getattr(dataset, "untimed", dataset)
+    return dataset.distinct if isinstance(dataset, Repeated) else dataset
+
+
 def _order(dataset: Any, length: int, batch: int) -> list[int]:
     count = len(dataset)
     if not getattr(dataset, "rect", False):

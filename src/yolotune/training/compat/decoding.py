@@ -1,8 +1,11 @@
-"""Gives a dataset's `load_image` its pixels from a pack, and leaves it the mosaic buffer to keep."""
+"""Gives a dataset's `load_image` its pixels from a pack, and keeps the mosaic buffer as that would."""
 
 import contextlib
 import functools
 import os
+import platform
+import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -14,18 +17,23 @@ import cv2
 import numpy as np
 import PIL
 import ultralytics
+from PIL import ImageFile
 from ultralytics.data import base
 
+from yolotune import storage
 from yolotune.dataset import packs
 from yolotune.dataset.pack import Pack, Source
-from yolotune.inputs import installed
+from yolotune.inputs import upstream
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.memory import probe_memory
 from yolotune.probe.storage import probe_storage
-from yolotune.training.compat import datasets, is_own, replaced
+from yolotune.training.compat import datasets, diverted, replaced
+from yolotune.training.own.dependencies import Code, Dependencies
 from yolotune.training.switch import SharedBytes, Switch
 
 _GOLDEN = 0.6180339887  # its multiples spread evenly over any run of indices
+_OPENING = threading.Lock()
+_PLUGINS = ("pi_heif", "pillow_heif", "pillow_avif")
 _real_folder = functools.lru_cache(4096)(os.path.realpath)
 
 
@@ -34,11 +42,42 @@ def _real_path(file: str) -> str:
     return os.path.realpath(file) if os.path.islink(file) else os.path.join(_real_folder(folder), name)
 
 
+def code_of_loading(dataset: Any) -> list[Code]:
+    return [Code(dataset, ["load_image"])]
+
+
+def _decoders() -> str:
+    """The code that turns a file into pixels, in each of its versions and builds."""
+    plugins = sorted(
+        f"{name} {getattr(sys.modules[name], '__version__', '')}" for name in _PLUGINS if name in sys.modules
+    )
+    builds = ultralytics.__version__, cv2.getBuildInformation(), PIL.__version__, platform.machine()
+    return storage.digest(builds, plugins, upstream.unrecorded_files())
+
+
+def _decoding(dataset: Any) -> str:
+    """All else that decides a pixel, beside the file. A script may change any of it during a run."""
+    load = type(dataset).load_image
+    by_split = load is not base.BaseDataset.load_image and dataset.augment  # semantic's resizes by the split
+    switches = cv2.useOptimized(), cv2.ipp.useIPP(), ImageFile.LOAD_TRUNCATED_IMAGES
+    return repr((load.__qualname__, load.__defaults__, dataset.imgsz, dataset.cv2_flag, by_split, switches))
+
+
+def _keep_for_mosaic(dataset: Any, index: int, loaded: tuple[Any, ...]) -> None:
+    """What `load_image` does with an image that it has decoded."""
+    if dataset.augment:
+        dataset.ims[index], dataset.im_hw0[index], dataset.im_hw[index] = loaded
+        dataset.buffer.append(index)
+        if len(dataset.buffer) >= max(2, dataset.max_buffer_length):
+            oldest = dataset.buffer.pop(0)
+            dataset.ims[oldest] = dataset.im_hw0[oldest] = dataset.im_hw[oldest] = None
+
+
 def why_not_packed(dataset: Any) -> str | None:
     if not isinstance(dataset, base.BaseDataset):
         return f"{type(dataset).__name__} does not resize its images as it loads them."
-    if not (isinstance(dataset.load_image, PackedLoading) or is_own(dataset.load_image)) or not is_own(base.imread):
-        return "the dataset loads its images in its own way."
+    if reason := Dependencies(lambda: code_of_loading(dataset)).reason():
+        return reason
     return f"cache={dataset.cache} already holds the images." if dataset.cache in {"ram", "disk"} else None
 
 
@@ -56,14 +95,21 @@ class OpenPack:
         self.pack: Pack = packs.open_pack(folder, wanted, len(dataset) * fmean(map(os.path.getsize, files)), self.ram)
         self.checked = SharedBytes(self.pack.checked_bytes)
         self.is_read_ahead = False
+        self.is_given_up = Switch()
+
+    def give_up(self) -> None:
+        """Deletes the file. Its room comes back as each process lets go of it: a worker at its next image."""
+        self.is_given_up.turn(True)
+        self.pack.delete()
 
     @classmethod
     def of(cls, dataset: Any) -> "OpenPack":
         _real_folder.cache_clear()  # a link may have been moved since this process's last run
-        decoders = f"{ultralytics.__version__} {cv2.__version__} {PIL.__version__}"
-        decoders += "".join(installed.changed_files().values())  # a fork may decode in another way
-        folder = packs.folder_for(Path(_real_path(dataset.im_files[0])), dataset.imgsz, decoders)
-        return cls.by_folder.get(folder) or cls.by_folder.setdefault(folder, cls(dataset, folder))
+        folder = packs.folder_for(Path(_real_path(dataset.im_files[0])), dataset.imgsz, _decoders())
+        with _OPENING:
+            if not (opened := cls.by_folder.get(folder)):
+                opened = cls.by_folder[folder] = cls(dataset, folder)
+        return opened
 
 
 class PackedLoading:
@@ -83,14 +129,16 @@ class PackedLoading:
         loading: PackedLoading = dataset.load_image
         return loading
 
-    def __call__(self, index: int, *args: Any, **options: Any) -> Any:
-        dataset = self._dataset
+    def __call__(self, i: int, *args: Any, **options: Any) -> Any:
+        dataset, index = self._dataset, i  # callers may pass it by Ultralytics' name
+        if self.opened.is_given_up.on:
+            self.opened.pack.close()
         wanted = any(switch.on for switch in self.switches.values()) and self._is_held(index)
-        if wanted and not (args or options) and dataset.ims[index] is None:
+        if wanted and not (args or options) and dataset.ims[index] is None and dataset.cache != "ram":
             image, *shapes = self.load(index)
         else:
             image, *shapes = type(dataset).load_image(dataset, index, *args, **options)
-        if not (image.flags.writeable or self._lending):
+        if not (image.flags.writeable or (self._lending and not self.opened.is_given_up.on)):
             image = np.array(image)
             if dataset.ims[index] is not None:
                 dataset.ims[index] = image
@@ -99,24 +147,19 @@ class PackedLoading:
     def load(self, index: int) -> Any:
         dataset, pack, checked = self._dataset, self.opened.pack, self.opened.checked.values
         plain = functools.partial(type(dataset).load_image, dataset, index)
+        if self.opened.is_given_up.on:
+            return plain()
         if os.path.exists(dataset.npy_files[index]):  # which Ultralytics may read in the image's place
             return plain()
         try:
-            decoding = f"{type(dataset).load_image.__qualname__} {dataset.imgsz} {dataset.cv2_flag}"
-            if type(dataset).load_image is not base.BaseDataset.load_image:  # semantic's resizes by the split
-                decoding += f" {dataset.augment}"
-            source = Source.of(_real_path(dataset.im_files[index]), decoding)
+            source = Source.of(_real_path(dataset.im_files[index]), _decoding(dataset))
         except OSError:
             return plain()
         if not (found := pack.get(source, checked)):
             image, source_shape, _ = loaded = plain()
             pack.put(source, image, source_shape, checked)
             return loaded
-        with replaced(base, "imread", lambda *args, **options: found.image):
-            plain()
-        loaded = found.image, found.source_shape, found.image.shape[:2]
-        if dataset.ims[index] is not None:
-            dataset.ims[index], dataset.im_hw0[index], dataset.im_hw[index] = loaded
+        _keep_for_mosaic(dataset, index, loaded := (found.image, found.source_shape, found.image.shape[:2]))
         return loaded
 
     def both_ways(self, index: int) -> tuple[Any, Any]:
@@ -154,14 +197,14 @@ def lending(dataset: Any, allowed: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def timed() -> Iterator[list[float]]:
-    """The seconds that each image which is read inside takes to decode."""
-    read, seconds = base.imread, []
+    """The seconds that each image which is read inside takes to decode. For a trial's process."""
+    seconds = []
 
-    def timed_read(*args: Any, **options: Any) -> Any:
+    def timed_read(read: Any, *args: Any, **options: Any) -> Any:
         start = time.perf_counter()
         image = read(*args, **options)
         seconds.append(time.perf_counter() - start)
         return image
 
-    with replaced(base, "imread", timed_read):
+    with diverted(base, "imread", timed_read):
         yield seconds

@@ -6,37 +6,32 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from yolotune.training.compat import replaced
+from yolotune.training.compat import diverted
 
 NEEDS = tuple(f"ultralytics.engine.trainer:BaseTrainer.{name}" for name in ("_setup_ddp", "_setup_train", "final_eval"))
 
 
 def ddp_on(device: Any) -> contextlib.AbstractContextManager[None]:
     """Ultralytics wraps the model for a GPU whose index it guesses. Name the real device instead."""
-    ddp = torch.nn.parallel.DistributedDataParallel
-
-    class OnDevice(ddp):  # type: ignore[misc,valid-type]
-        def __init__(self, module: Any, **options: Any) -> None:
-            # A static graph insists on an exchange in every backward pass, and CPU ranks have one a step.
-            own = (
-                {"device_ids": [device.index]} if device.type == "cuda" else {"device_ids": None, "static_graph": False}
-            )
-            super().__init__(module, **options | own)
-
-    return replaced(torch.nn.parallel, "DistributedDataParallel", OnDevice)
+    # A static graph insists on an exchange in every backward pass, and CPU ranks have one a step.
+    own = {"device_ids": [device.index]} if device.type == "cuda" else {"device_ids": None, "static_graph": False}
+    return diverted(
+        torch.nn.parallel.DistributedDataParallel,
+        "__init__",
+        lambda plain, *args, **options: plain(*args, **options | own),
+    )
 
 
 def gloo_average() -> contextlib.AbstractContextManager[None]:
     """Validation averages its loss with `ReduceOp.AVG`, which only NCCL is sure to have."""
-    reduce = dist.reduce
 
-    def averaging(tensor: Any, dst: int, op: Any = dist.ReduceOp.SUM) -> None:
+    def averaging(reduce: Any, tensor: Any, dst: int, op: Any = dist.ReduceOp.SUM) -> None:
         if op == dist.ReduceOp.AVG:
             tensor /= dist.get_world_size()
             op = dist.ReduceOp.SUM
         reduce(tensor, dst, op)
 
-    return replaced(dist, "reduce", averaging)
+    return diverted(dist, "reduce", averaging)
 
 
 def exchanges_in_backward(trainer: Any) -> bool:

@@ -16,7 +16,7 @@ from ultralytics.utils import SETTINGS, callbacks, downloads
 from yolotune.domain.errors import InputError
 from yolotune.inputs import features
 from yolotune.probe.storage import holds_sockets
-from yolotune.training.compat import replaced
+from yolotune.training.compat import diverted
 
 
 def has_all(names: Iterable[str]) -> bool:
@@ -64,7 +64,7 @@ def cut_integrations() -> None:
 def make_room_for_sockets() -> None:
     """multiprocessing chooses the folder for its workers' sockets once, and under a long TMPDIR they would hang."""
     if not holds_sockets(tempfile.gettempdir()):
-        with replaced(tempfile, "tempdir", "/tmp"):
+        with diverted(tempfile, "mkdtemp", lambda plain, **options: plain(**options | {"dir": "/tmp"})):
             multiprocessing.util.get_temp_dir()
 
 

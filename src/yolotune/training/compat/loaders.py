@@ -1,15 +1,16 @@
 """Ultralytics' data loaders and their workers."""
 
 import contextlib
-import functools
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler
-from ultralytics.data import build
 
+from yolotune.inputs import features
 from yolotune.training.compat import replaced
+from yolotune.training.own.origin import is_upstream
 
 NEEDS = ("ultralytics.data.build:InfiniteDataLoader",)
 
@@ -29,44 +30,46 @@ class _OnFirstUse:
         return getattr(self._started, name)
 
 
-@functools.cache
-def _starting_late(loader: Any) -> Any:
-    class StartingLate(loader):  # type: ignore[misc]
-        def _get_iterator(self) -> _OnFirstUse:
-            return _OnFirstUse(super()._get_iterator)
-
-    return StartingLate
-
-
-@dataclass(frozen=True)
-class _Factory:
-    loader: Any
-    changes: dict[str, Any]
-
-    def __call__(self, **given: Any) -> Any:
-        given |= self.changes
-        if not given["num_workers"]:
-            return self.loader(**given | {"prefetch_factor": None, "multiprocessing_context": None})
-        return self.loader(**given | {"prefetch_factor": given.get("prefetch_factor") or 4})
+def _start_anew(loader: Any, options: dict[str, Any], at_once: bool) -> None:
+    close(loader)
+    loader.num_workers = options.get("num_workers", loader.num_workers)
+    if loader.num_workers:
+        loader.prefetch_factor = options.get("prefetch_factor") or loader.prefetch_factor or 4
+        loader.multiprocessing_context = options.get("multiprocessing_context")
+    else:
+        loader.prefetch_factor = None
+    if features.starts_workers_at_once():
+        if loader.generator:  # its first iterator has drawn from it
+            loader.generator.manual_seed(loader.generator.initial_seed())
+        loader.iterator = loader._get_iterator() if at_once else _OnFirstUse(loader._get_iterator)
 
 
-def _factory() -> _Factory:
-    now = build.InfiniteDataLoader
-    return now if isinstance(now, _Factory) else _Factory(now, {})
+class NotStarted(Exception):
+    """A loader has been built, and could not be given its options."""
 
 
-def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
-    """Loaders built inside get these DataLoader options, past Ultralytics' caps. Nested calls add up."""
-    now = _factory()
-    return replaced(build, "InfiniteDataLoader", _Factory(now.loader, now.changes | changes))
+def built_with(trainer: Any, build: Callable[[], Any], mode: str, options: dict[str, Any], late: bool) -> Any:
+    """The loader that `build` makes, with these DataLoader options, past Ultralytics' caps.
 
-
-def starting_late() -> contextlib.AbstractContextManager[None]:
-    """Loaders built inside start their workers on first use. On older releases, they would do so at once."""
-    if not hasattr(build, "InfiniteDataLoader"):
-        return contextlib.nullcontext()
-    now = _factory()
-    return replaced(build, "InfiniteDataLoader", _Factory(_starting_late(now.loader), now.changes))
+    With `late`, its workers start on first use, as they do by themselves on newer releases. A loader of a class of the
+    user's stays as it is.
+    """
+    if not (options or late):
+        return build()
+    base: Any = type(trainer).__base__
+    holds_back = features.starts_workers_at_once() and is_upstream(base.get_dataloader)
+    if holds_back:
+        asked = trainer.args.workers * (1 if mode == "train" or trainer.args.task == "classify" else 2)
+        options = {"num_workers": min(asked, (os.cpu_count() or 1) // max(1, torch.cuda.device_count()))} | options
+    with replaced(trainer.args, "workers", 0) if holds_back else contextlib.nullcontext():
+        loader = build()
+    if is_upstream(type(loader).__init__):
+        try:
+            _start_anew(loader, options, at_once=not late)
+        except Exception as error:
+            close(loader)
+            raise NotStarted(repr(error)) from error
+    return loader
 
 
 def of(trainer: Any) -> list[Any]:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from ultralytics.nn.tasks import BaseModel
-from ultralytics.utils import loss, metrics, ops, tal
+from ultralytics.utils import loss, tal
 
-from yolotune.training.compat import is_own, shadowed
-
-bbox_iou, probiou, corners, make_anchors = metrics.bbox_iou, metrics.probiou, ops.xywhr2xyxyxyxy, tal.make_anchors
+from yolotune.training.compat import shadowed
+from yolotune.training.own.dependencies import Code
 
 # For each loss, its task and the gain of each of its terms.
 _DETECT, _SEGMENT = ("box", "cls", "dfl"), ("box", "box", "cls", "dfl", "box")
@@ -34,7 +33,6 @@ _ATTRIBUTES = _CHANGING | {
     *("kpt_shape", "bce_pose", "keypoint_loss", "rle_loss", "flow_model", "target_weights"),
     *("size_average", "use_target_weight", "residual"),
 }
-_HELPERS = ("bbox_iou", "probiou", "make_anchors", "crop_mask", "dist2bbox", "bbox2dist", "dist2rbox", "rbox2dist")
 _OF_EVERY_MODULE = vars(torch.nn.Module()).keys()
 _READ_IN_EACH_STEP = ("hyp", "flow_model")
 
@@ -47,7 +45,7 @@ def criterion_of(network: Any) -> Any:
 
 
 def has_stock_loss_method(network: Any) -> bool:
-    return type(network).loss is BaseModel.loss and is_own(BaseModel.loss)
+    return type(network).loss is BaseModel.loss
 
 
 def is_static(criterion: Any) -> bool:
@@ -72,8 +70,8 @@ def _own_classes(kind: type) -> list[type]:
 
 
 def settings_of(criterion: Any) -> list[Any]:
-    """All that a callback could set or patch, but for the gains. Compare them by identity."""
-    values = [vars(module).get(name) for module in (loss, tal) for name in _HELPERS]
+    """All that a callback could set, but for the gains. Compare them by identity."""
+    values: list[Any] = []
     for part in _parts(criterion):
         values += (member for owner in _own_classes(type(part)) for member in vars(owner).values())
         values += [value for name, value in _attributes(part).items() if name not in _CHANGING]
@@ -91,22 +89,22 @@ def _why_not_stock(part: Any) -> str | None:
         return f"it uses {getattr(part, '__name__', kind.__name__)}"
     if unknown := sorted(_attributes(part).keys() - _ATTRIBUTES):
         return f"{kind.__name__} has the attribute {unknown[0]}"
-    for owner in _own_classes(kind):
-        for name, member in vars(owner).items():
-            if (callable(member) or isinstance(member, staticmethod)) and not is_own(member):
-                return f"{owner.__name__}.{name} has been replaced"
     return None
 
 
 def why_unknown(criterion: Any) -> str | None:
-    """What shows from the outside. A fork that has edited a formula is found by its results."""
+    """Why its parts are not those that we know. `code_of` has their code."""
     branches = _branches(criterion)
     if not all(type(each).__name__ in _KNOWN for each in branches):
         return f"it is {type(branches[0]).__name__}"
-    helpers = ((name, vars(module).get(name)) for module in (loss, tal) for name in _HELPERS)
-    if replaced := next((name for name, helper in helpers if helper and not is_own(helper)), None):
-        return f"{replaced} has been replaced"
     return next(filter(None, map(_why_not_stock, _parts(criterion))), None)
+
+
+def code_of(network: Any) -> list[Code]:
+    """All that computes the loss. Before the first step there is no criterion yet."""
+    criterion = getattr(network, "criterion", None)
+    parts = _parts(criterion) if criterion is not None else ()
+    return [Code(network, ["loss"], alone=True), *(Code(part, ["__call__", "forward"]) for part in parts)]
 
 
 def _branches(criterion: Any) -> list[Any]:
@@ -188,6 +186,14 @@ class Criterion:
         return Branch(tensors, tuple((level.shape[2], level.shape[3]) for level in head["feats"]))
 
 
+def make_anchors(*args: Any) -> Any:
+    return loss.make_anchors(*args)
+
+
+def corners(boxes: Any) -> Any:
+    return tal.xywhr2xyxyxyxy(boxes)
+
+
 def distances(branch: Any, points: Any, boxes: Any) -> Any:
     """From each point to its box's four sides, within what the head can express."""
     most = branch.reg_max - 1 if branch.use_dfl else None
@@ -199,5 +205,6 @@ def distances(branch: Any, points: Any, boxes: Any) -> Any:
 def box_overlap(branch: Any) -> Any:
     """The function of predicted and true boxes that the box loss maximises."""
     if type(branch).__name__ != "v8OBBLoss":
-        return functools.partial(bbox_iou, xywh=False, CIoU=True)
-    return functools.partial(probiou, floor=branch.bbox_loss.floor) if hasattr(branch.bbox_loss, "floor") else probiou
+        return functools.partial(loss.bbox_iou, xywh=False, CIoU=True)
+    floor = {"floor": branch.bbox_loss.floor} if hasattr(branch.bbox_loss, "floor") else {}
+    return functools.partial(loss.probiou, **floor)

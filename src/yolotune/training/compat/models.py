@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from ultralytics.engine.trainer import BaseTrainer
+from ultralytics.nn import tasks
 from ultralytics.utils import torch_utils
 
 from yolotune.domain.errors import InputError
-from yolotune.training.compat import is_own
+from yolotune.training.own.origin import is_upstream
 
 
 def stock_trainer(model: Any) -> Any:
@@ -39,6 +40,10 @@ def takes_text(model: Any) -> bool:
     return hasattr(model.model, "get_text_pe")
 
 
+def has_mean_loss(trainer: Any) -> bool:
+    return isinstance(network(trainer), tasks.ClassificationModel | tasks.RTDETRDetectionModel)
+
+
 def is_compiled(model: Any) -> bool:
     return hasattr(getattr(model, "module", model), "_orig_mod")
 
@@ -48,16 +53,10 @@ def network(trainer: Any) -> Any:
     return torch_utils.unwrap_model(trainer.model)
 
 
-def own_preprocess(trainer: Any, batch: Any) -> Any:
-    """As the user's trainer class does it, without our hooks."""
-    base: Any = type(trainer).__base__
-    return base.preprocess_batch(trainer, batch)
-
-
 def only_sends_labels(trainer: Any) -> bool:
     """Whether the trainer's class preprocesses as Ultralytics does, which changes only the images."""
     base: Any = type(trainer).__base__
-    return is_own(base.preprocess_batch)
+    return is_upstream(base.preprocess_batch) and "preprocess_batch" not in vars(trainer)
 
 
 def autocast(trainer: Any) -> contextlib.AbstractContextManager[Any]:

@@ -9,7 +9,9 @@ import torch
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils.torch_utils import ModelEMA
 
-from yolotune.training.compat import is_own, models, replaced
+from yolotune.training.compat import Overlay, models, with_globals
+from yolotune.training.own.dependencies import Code
+from yolotune.training.own.origin import is_upstream
 
 _CALLS = ["scaler.unscale_", "clip", "scaler.step", "scaler.update", "optimizer.zero_grad", "ema.update"]
 Slot = tuple[dict[str, Any], str]
@@ -19,9 +21,9 @@ Slot = tuple[dict[str, Any], str]
 @functools.cache
 def _clipping_norm(step: Any) -> float | None:
     trainer = mock.MagicMock()
+    clipping = Overlay(torch, nn=Overlay(torch.nn, utils=Overlay(torch.nn.utils, clip_grad_norm_=trainer.clip)))
     try:
-        with replaced(torch.nn.utils, "clip_grad_norm_", trainer.clip):
-            step(trainer)
+        with_globals(step, torch=clipping)(trainer)
     except Exception:
         return None
     calls = [name for name, _, _ in trainer.mock_calls if name != "model.parameters" and "__" not in name]
@@ -33,11 +35,15 @@ def clipping_norm(trainer: Any) -> float | None:
     """None unless the step is the one that we know, which is found out by watching it work on a dummy."""
     base: Any = type(trainer).__base__
     step = base.optimizer_step
-    return _clipping_norm(step) if step is BaseTrainer.optimizer_step and is_own(step) else None
+    return _clipping_norm(step) if step is BaseTrainer.optimizer_step and is_upstream(step) else None
+
+
+def code_of_a_step(trainer: Any) -> list[Code]:
+    return [Code(trainer, ["optimizer_step"]), Code(trainer.optimizer, ["step"]), Code(trainer.ema, ["update"])]
 
 
 def is_musgd(optimizer: Any) -> bool:
-    return type(optimizer).__name__ == "MuSGD" and is_own(type(optimizer).step)
+    return type(optimizer).__name__ == "MuSGD" and is_upstream(type(optimizer).step)
 
 
 def is_watched(optimizer: Any) -> bool:
@@ -71,7 +77,7 @@ def orthogonalised(updates: list[Any], in_one_call: bool) -> list[Any]:
 
 def has_stock_average(trainer: Any) -> bool:
     ema = trainer.ema
-    return type(ema) is ModelEMA and "update" not in vars(ema) and is_own(ModelEMA.update) and ema.enabled
+    return type(ema) is ModelEMA and ema.enabled
 
 
 def averaged_slots(trainer: Any) -> list[tuple[Slot, Slot]]:
@@ -87,4 +93,4 @@ def averaged_slots(trainer: Any) -> list[tuple[Slot, Slot]]:
 
 
 def has_stock_loop(trainer: Any) -> bool:
-    return is_own(type(trainer)._do_train)
+    return is_upstream(type(trainer).__base__._do_train)  # type: ignore[union-attr]

@@ -9,13 +9,13 @@ from ultralytics.nn.tasks import torch_safe_load
 from ultralytics.utils import files
 
 from yolotune.domain.errors import InputError
-from yolotune.training.compat import replaced
+from yolotune.training.compat import diverted
 
 
 def runs_folder(project: str | None, task: str) -> Path:
     """Where this release puts the runs of a project."""
     place = SimpleNamespace(project=project, name="run", task=task, mode="train", exist_ok=True)
-    with replaced(files, "increment_path", lambda path, **options: path):  # some releases have it make the folder
+    with diverted(files, "increment_path", lambda plain, path, **options: path):  # it may make the folder
         return Path(get_save_dir(place)).parent
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from yolotune.training import copies, workspace
-from yolotune.training.compat import models, replaced
+from yolotune.training.compat import models, shadowed
 
 _GENTLE_SCALE = 32.0  # a guess at one that fp16 holds in the first steps of any job; torch starts at 65,536
 
@@ -52,11 +52,11 @@ def scale_gently(trainer: Any) -> None:
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": _GENTLE_SCALE})
 
 
-def _host_random_state() -> tuple[Any, ...]:
+def host_random_state() -> tuple[Any, ...]:
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def _set_host_random_state(state: tuple[Any, ...]) -> None:
+def set_host_random_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])
@@ -65,12 +65,12 @@ def _set_host_random_state(state: tuple[Any, ...]) -> None:
 @contextlib.contextmanager
 def draws_undone() -> Iterator[list[Any]]:
     """The host's generators are put back afterwards. The list then holds the state that they had reached."""
-    before, reached = _host_random_state(), list[Any]()
+    before, reached = host_random_state(), list[Any]()
     try:
         yield reached
     finally:
-        reached += _host_random_state()
-        _set_host_random_state(before)
+        reached += host_random_state()
+        set_host_random_state(before)
 
 
 class Snapshot:
@@ -106,17 +106,17 @@ class Snapshot:
 
     def keep_random_state(self) -> None:
         device = self._trainer.device
-        self._random = _host_random_state()
+        self._random = host_random_state()
         self._device_random = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 
     def host_has_drawn(self) -> bool:
         """Whether a generator has moved on that is not the training device's own."""
-        (python, numpy, of_torch), then = _host_random_state(), self._random
+        (python, numpy, of_torch), then = host_random_state(), self._random
         same_torch = self._trainer.device.type == "cpu" or torch.equal(of_torch, then[2])
         return not (python == then[0] and all(map(np.array_equal, numpy, then[1])) and same_torch)
 
     def restore_random_state(self) -> None:
-        _set_host_random_state(self._random)
+        set_host_random_state(self._random)
         if self._device_random is not None:
             torch.cuda.set_rng_state(self._device_random, self._trainer.device)
 
@@ -160,13 +160,16 @@ def untouched(trainer: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def gradients_before_clipping(trainer: Any) -> Iterator[list[Any]]:
-    """Around an optimizer step. Clipping would hide a wrong scale. Without it, these are those at the start."""
-    scale, clip = trainer.scaler.get_scale(), torch.nn.utils.clip_grad_norm_
+    """Around an optimizer step. Clipping would hide a wrong scale. They are seen as Ultralytics' step unscales them.
+
+    Where no such step runs, they are those at the start.
+    """
+    scale, unscale = trainer.scaler.get_scale(), trainer.scaler.unscale_
     seen = [gradient / scale for gradient in gradients(trainer)]
 
-    def noting(*args: Any, **options: Any) -> Any:
-        seen[:] = copies.clones(gradients(trainer))
-        return clip(*args, **options)
+    def noting(optimizer: Any) -> None:
+        seen[:] = [gradient / scale for gradient in gradients(trainer)]
+        unscale(optimizer)
 
-    with replaced(torch.nn.utils, "clip_grad_norm_", noting):
+    with shadowed(trainer.scaler, "unscale_", noting):
         yield seen

@@ -10,21 +10,32 @@ import numpy as np
 import torch
 from ultralytics.data import augment, base
 
-from yolotune.training.compat import decoding, is_own, replaced, shadowed
+from yolotune.training.compat import Overlay, decoding, replaced, shadowed, with_globals
+from yolotune.training.own.dependencies import Code, Dependencies
+from yolotune.training.own.origin import is_upstream
 from yolotune.training.pixels.recipe import FLIP, FORMAT, GREY, RECOLOUR, WARP, Box, Recipe, Tile
 
-_METHODS = ("__call__", "get_params", "apply_image", "apply_instances")
-_own = functools.lru_cache(256)(is_own)
+_METHODS = ("__init__", "__call__", "get_params", "apply_image", "apply_instances")
+_AS_DRAWN = Overlay(np, random=Overlay(np.random, uniform=lambda *bounds: np.ones(3)))
 
 
 def why_not_deferred(dataset: Any) -> str | None:
-    if not isinstance(dataset, base.BaseDataset) or not is_own(dataset.__getitem__):
+    if not isinstance(dataset, base.BaseDataset):
         return f"{type(dataset).__name__} augments in its own way."
-    if not is_own(dataset.collate_fn):
-        return "the dataset builds its batches in its own way."
     if "apply_image" not in vars(augment.RandomPerspective):
         return "this Ultralytics release does not keep pixels apart from labels. A newer one does."
     return None
+
+
+def code_of_a_batch(dataset: Any) -> list[Code]:
+    """What is skipped or stood in for, whatever the transforms are."""
+    return [Code(dataset, ["__getitem__"], alone=True), Code(dataset, ["collate_fn"])]
+
+
+def code_of_a_sample(dataset: Any) -> list[Code]:
+    """All that runs when an item is taken."""
+    steps = steps_of(getattr(dataset, "transforms", None))
+    return [Code(dataset, ["__getitem__", "collate_fn"]), *(Code(step, ["__call__"]) for step in steps)]
 
 
 def plain_pixels(recipe: Recipe) -> Any:
@@ -37,8 +48,8 @@ def plain_pixels(recipe: Recipe) -> Any:
         warp = augment.RandomPerspective(perspective=recipe.perspective)
         labels = warp.apply_image(labels, {"M": recipe.matrix, "size": recipe.shape[1::-1]})
     if recipe.gains is not None:
-        with replaced(np.random, "uniform", lambda *bounds: np.ones(3)):  # the gains have been drawn
-            labels = augment.RandomHSV(*recipe.gains).apply_image(labels)
+        recolour = with_globals(augment.RandomHSV.apply_image, np=_AS_DRAWN)  # the gains have been drawn
+        labels = recolour(augment.RandomHSV(*recipe.gains), labels)
     image = labels["img"][tuple(slice(None, None, -1 if back else 1) for back in _reversals(recipe))]
     return torch.from_numpy(image.transpose(2, 0, 1).copy()) if recipe.last_step == FORMAT else image.copy()
 
@@ -117,22 +128,12 @@ _IN_PLACE_OF_APPLY_IMAGE: dict[Any, Callable[[Any, Any, Any], Any]] = {
 } | {getattr(augment, name, None): _mix for name in ("MixUp", "CutMix", "CopyPaste")}
 
 
-def _is_stock(transform: Any) -> bool:
-    methods = (getattr(type(transform), name, None) for name in _METHODS)
-    return all(_own(method) for method in methods if method) and vars(transform).keys().isdisjoint(_METHODS)
-
-
 def steps_of(transform: Any) -> Iterator[Any]:
-    if type(transform) is augment.Compose and _is_stock(transform):
+    if type(transform) is augment.Compose and is_upstream(type(transform).__call__):
         for part in transform.transforms:
             yield from steps_of(part)
     else:
         yield transform
-
-
-def _is_known(step: Any) -> bool:
-    known = type(step) in _IN_PLACE_OF_APPLY_IMAGE or type(step) is augment.Albumentations
-    return known and getattr(step, "n", 4) == 4 and _is_stock(step)
 
 
 def _is_bytes(labels: Any) -> bool:
@@ -146,12 +147,24 @@ class Deferring:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._albumentations_keeps_arrays = False
+        self._code: dict[Any, Dependencies] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_code": {}}
+
+    def _is_upstream(self, owner: Any, *methods: str) -> bool:
+        if (key := (id(owner), methods)) not in self._code:
+            self._code[key] = Dependencies(lambda: [Code(owner, methods)])
+        return not self._code[key].users_code()
+
+    def _is_known(self, step: Any) -> bool:
+        known = type(step) in _IN_PLACE_OF_APPLY_IMAGE or type(step) is augment.Albumentations
+        return known and getattr(step, "n", 4) == 4 and self._is_upstream(step, *_METHODS)
 
     def items(self, indices: list[int]) -> list[Any]:
         dataset = self._dataset
-        steps = [(step, _is_known(step)) for step in steps_of(dataset.transforms)]
-        own_labels = is_own(dataset.get_image_and_label) and is_own(dataset.update_labels_info)
-        lend = own_labels and all(known for _, known in steps)
+        steps = [(step, self._is_known(step)) for step in steps_of(dataset.transforms)]
+        lend = all(known for _, known in steps) and self._is_upstream(dataset, "get_image_and_label")
         return [self._item(index, steps, lend) for index in indices]
 
     def _item(self, index: int, steps: list[tuple[Any, bool]], lend: bool) -> Any:

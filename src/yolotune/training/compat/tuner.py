@@ -1,13 +1,12 @@
 """`model.tune()` runs each trial as a `yolo train` command. This has it run another in its place."""
 
 import contextlib
-import importlib
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-from yolotune.training.compat import replaced
+from yolotune.training.compat import diverted
 
 _LAUNCHERS = ("ultralytics.engine.tuner", "ultralytics.engine.trainer")
 _ONLY_FOR_THE_TUNER = ("space", "use_ray", "iterations", "mongodb_uri", "mongodb_db", "mongodb_collection")
@@ -21,13 +20,11 @@ def trial_arguments(args: dict[str, Any]) -> dict[str, Any]:
 def trials_through(command: Sequence[str]) -> Iterator[None]:
     """The command gets the words that follow `yolo`."""
 
-    def run(words: Sequence[str], **options: Any) -> Any:
-        if "train" in words[:4]:
-            words = [*command, *words[words.index("train") :]]
-        return subprocess.run(words, **options)
+    def run(plain: Any, args: Any, *more: Any, **options: Any) -> Any:
+        caller = sys._getframe(2).f_globals.get("__name__")
+        if caller in _LAUNCHERS and "train" in args[:4]:
+            args = [*command, *args[args.index("train") :]]
+        return plain(args, *more, **options)
 
-    with contextlib.ExitStack() as held:
-        for module in map(importlib.import_module, _LAUNCHERS):
-            if hasattr(module, "subprocess"):
-                held.enter_context(replaced(module, "subprocess", SimpleNamespace(**vars(subprocess) | {"run": run})))
+    with diverted(subprocess, "run", run):
         yield

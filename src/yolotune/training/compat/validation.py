@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,15 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from ultralytics.engine import validator as engine
 from ultralytics.models.yolo.detect import DetectionValidator
-from ultralytics.utils import metrics, nms, ops
+from ultralytics.models.yolo.segment import val as segment
+from ultralytics.utils import nms, ops
 
-from yolotune.training.compat import is_own, replaced, shadowed
+from yolotune.training.compat import Overlay, replaced, shadowed, with_globals
+from yolotune.training.own.dependencies import Code, Dependencies
 
-to_corners, crop_mask, rotated_iou, mask_iou = ops.xywh2xyxy, ops.crop_mask, metrics.batch_probiou, metrics.mask_iou
 _MATCHING = ("update_metrics", "_prepare_batch", "_prepare_pred", "_process_batch", "match_predictions")
-_STOCK_NMS = nms.non_max_suppression
 
 _FOUND = math.log(0.001)  # as a logit: the least score that validation keeps
 _SPACING = 4  # cells between made-up boxes. At 640 px that gives 525, of which NMS keeps up to 300.
@@ -46,7 +46,28 @@ def finding_boxes(trainer: Any) -> Iterator[None]:
 def why_not_batched(trainer: Any) -> str | None:
     if trainer.args.task not in {"detect", "segment", "pose", "obb"}:
         return f"the validation of the task {trainer.args.task} has no boxes to suppress or match."
-    return None if is_own(nms.non_max_suppression) else "NMS has been replaced by code of yours."
+    return None
+
+
+def code_of_nms() -> list[Code]:
+    """A validator of the user's may do what it likes around these."""
+    return [Code(nms, ["non_max_suppression"]), Code(DetectionValidator, ["postprocess"], alone=True)]
+
+
+def to_corners(boxes: Any) -> Any:
+    return nms.xywh2xyxy(boxes)
+
+
+def rotated_iou(first: Any, second: Any) -> Any:
+    return nms.batch_probiou(first, second)
+
+
+def crop_mask(masks: Any, boxes: Any) -> Any:
+    return ops.crop_mask(masks, boxes)
+
+
+def mask_iou(first: Any, second: Any) -> Any:
+    return segment.mask_iou(first, second)
 
 
 @dataclass(frozen=True)
@@ -56,11 +77,11 @@ class NmsCall:
 
     @classmethod
     def of(cls, *args: Any, **options: Any) -> "NmsCall":
-        (bound := inspect.signature(_STOCK_NMS).bind(*args, **options)).apply_defaults()
+        (bound := inspect.signature(nms.non_max_suppression).bind(*args, **options)).apply_defaults()
         return cls(bound.arguments)
 
     def plain(self) -> Any:
-        return _STOCK_NMS(**self.arguments)
+        return nms.non_max_suppression(**self.arguments)
 
     @property
     def prediction(self) -> Any:
@@ -80,33 +101,68 @@ class NmsCall:
 @functools.cache
 def end_to_end_type(given: Any) -> Any:
     """Newer releases widen half precision, and older ones keep it."""
-    return _STOCK_NMS(torch.ones(1, 1, 6, dtype=given), end2end=True)[0].dtype
+    return nms.non_max_suppression(torch.ones(1, 1, 6, dtype=given), end2end=True)[0].dtype
 
 
-def nms_by(ours: Callable[[NmsCall], Any]) -> contextlib.AbstractContextManager[None]:
+def postprocessed(validator: Any, plain: Any, predictions: Any, ours: Callable[[NmsCall], Any]) -> Any:
+    """What the validator's `plain` method gives, with `ours` for its NMS. No other validator sees that.
+
+    A subclass reaches Ultralytics' method through `super()`, so meanwhile its class has one more base before that.
+    """
+
     def suppress(*args: Any, **options: Any) -> Any:
         call = NmsCall.of(*args, **options)
         return ours(call) if call.is_as_in_validation else call.plain()
 
-    return (
-        replaced(nms, "non_max_suppression", suppress) if is_own(nms.non_max_suppression) else contextlib.nullcontext()
-    )
+    stock, kind = DetectionValidator.postprocess, validator.__class__
+    with_ours = with_globals(stock, nms=Overlay(nms, non_max_suppression=suppress))
+    if getattr(plain, "__func__", None) is stock:
+        return with_ours(validator, predictions)
+    if kind is DetectionValidator or not isinstance(validator, DetectionValidator):
+        return plain(predictions)
+    with replaced(validator, "__class__", _suppressing(kind)), shadowed(validator, "_yolotune_postprocess", with_ours):
+        return plain(predictions)
 
 
-def timers_not_waiting() -> contextlib.AbstractContextManager[None]:
-    """They would wait for the device eight times a batch, for figures that training does not print."""
-    return replaced(engine, "Profile", lambda *args, **options: ops.Profile())
+class _Suppressing(DetectionValidator):  # type: ignore[misc]
+    def postprocess(self, *args: Any, **options: Any) -> Any:
+        return self._yolotune_postprocess(self, *args, **options)
+
+
+@functools.cache
+def _suppressing(kind: type) -> type:
+    return type(kind.__name__, (kind, _Suppressing), {})
 
 
 def makes_small_masks(validator: Any) -> bool:
-    return getattr(validator, "process", None) is ops.process_mask and is_own(ops.process_mask)
+    code = Dependencies(lambda: [Code(validator, ["postprocess"]), Code(ops, ["process_mask"])])
+    return getattr(validator, "process", None) is ops.process_mask and not code.users_code()
+
+
+@contextlib.contextmanager
+def callbacks_called_once(validator: Any) -> Iterator[Callable[[], None]]:
+    """Yields a function to call before each attempt at one validation. What an earlier one has called is skipped."""
+    plain, done, now = validator.run_callbacks, Counter[str](), Counter[str]()
+
+    def run_callbacks(event: str) -> None:
+        now[event] += 1
+        if now[event] > done[event]:
+            done[event] += 1
+            plain(event)
+
+    with shadowed(validator, "run_callbacks", run_callbacks):
+        yield now.clear
 
 
 def can_match_on_the_host(validator: Any) -> bool:
     """Saved predictions and their pictures need the masks, and a user's own code may need the device."""
     args = validator.args
-    own = isinstance(validator, DetectionValidator) and all(is_own(getattr(validator, name)) for name in _MATCHING)
-    return own and not (args.save_json or args.save_txt or args.visualize)
+    code = Dependencies(lambda: [Code(validator, _MATCHING)])
+    return (
+        isinstance(validator, DetectionValidator)
+        and not code.users_code()
+        and not (args.save_json or args.save_txt or args.visualize)
+    )
 
 
 @contextlib.contextmanager

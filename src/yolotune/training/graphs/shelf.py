@@ -72,7 +72,7 @@ class Shelf:
             return True
         shared = workspace.of(self._trainer)
         self._sightings[key] += 1
-        repeats = self._sightings[key] > 1 or shared.rehearsing
+        repeats = self._sightings[key] > 1
         wanted = repeats and not self.refusal and len(self.recordings) < _MOST
         self.put_off = wanted and shared.unsaved_steps > STEPS_AT_STAKE
         return wanted and not self.put_off

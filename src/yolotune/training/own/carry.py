@@ -16,8 +16,8 @@ from ultralytics.utils import callbacks as stock_callbacks
 
 from yolotune import storage
 from yolotune.domain.job import Carried
-from yolotune.training.compat import is_own, models
-from yolotune.training.own import patches
+from yolotune.training.compat import models
+from yolotune.training.own import origin, patches, processes
 
 _LEFT_BEHIND = ("trainer", "predictor", "metrics", "session")
 
@@ -29,15 +29,10 @@ class _Cargo:
     model_class: Any
     model_state: dict[str, Any]
     callbacks: dict[str, list[Any]]
+    refusals: dict[str, str]
 
 
 _received: _Cargo | None = None
-
-
-def own_callbacks(model: Any) -> dict[str, list[Any]]:
-    """Without Ultralytics' defaults and trackers."""
-    own = {event: [each for each in listed if not is_own(each)] for event, listed in model.callbacks.items()}
-    return {event: listed for event, listed in own.items() if listed}
 
 
 def _load_on_the_cpu(content: bytes) -> Any:
@@ -64,7 +59,7 @@ def _code_in(value: Any) -> Iterator[Any]:
         for inner in value.co_consts:
             yield from _code_in(inner) if isinstance(inner, CodeType | int | float | str) else ()
     elif isinstance(value, type):
-        for each in filter(patches.is_users, value.__mro__):
+        for each in filter(origin.is_outside, value.__mro__):
             yield from (part for member in vars(each).values() if _counts(member) for part in _code_in(member))
         yield value.__qualname__
     elif isinstance(value, FunctionType):
@@ -79,7 +74,7 @@ def digest(model: Any, trainer: Any, found: list[patches.Patch]) -> str:
     """Of the network's layers and the user's code. Not of its values and class names, which do not change the speed."""
     layers = dict.fromkeys(type(layer) for layer in model.model.modules())
     shape = {key: value for key, value in getattr(model.model, "yaml", {}).items() if key not in {"nc", "yaml_file"}}
-    code = [trainer, type(model), *layers, *(patch.value for patch in found if patches.is_users(patch.value))]
+    code = [trainer, type(model), *layers, *(patch.value for patch in found if origin.is_outside(patch.value))]
     weights = sum(each.numel() for each in model.model.parameters())
     return storage.digest(re.sub(r"0x\w+", "", str(shape)), weights, [list(_code_in(each)) for each in code])
 
@@ -90,7 +85,14 @@ def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
     state = {key: value for key, value in state.items() if key not in {"callbacks", "train", "tune"}}
     if model.ckpt:  # Ultralytics asks only whether there is one, and whether it can be resumed
         state["ckpt"] = {"epoch": model.ckpt.get("epoch", -1), "optimizer": model.ckpt.get("optimizer") and True}
-    cargo = _Cargo(patches.find(), trainer, type(model), state, own_callbacks(model) if callbacks else {})
+    cargo = _Cargo(
+        patches.find(),
+        trainer,
+        type(model),
+        state,
+        processes.own_callbacks(model) if callbacks else {},
+        processes.refusals(model, trainer),
+    )
     return Carried(storage.packed(cargo, _without_a_device), digest(model, trainer, cargo.patches))
 
 
@@ -104,6 +106,11 @@ def receive(content: bytes) -> None:
 
 def has_received() -> bool:
     return _received is not None
+
+
+def refusals(model: Any, trainer: Any) -> dict[str, str]:
+    """As the process that will train sees them. Its callbacks, for one, do not come along to a trial."""
+    return _received.refusals if _received else processes.refusals(model, trainer)
 
 
 def trainer_class(custom: str | None) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 from ultralytics.data.base import BaseDataset
 from ultralytics.data.dataset import ClassificationDataset
 
-from yolotune.inputs import installed
-from yolotune.training.compat import is_own, replaced
-from yolotune.training.own.patches import Patch, is_users
+from yolotune.inputs import upstream
+from yolotune.training.compat import replaced
+from yolotune.training.own.origin import is_outside, is_upstream
+from yolotune.training.own.patches import Patch
 
 _READING = ("get_dataset", "build_dataset", "get_dataloader")
 _DATA_NAMES = ("dataset", "dataloader", "img2label")
@@ -18,12 +19,12 @@ _DATA_NAMES = ("dataset", "dataloader", "img2label")
 
 def reads_its_own_way(trainer: Any, patches: list[Patch]) -> bool:
     """Then nothing tells which files belong to an image, and no copy of the dataset can stand for it."""
-    replacing = (patch for patch in patches if is_users(patch.value))
+    replacing = (patch for patch in patches if is_outside(patch.value))
     return (
-        not all(is_own(getattr(trainer, name)) for name in _READING)
+        not all(is_upstream(getattr(trainer, name)) for name in _READING)
         or any(f"{patch.module}.{'.'.join(patch.path)}".startswith("ultralytics.data") for patch in replacing)
         or any(word in patch.path[-1].lower() for patch in patches for word in _DATA_NAMES)
-        or installed.is_changed("data")
+        or upstream.is_changed("data/")
     )
 
 

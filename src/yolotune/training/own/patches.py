@@ -9,16 +9,15 @@ import functools
 import importlib
 import inspect
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-_PACKAGES = ("ultralytics.", "yolotune.")
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from yolotune.training.own.origin import bare, home, is_library, is_ours, is_outside, package
+
 # Ultralytics looks layers and optimizers up by name in the first three, and reads images with the others.
 _NAMESPACES = ("torch.nn", "torch.optim", "torchvision.ops", "cv2", "PIL.Image")
 _PILLOW_SWITCHES = (("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"), ("PIL.Image", "MAX_IMAGE_PIXELS"))
@@ -44,6 +43,8 @@ class _Source:
     bound: set[str] = field(default_factory=set)
     named: dict[str, set[str]] = field(default_factory=dict)
     """The `__name__` of what is defined, imported or, in a class, called."""
+    packages: dict[str, set[str]] = field(default_factory=dict)
+    """Where that comes from."""
     constants: dict[str, list[Any]] = field(default_factory=dict)
     classes: dict[str, ast.ClassDef] = field(default_factory=dict)
     imports_all: bool = False
@@ -51,12 +52,13 @@ class _Source:
     def read(self, statements: Iterable[ast.AST]) -> "_Source":
         for node in statements:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                self._name(node.name, node.name)
+                self._name(node.name, node.name, "ultralytics")
                 if isinstance(node, ast.ClassDef):
                     self.classes[node.name] = node
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
-                    self._name((alias.asname or alias.name).partition(".")[0], alias.name)
+                    module = "ultralytics" if getattr(node, "level", 0) else getattr(node, "module", alias.name)
+                    self._name((alias.asname or alias.name).partition(".")[0], alias.name, module.partition(".")[0])
                     self.imports_all |= alias.name == "*"
             elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
                 self._assign(node.targets if isinstance(node, ast.Assign) else [node.target], node.value)
@@ -66,8 +68,9 @@ class _Source:
                 self.read(ast.iter_child_nodes(node))
         return self
 
-    def _name(self, name: str, original: str) -> None:
+    def _name(self, name: str, original: str, source: str) -> None:
         self.bound.add(name)
+        self.packages.setdefault(name, set()).add(source)
         self.named.setdefault(name, set()).add(original)
 
     def _assign(self, targets: Iterable[ast.expr], value: ast.expr) -> None:
@@ -84,56 +87,63 @@ def _source_of(module: ModuleType) -> _Source | None:
     return None
 
 
-def _home(value: Any) -> str:
-    """The module whose code it is. A wrapper may have copied the `__module__` of what it wraps."""
-    if isinstance(value, functools.partial | functools.partialmethod):
-        return _home(value.func)
-    if isinstance(value, property):
-        return _home(value.fget)
-    if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
-        return _home(value.__func__)
-    if isinstance(value, FunctionType):
-        return str(value.__globals__.get("__name__"))
-    return str((value if isinstance(value, type) else type(value)).__module__)
-
-
-def is_users(value: Any) -> bool:
-    """Whether it is code, or an object of a class, that no installed library defines."""
-    if f"{(home := _home(value))}.".startswith(_PACKAGES):
-        return False
-    file = getattr(sys.modules.get(home), "__file__", None)
-    return home == "__main__" or bool(file and not file.startswith(_LIBRARIES) and "-packages" not in file)
+@functools.cache
+def _source_of_class(kind: type) -> _Source | None:
+    source = _source_of(sys.modules[kind.__module__])
+    return _Source().read(found.body) if source and (found := source.classes.get(kind.__qualname__)) else None
 
 
 def _is_changed(name: str, value: Any, source: _Source) -> bool:
-    if isinstance(value, ModuleType) or _home(value).startswith("yolotune."):
+    if isinstance(value, ModuleType) or is_ours(value):
         return False
-    if is_users(value):
-        return True
-    if name.startswith("_"):
-        return False
+    packages = source.packages.get(name, ())
+    if is_outside(value):
+        return package(value) not in packages
     if name not in source.bound:
-        return not source.imports_all
-    if name in source.constants and isinstance(value, bool | int | float | str):
+        return not (source.imports_all or name.startswith("_"))
+    if name in source.constants and isinstance(value, bool | int | float | str) and not name.startswith("_"):
         return value not in source.constants[name] and None not in source.constants[name]
+    if type(value) in (functools.partial, functools.partialmethod) and name in source.named:
+        return True
+    value = bare(value)
+    while is_library(value) and hasattr(value, "__wrapped__"):
+        value = bare(value.__wrapped__)
     # A decorator's wrapper, and a built-in type such as `MethodType`, go by another name than the one that they have.
-    is_code = isinstance(value, type | FunctionType) and "<locals>" not in value.__qualname__
-    return is_code and value.__module__ != "builtins" and value.__name__ not in source.named.get(name, {value.__name__})
+    if not isinstance(value, type | FunctionType | BuiltinFunctionType) or "<locals>" in value.__qualname__:
+        return False
+    if isinstance(value, FunctionType | BuiltinFunctionType) and packages == {"ultralytics"} and is_library(value):
+        return True
+    is_built_in = isinstance(value, BuiltinFunctionType) or value.__module__ == "builtins"
+    return not is_built_in and value.__name__ not in source.named.get(name, {value.__name__})
+
+
+def is_patched(holder: Any, name: str, value: Any) -> bool:
+    """Whether this is a module or a class of Ultralytics whose source gives the name another value."""
+    if not isinstance(holder, ModuleType | type) or package(holder) != "ultralytics":
+        return False
+    source = _source_of(holder) if isinstance(holder, ModuleType) else _source_of_class(holder)
+    if source is None or (name.startswith("__") and not callable(value)):
+        return False
+    method = bare(value) if isinstance(holder, type) and name in source.named else None
+    borrowed = isinstance(method, FunctionType) and package(method) == "ultralytics" and method.__name__ == name
+    if borrowed and getattr(method, "__qualname__", "") != f"{holder.__name__}.{name}":
+        return True
+    return _is_changed(name, value, source)
 
 
 def _sendable(value: Any) -> Any:
     """A function that has taken the name of the one that it wraps would be sent by name, and arrive as that one."""
-    if not (isinstance(value, FunctionType) and value.__module__ != _home(value)):
+    if not (isinstance(value, FunctionType) and value.__module__ != home(value)):
         return value
     twin = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
     twin.__kwdefaults__ = value.__kwdefaults__
     return twin
 
 
-def _in_class(module: str, name: str, owner: type, source: _Source) -> Iterator[Patch]:
+def _in_class(module: str, name: str, owner: type) -> Iterator[Patch]:
     for attribute, value in vars(owner).items():
         # A layer that stands in a class, such as `Conv.default_act`, is there to be replaced.
-        if isinstance(value, torch.nn.Module) or _is_changed(attribute, value, source):
+        if isinstance(value, torch.nn.Module) or is_patched(owner, attribute, value):
             yield Patch(module, (name, attribute), _sendable(value))
 
 
@@ -143,7 +153,7 @@ def _in_module(name: str, module: ModuleType) -> Iterator[Patch]:
             if not key.startswith("__") and _is_changed(key, value, source):
                 yield Patch(name, (key,), _sendable(value))
             elif key in source.classes and isinstance(value, type):
-                yield from _in_class(name, key, value, _Source().read(source.classes[key].body))
+                yield from _in_class(name, key, value)
 
 
 def find() -> list[Patch]:
@@ -152,7 +162,7 @@ def find() -> list[Patch]:
         if f"{name}.".startswith("ultralytics.") and not name.startswith(_ONLY_FOR_THE_REAL_RUN):
             patches += _in_module(name, module)
         elif name in _NAMESPACES:
-            patches += [Patch(name, (key,), value) for key, value in vars(module).items() if is_users(value)]
+            patches += [Patch(name, (key,), value) for key, value in vars(module).items() if is_outside(value)]
     switches = ((module, name) for module, name in _PILLOW_SWITCHES if module in sys.modules)
     patches += [Patch(module, (name,), getattr(sys.modules[module], name)) for module, name in switches]
     # A wrapper of these has run already, by the time that a job is known.

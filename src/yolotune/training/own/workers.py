@@ -4,13 +4,13 @@ Python would import the script in each worker, which trains anew unless the scri
 """
 
 import contextlib
+import importlib
 import io
 import multiprocessing.spawn
 import os
 import sys
-import threading
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -18,30 +18,21 @@ from typing import Any
 import cloudpickle
 
 from yolotune import storage
+from yolotune.training.compat import diverted
 from yolotune.training.own import patches
 from yolotune.training.own.fence import Fence
 
-_here = threading.local()
-_plain_preparation = multiprocessing.spawn.get_preparation_data
 fence: Fence | None = None
 """This process's, which its workers get too."""
 
 
-def _preparation(name: str) -> dict[str, Any]:
-    data = _plain_preparation(name)
-    skipped = "init_main_" if getattr(_here, "skips_main", False) else ()
-    return {key: value for key, value in data.items() if not key.startswith(skipped)}
-
-
-@contextlib.contextmanager
-def without_the_script() -> Iterator[None]:
+def without_the_script() -> contextlib.AbstractContextManager[None]:
     """For processes that this thread starts inside."""
-    multiprocessing.spawn.get_preparation_data = _preparation
-    _here.skips_main = True
-    try:
-        yield
-    finally:
-        _here.skips_main = False
+
+    def preparation(plain: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+        return {key: value for key, value in plain(name).items() if not key.startswith("init_main_")}
+
+    return diverted(multiprocessing.spawn, "get_preparation_data", preparation)
 
 
 def has_a_main_guard() -> bool | None:
@@ -50,11 +41,17 @@ def has_a_main_guard() -> bool | None:
     return b"__main__" in Path(file).read_bytes() if file and os.path.isfile(file) else None
 
 
+def _put_up(given: Fence | None) -> None:
+    if given:
+        importlib.import_module("ultralytics")  # the fence stands in for some functions of torch and OpenCV
+        given.put_up()
+
+
 class _Fencing:
     """Puts the fence up as it is unpickled, and so before any module of the user's is imported."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (fence.put_up if fence else tuple), ()
+        return _put_up, (fence,)
 
 
 def dumps(*values: Any) -> bytes:

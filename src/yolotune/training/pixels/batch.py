@@ -112,13 +112,18 @@ class Unrendered:
         self.gathered(Resident.of(self.pack_folder), pinned=True)
         return self
 
-    @functools.cached_property
-    def plain(self) -> Any:
+    def plain_pixels(self, count: int) -> Any:
+        """Of the first images."""
+
         def pixels(recipe: Recipe) -> Any:
             tiles = [tile._replace(image=self._on_the_host(tile.image)) for tile in recipe.tiles]
             return transforms.plain_pixels(replace(recipe, tiles=tiles))
 
-        return torch.stack([pixels(recipe) for recipe in self.recipes])
+        return torch.stack([pixels(recipe) for recipe in self.recipes[:count]])
+
+    @functools.cached_property
+    def plain(self) -> Any:
+        return self.plain_pixels(len(self))
 
     def __getitem__(self, index: Any) -> Any:
         return self.plain[index]

@@ -4,27 +4,41 @@ import contextlib
 import math
 import operator
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_map
 
+from yolotune.domain.trial import Check
 from yolotune.training import workspace
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
+from yolotune.training.accelerations.audit import Differs, apart
 from yolotune.training.accelerations.loss import labels, probe
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import MASK_ROWS, Capacity
 from yolotune.training.accelerations.loss.whole import WholeLoss
-from yolotune.training.compat import losses, models, shadowed
+from yolotune.training.compat import losses, models
+from yolotune.training.compat.state import Snapshot
 from yolotune.training.graphs import NotRecordable
 from yolotune.training.graphs.shelf import Shelf, kernel_choices, shapes
+from yolotune.training.own.dependencies import Code
 from yolotune.training.trainer import Plain
 
 _HEADROOM = 1.5  # a capacity, against the batch that first needed it. A judgement: padding costs time in every step.
 _MOST_ENTRIES = 2**27  # labels times anchors, at about 20 bytes each. Ultralytics has its own way for more.
+# Judgements, for an audit. Both sides get the same predictions, so the network magnifies nothing.
+_IN_FULL_PRECISION, _IN_HALF_PRECISION = 0.005, 0.15
+_SCALE = 64.0  # for the audited gradients, which fp16 would otherwise round to zero
+
+
+class _Recording(NamedTuple):
+    replay: Plain
+    capacity: Capacity
+    inputs: list[Any]
 
 
 class Loss(Accelerator):
-    recordable = same_forward = True
+    rehearsed = False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
@@ -34,6 +48,10 @@ class Loss(Accelerator):
         self._settings: list[Any] = []
         self._known: tuple[losses.Criterion, tuple[float, float]] | None = None
         self._capacity = Capacity(0, 0)
+        self._finding: Exception | None = None
+
+    def depends_on(self) -> list[Code]:
+        return losses.code_of(models.network(self.trainer))
 
     def unavailable(self) -> str | None:
         network = models.network(self.trainer)
@@ -43,8 +61,11 @@ class Loss(Accelerator):
             return "it needs torch 2.4 or later."
         if not losses.has_stock_loss_method(network) or "loss" in vars(network):
             return "the model computes its loss in its own way."
-        with shadowed(network, "criterion", getattr(network, "criterion", None)):  # the first step makes the real one
-            return self._why_unknown(losses.criterion_of(network))
+        return None
+
+    def own_check(self) -> Check | None:
+        """Classification's loss is left as it is, so there is nothing to audit."""
+        return Check("", "equal", 0.0, 0.0) if self.trainer.args.task == "classify" else None
 
     @staticmethod
     def _why_unknown(criterion: Any) -> str | None:
@@ -82,7 +103,7 @@ class Loss(Accelerator):
         settings = [stock, *losses.settings_of(stock)]
         if self._known and len(settings) == len(self._settings) and all(map(operator.is_, settings, self._settings)):
             return self._known
-        if reason := self._why_unknown(stock):
+        if reason := self._why_unknown(stock) or self.dependencies.reason():
             raise Unavailable(reason)
         start, criterion = time.perf_counter(), losses.Criterion(stock)
         predicted = criterion.predicted(predictions)
@@ -103,7 +124,8 @@ class Loss(Accelerator):
             self._capacity = Capacity(max(rows, self._capacity.rows), max(pairs, self._capacity.pairs))
         return self._capacity
 
-    def _run(self, whole: WholeLoss, criterion: losses.Criterion) -> tuple[Any, Any]:
+    def _recording(self, whole: WholeLoss, criterion: losses.Criterion) -> _Recording | None:
+        """None where this step's loss runs without a graph."""
         shared = workspace.of(self.trainer)
         if shared.replayed:
             self._shelf.rest_on((shared.inventory.version, self.trainer.batch_size))
@@ -112,9 +134,65 @@ class Loss(Accelerator):
             if self._shelf.is_due(key):
                 layers = [*criterion.flow.modules()] if criterion.flow is not None else []
                 with contextlib.suppress(NotRecordable):
-                    terms, logged = self._shelf.differentiable(key, whole.run, inputs, layers)(*inputs)
-                    return terms.clone(), logged.clone()  # the trainer keeps them past the next replay
-        return whole.run(*whole.inputs(whole.needs))
+                    return _Recording(self._shelf.differentiable(key, whole.run, inputs, layers), capacity, inputs)
+        return None
+
+    def _run(self, whole: WholeLoss, recording: _Recording | None) -> tuple[Any, Any]:
+        if not recording:
+            return whole.run(*whole.inputs(whole.needs))
+        terms, logged = recording.replay(*recording.inputs)
+        return terms.clone(), logged.clone()  # the trainer keeps them past the next replay
+
+    def _ours(self, criterion: losses.Criterion, tiny: tuple[float, float], *given: Any) -> WholeLoss:
+        """`given` is the predictions, the batch, and its labels on the host."""
+        predicted = criterion.predicted(given[0])
+        assert predicted
+        return WholeLoss(criterion, tiny, self._grid(criterion, predicted[0]), predicted, *given[1:])
+
+    def _passes_audit(
+        self, criterion: losses.Criterion, tiny: tuple[float, float], recording: _Recording | None, *given: Any
+    ) -> bool:
+        """Both losses get copies of this step's predictions. Rounding may now and then give a label another anchor."""
+        predictions, batch, lists = given
+        copies = tree_map(lambda each: each.detach().requires_grad_(each.requires_grad), predictions)
+        leaves = [each for each in tree_flatten(copies)[0] if each.requires_grad]
+
+        def outcome(terms: Any, logged: Any) -> list[list[Any]]:
+            with torch.autocast(self.trainer.device.type, enabled=False):
+                grads = torch.autograd.grad(_SCALE * terms.sum(), leaves, allow_unused=True)
+            values = logged.values() if isinstance(logged, dict) else logged
+            dense = (torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, grads, strict=True))
+            return [[*terms.detach()], [*values], [each.clone() for each in dense]]
+
+        before = Snapshot(self.trainer)
+        before.keep_gradients()
+        try:
+            expected = outcome(*criterion.stock(copies, dict(batch)))
+            whole = self._ours(criterion, tiny, copies, batch, lists)
+            found = outcome(
+                *self._run(whole, recording and recording._replace(inputs=whole.inputs(recording.capacity)))
+            )
+        finally:
+            before.restore()
+        tolerance = _IN_FULL_PRECISION if leaves[0].dtype == torch.float32 else _IN_HALF_PRECISION
+        deviations = dict(zip(("losses", "logged losses", "gradients"), map(apart, found, expected), strict=True))
+        worst = max(deviations, key=deviations.__getitem__)
+        return self.audit.judge(worst, deviations[worst], tolerance, chances=3)
+
+    def _computed(self, stock: Any, predictions: Any, batch: Any, lists: dict[str, Any]) -> tuple[Any, Any] | None:
+        criterion, tiny = self._follow(stock, predictions, batch)
+        whole = self._ours(criterion, tiny, predictions, batch, lists)
+        if not 0 < whole.needs.rows * whole.grid.anchors * _HEADROOM <= _MOST_ENTRIES:
+            return None
+        recording = self._recording(whole, criterion)
+        if self.audit.is_due() and not self._passes_audit(criterion, tiny, recording, predictions, batch, lists):
+            return None
+        terms, logged = self._run(whole, recording)
+        return terms, criterion.as_logged(logged)
+
+    def end_step(self) -> None:
+        if self._finding:
+            raise self._finding
 
     def loss(self, plain: Plain, batch: Any, predictions: Any = None) -> Any:
         network = models.network(self.trainer)
@@ -124,12 +202,10 @@ class Loss(Accelerator):
         predictions = network.forward(batch["img"]) if predictions is None else predictions
         lists = {name: self._list(name, batch[name]) for name in labels.KEYS if name in batch}
         if torch.is_grad_enabled() and network.training and labels.are_usual(lists, len(batch["img"])):
-            criterion, tiny = self._follow(stock, predictions, batch)
-            predicted = criterion.predicted(predictions)
-            assert predicted
-            whole = WholeLoss(criterion, tiny, self._grid(criterion, predicted[0]), predicted, batch, lists)
-            if 0 < whole.needs.rows * whole.grid.anchors * _HEADROOM <= _MOST_ENTRIES:
-                terms, logged = self._run(whole, criterion)
-                return terms, criterion.as_logged(logged)
+            try:
+                if result := self._computed(stock, predictions, batch, lists):
+                    return result
+            except (Unavailable, Differs) as error:  # raising now would repeat the step, and the user's layers with it
+                self._finding = error
         self.aside = AS_PLANNED
         return plain(batch, predictions)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_map
 
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import KEYS
@@ -75,7 +75,7 @@ def _hard_batch(criterion: Criterion, like: Mapping[str, Any], grid: Grid, rng: 
 def outcome(criterion: Criterion, predictions: Any, losses: Any, logged: Any) -> list[Any]:
     """The terms, the logged values, and the gradient of each prediction and of each weight that the loss has."""
     weights = criterion.flow.parameters() if criterion.flow is not None else ()
-    leaves = [tensor for tensor in (*tree_leaves(predictions), *weights) if tensor.requires_grad]
+    leaves = [tensor for tensor in (*tree_flatten(predictions)[0], *weights) if tensor.requires_grad]
     grads = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
     grads = [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(leaves, grads, strict=True)]
     values = list(logged.values()) if isinstance(logged, dict) else logged

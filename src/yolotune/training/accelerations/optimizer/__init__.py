@@ -12,12 +12,18 @@ from torch.nn.utils import clip_grad_norm_
 
 from yolotune.training import device, workspace
 from yolotune.training.accelerations import Accelerator
+from yolotune.training.accelerations.audit import apart
 from yolotune.training.accelerations.optimizer import rules
 from yolotune.training.accelerations.optimizer.progress import Progress
 from yolotune.training.compat import optimizers, state
+from yolotune.training.copies import clones
 from yolotune.training.graphs import NotRecordable
 from yolotune.training.graphs.shelf import Shelf
+from yolotune.training.own.dependencies import Code
 from yolotune.training.trainer import Plain
+
+# Judgements, for an audit, relative to how far a step moves a tensor. MuSGD orthogonalises in bf16.
+_TOLERANCE, _IN_BF16 = 1e-3, 0.2
 
 
 class _Step:
@@ -72,12 +78,15 @@ class _Step:
 
 
 class Optimizer(Accelerator):
-    recordable = same_forward = True
+    rehearsed = False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._shelf, self._progress = Shelf(trainer), Progress(trainer)
         self._slots: tuple[Any, list[tuple[optimizers.Slot, optimizers.Slot]]] = (None, [])
+
+    def depends_on(self) -> list[Code]:
+        return optimizers.code_of_a_step(self.trainer)
 
     def unavailable(self) -> str | None:
         trainer = self.trainer
@@ -148,7 +157,42 @@ class Optimizer(Accelerator):
         self.aside = self.unavailable()
         if self.aside or norm is None:
             return plain()
-        slots = self._averaged()
+        if not self.audit.is_due():
+            return self._take_step(norm)
+        before, start = state.Snapshot(trainer, everything=True), self._held()
+        rules.hand_back(trainer.optimizer)
+        plain()
+        expected = self._held()
+        before.restore()
+        self._take_step(norm)
+        return self._judge(self._held(), expected, start)
+
+    def _held(self) -> dict[str, dict[Any, Any]]:
+        """Copies of all that a step moves."""
+        trainer = self.trainer
+        kept = ((id(w), name, v) for w, each in trainer.optimizer.state.items() for name, v in each.items())
+        held: dict[str, dict[Any, Any]] = {
+            "weights": dict(enumerate(workspace.of(trainer).inventory.parameters)),
+            "moments": {(weight, name): v for weight, name, v in kept if torch.is_tensor(v) and name != "step"},
+            "averages": dict(enumerate(each for each in state.averages(trainer) if each.is_floating_point())),
+        }
+        return {what: dict(zip(each, clones([*each.values()]), strict=True)) for what, each in held.items()}
+
+    def _judge(self, *sides: dict[str, dict[Any, Any]]) -> None:
+        """Of ours, plain Ultralytics and the start. A moment that was never made is zero."""
+        rounded = optimizers.is_musgd(self.trainer.optimizer)
+        for what in sides[0]:
+            shapes = sides[1][what] | sides[0][what]
+            ours, plain, start = (
+                [side[what][key] if key in side[what] else torch.zeros_like(shapes[key]) for key in shapes]
+                for side in sides
+            )
+            self.audit.judge(what, apart(ours, plain, start), _IN_BF16 if rounded and what != "moments" else _TOLERANCE)
+            if what == "moments" and not apart(start, plain):  # fp16 has skipped the step
+                self.audit.put_off()
+
+    def _take_step(self, norm: float) -> None:
+        trainer, slots = self.trainer, self._averaged()
         self._run(_Step(trainer, norm, slots))
         trainer.optimizer._opt_called = True  # or a scheduler would warn that it ran first
         trainer.optimizer.zero_grad()
@@ -156,4 +200,3 @@ class Optimizer(Accelerator):
             trainer.ema.updates += 1
         elif trainer.ema:
             trainer.ema.update(trainer.model)
-        return None

@@ -2,27 +2,42 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from yolotune.domain.trial import Check
-from yolotune.training import compare
+from yolotune.training import compare, workspace
 from yolotune.training.accelerations import Accelerator, Unavailable, described
-from yolotune.training.accelerations.image_cache import loads_the_same, packed
+from yolotune.training.accelerations.image_cache import code_of_loading, give_way_to_checkpoints, loads_the_same, packed
 from yolotune.training.accelerations.validation import matching, nms, probe
-from yolotune.training.compat import loaders, samples, shadowed, validation
+from yolotune.training.compat import datasets, decoding, loaders, samples, shadowed, transforms, validation
+from yolotune.training.own.dependencies import Code, Dependencies
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
 
 
 class Validation(Accelerator):
     counted = "validations"
+    rehearsed = False
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._waits_cost = trainer.device.type != "cpu"
+        self._draws = random.Random()
+        self._loading = Dependencies(
+            lambda: [code for each in loaders.of(trainer)[1:] for code in code_of_loading(each)]
+        )
+
+    def depends_on(self) -> list[Code]:
+        return validation.code_of_nms()
+
+    def review(self) -> None:
+        """Where the user's code has come to load the images, the rest goes on without the pack."""
+        if self._loading.users_code() and (loading := decoding.loading_of(self.trainer.test_loader.dataset)):
+            loading.switches.get("validation", Switch()).turn(False)
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
@@ -35,6 +50,7 @@ class Validation(Accelerator):
 
     def _or_plainly(self, ours: Plain, plain: Plain) -> Any:
         """Ours changes nothing, so a fault costs only this batch's time, even where ranks validate together."""
+        self.aside = self.aside or self.dependencies.reason()  # a callback of this validation may have patched it
         if self.aside is None:
             try:
                 return ours()
@@ -56,6 +72,14 @@ class Validation(Accelerator):
         )
         return nms.suppressed(call.prediction, rules, together=self._waits_cost)
 
+    def _audited(self, call: validation.NmsCall) -> Any:
+        """On one image, because Ultralytics stops suppressing a whole batch after two seconds."""
+        rows = self._suppressed(call)
+        if self.audit.is_due():
+            first = validation.NmsCall(call.arguments | {"prediction": call.prediction[:1].clone()})
+            self.audit.require_same("boxes after NMS", compare.identical(rows[:1], first.plain()))
+        return rows
+
     def _update_metrics(self, validator: Any, plain: Plain, predictions: Any, batch: Any) -> None:
         fetch = functools.partial(matching.to_the_host, predictions, batch, validator.args.overlap_mask)
         if not (fetched := self._or_plainly(fetch, lambda: None)):
@@ -64,21 +88,21 @@ class Validation(Accelerator):
         with validation.matching_on_the_host(validator, fetched.mask_overlaps):
             plain(fetched.predictions, fetched.batch)
 
-    def _postprocess(self, validator: Any, plain: Plain, predictions: Any) -> Any:
-        with contextlib.ExitStack() as ours:
-            ours.enter_context(
-                validation.nms_by(lambda call: self._or_plainly(lambda: self._suppressed(call), call.plain))
-            )
-            if "update_metrics" in vars(validator) and validation.makes_small_masks(validator):  # only ours takes them
-                ours.enter_context(shadowed(validator, "process", matching.masks_of))
-            return plain(predictions)
+    def _postprocess(self, validator: Any, plain: Plain, predictions: Any, small_masks: bool) -> Any:
+        def suppressed(call: validation.NmsCall) -> Any:
+            return self._or_plainly(lambda: self._audited(call), call.plain)
+
+        with shadowed(validator, "process", matching.masks_of) if small_masks else contextlib.nullcontext():
+            return validation.postprocessed(validator, plain, predictions, suppressed)
 
     @contextlib.contextmanager
     def _batched(self, validator: Any) -> Iterator[None]:
         with contextlib.ExitStack() as ours:
-            stand_ins = {"postprocess": self._postprocess}
-            if self._waits_cost and validation.can_match_on_the_host(validator):
-                stand_ins["update_metrics"] = self._update_metrics  # type: ignore[assignment]
+            on_the_host = self._waits_cost and validation.can_match_on_the_host(validator)
+            small_masks = on_the_host and validation.makes_small_masks(validator)  # only our matching takes them
+            stand_ins: dict[str, Plain] = {"postprocess": functools.partial(self._postprocess, small_masks=small_masks)}
+            if on_the_host:
+                stand_ins["update_metrics"] = self._update_metrics
             for name, method in stand_ins.items():
                 ours.enter_context(
                     shadowed(validator, name, functools.partial(method, validator, getattr(validator, name)))
@@ -86,9 +110,9 @@ class Validation(Accelerator):
             yield
 
     def validate(self, plain: Plain) -> Any:
-        trainer = self.trainer
-        timed = trainer.epoch == trainer.start_epoch  # trackers log the first epoch's speeds
-        with self._batched(trainer.validator), contextlib.nullcontext() if timed else validation.timers_not_waiting():
+        if not workspace.is_piece(self.trainer):
+            give_way_to_checkpoints(self.trainer)
+        with self._batched(self.trainer.validator):
             return plain()
 
     def _suppresses_the_same(self) -> bool:
@@ -120,11 +144,14 @@ class Validation(Accelerator):
     def own_check(self) -> Check:
         trainer = self.trainer
         if len(loaders.of(trainer)) > 1:  # on older releases, only rank 0 validates
+            samples_code = Dependencies(
+                lambda: transforms.code_of_a_sample(datasets.innermost(trainer.test_loader.dataset))
+            )
             on_the_host = self._waits_cost and validation.can_match_on_the_host(trainer.validator)
             same = {
-                "images": loads_the_same(trainer.test_loader),
+                "images": bool(self._loading.users_code()) or loads_the_same(trainer.test_loader, self._draws),
                 "boxes after NMS": self._suppresses_the_same(),
-                "matches": not on_the_host or self._matches_the_same(),
+                "matches": not on_the_host or bool(samples_code.users_code()) or self._matches_the_same(),
             }
             if self.aside:
                 return Check("", "differs", reason=self.aside)

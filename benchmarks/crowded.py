@@ -1,0 +1,35 @@
+"""A plan with a thread on every core against plain Ultralytics, alone and beside a second training."""
+
+import subprocess
+from dataclasses import replace
+
+import psutil
+
+from benchmarks import jobs, real
+from yolotune.domain.settings import Settings
+
+
+def compare(job, work, label):
+    threads = Settings(threads=len(psutil.Process().cpu_affinity()))
+    sides = {"plain": real.plain(job), "threads": real.write_plan(work / "threads.plan.yaml", job, threads)}
+    seconds = {name: [] for name in sides}
+    for name in [*sides, *reversed(sides)]:
+        seconds[name].append(round(real.train(sides[name], work, name).epoch_seconds, 2))
+    print(f"{label}: an epoch takes {sum(seconds['threads']) / sum(seconds['plain']):.2f} times as long: {seconds}")
+
+
+def main():
+    given = jobs.parser(__doc__).parse_args()
+    job = replace(jobs.reference("coco", given.coco, given.work).job, imgsz=96, epochs=3)
+    compare(job, given.work, "Alone")
+    words = real.in_new_folder(real.plain(replace(job, epochs=9999)), real.run_folder(given.work, "second"))
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*words, "patience=0"], env=real.environment(given.work), **quiet) as second:
+        try:
+            compare(job, given.work, "Beside a second training")
+        finally:
+            second.kill()
+
+
+if __name__ == "__main__":
+    main()

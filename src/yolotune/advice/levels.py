@@ -1,0 +1,39 @@
+"""Whether allowing more would be clearly faster, by arithmetic alone."""
+
+import math
+
+from yolotune.advice.recommend import estimated_rates, starting_settings
+from yolotune.cost import footprint
+from yolotune.domain.job import Context
+from yolotune.domain.options import HEADROOM, LEVELS, Level, Options
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Status
+from yolotune.search.moves import predicted_best
+from yolotune.search.space import Space
+
+_CLEARLY = 1.25  # a judgement: an estimate of less is within its own error
+_PRICES = {
+    "rounding": "the weights would differ by rounding",
+    "settings": "batch, workers or precision might change",
+}
+
+
+def hint(context: Context, allowed: Level, fixed: dict[str, tuple[object, ...]]) -> str | None:
+    """`fixed` has the values of the knobs that the job's own code ties down."""
+    if allowed == LEVELS[-1]:
+        return None
+    start, following = starting_settings(context), LEVELS[LEVELS.index(allowed) + 1]
+    rates, unstaged = estimated_rates(context, start), fixed | {"staged": (False,)}
+
+    def obstacle(settings: Settings) -> tuple[Status, str] | None:
+        return footprint.misfit(context, settings, HEADROOM)
+
+    def seconds(level: Level) -> float:
+        space = Space(context, Options(allow=level, candidates=unstaged if level == "settings" else {}), stock=False)
+        return rates.job_seconds(
+            predicted_best(space, start, rates, obstacle, lambda s: math.log(rates.job_seconds(s)))
+        )
+
+    if (gain := seconds(allowed) / seconds(following)) < _CLEARLY:
+        return None
+    return f"With --allow {following}, tuning could gain an estimated {gain:.1f}× more, and {_PRICES[following]}."

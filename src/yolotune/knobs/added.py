@@ -1,0 +1,31 @@
+"""The knobs that add processes or files, and what they go back to for code that cannot bear that."""
+
+from typing import Any
+
+from yolotune.domain.settings import Settings
+
+
+def would_differ(settings: Settings, baseline: Settings) -> bool:
+    """Whether any code would run in another kind of process, or read other files, than without us."""
+    added_ranks = settings.kind == "cpu" and settings.ranks > 1
+    return (
+        added_ranks or bool(settings.workers) != bool(baseline.workers) or bool(settings.val_workers) or settings.staged
+    )
+
+
+def without_refused(settings: Settings, baseline: Settings, refused: dict[str, str]) -> tuple[Settings, list[str]]:
+    """And a sentence for each change. More or fewer workers are no matter, where there are some either way."""
+    back: dict[str, Any] = {}
+    if "workers" in refused and bool(settings.workers) != bool(baseline.workers):
+        back = {name: baseline.get(name) for name in ("workers", "val_workers", "prefetch")}
+    elif "workers" in refused and settings.val_workers and not baseline.workers:
+        back = {"val_workers": None}
+    if "ranks" in refused and settings.kind == "cpu" and settings.ranks > 1:
+        back |= {"ranks": 1, "threads": settings.threads and settings.threads * settings.ranks, "pin": False}
+    if "staged" in refused:
+        back["staged"] = False
+    changed = settings.differences(kept := settings.but(**back))
+    shown = (name for name in changed if name in {"workers", "ranks", "staged"} or back.keys() == {name})
+    return kept, [
+        f"Not applied: {name}={changed[name]}, because {refused[name.removeprefix('val_')]}." for name in shown
+    ]

@@ -1,0 +1,93 @@
+"""Compares an acceleration's work with plain Ultralytics' on real steps, for as long as the run lasts.
+
+Steps are chosen by number and not by the clock, and an audit that passes changes nothing. So a run repeats itself.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from yolotune.domain.trial import Check
+
+# A judgement. An audit of all accelerations costs about three accelerated steps, so under 1% from 1,000 steps on.
+_EARLY, _LATER_EVERY = (1, 2, 3, 16, 64, 256), 1024
+_SMALL_SHARE = 0.01  # of all tensors' size, under which one tensor's own size is too small to measure against
+
+
+class Differs(Exception):
+    """An audit has failed. The step is taken again without the acceleration."""
+
+    def __init__(self, check: Check) -> None:
+        super().__init__(check.reason)
+        self.check = check
+
+
+def severity(check: Check) -> float:
+    if check.deviation is None or (check.deviation and not check.tolerance):
+        return math.inf
+    return check.deviation and check.deviation / (check.tolerance or 1)
+
+
+def _norms(tensors: Sequence[Any]) -> Any:
+    return torch.stack([torch.linalg.vector_norm(tensor.float()) for tensor in tensors])
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def apart(ours: Sequence[Any], plain: Sequence[Any], start: Sequence[Any] | None = None) -> float:
+    """The largest relative difference of any tensor, read from the device once. What overflows plainly is left out.
+
+    With `start`, it is relative to how far plain training has moved from there, less the rounding of the values.
+    """
+    if [each.shape for each in ours] != [each.shape for each in plain]:
+        return math.inf
+    if not plain:
+        return 0.0
+    errors, sizes = _norms([one.float() - other for one, other in zip(ours, plain, strict=True)]), _norms(plain)
+    known = sizes.isfinite()
+    if start is not None:
+        errors = (errors - 2 * torch.finfo(torch.float32).eps * sizes).clamp(min=0)
+        sizes = _norms([now - then for now, then in zip(plain, start, strict=True)])
+    sizes, errors = sizes.where(known, 0), errors.where(known, 0)
+    shares = errors / (sizes + _SMALL_SHARE * sizes.norm()).clamp(min=torch.finfo(torch.float32).tiny)
+    return float(shares.nan_to_num(math.inf, math.inf).max())
+
+
+class Audit:
+    """One acceleration's. It is off in a trial that is timed."""
+
+    def __init__(self) -> None:
+        self.on = False
+        self.worst: Check | None = None
+        """Of the comparisons that have passed, the one nearest to its tolerance."""
+        self._count = self._misses = 0
+        self._owed = False
+
+    def is_due(self) -> bool:
+        """Each call counts as one more step."""
+        self._count += not self._owed
+        self._owed = False
+        return self.on and (self._count in _EARLY or self._count % _LATER_EVERY == 0)
+
+    def put_off(self) -> None:
+        """This step could not tell, so the next is audited in its place."""
+        self._owed = True
+
+    def judge(self, what: str, deviation: float, tolerance: float, chances: int = 1) -> bool:
+        """Whether it has passed. Raises `Differs` once it has missed as often in a row as it has `chances`."""
+        if deviation <= tolerance:
+            check = Check(
+                "", "close" if deviation else "equal", deviation, tolerance, f"Largest in {what}." * bool(deviation)
+            )
+            self.worst, self._misses = max(check, self.worst or check, key=severity), 0
+            return True
+        self._misses += 1
+        if self._misses < chances:
+            self.put_off()
+            return False
+        shown = deviation if math.isfinite(deviation) else None
+        raise Differs(Check("", "differs", shown, tolerance, f"its {what} differ from plain Ultralytics'."))
+
+    def require_same(self, what: str, same: bool) -> None:
+        self.judge(what, 0.0 if same else math.inf, 0.0)

@@ -1,0 +1,40 @@
+"""Whose an error is. Only one that an acceleration may have caused is tried again."""
+
+import dis
+import traceback
+from types import FrameType, TracebackType
+
+import torch
+
+from yolotune.training.accelerations import Accelerator
+from yolotune.training.own import origin
+
+
+def _is_raised_by_a_statement(last: TracebackType) -> bool:
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] in {"RAISE_VARARGS", "RERAISE"}
+
+
+def is_the_users(error: Exception) -> bool:
+    """Whether it comes from their code. A torch operator that fails there may have met our layout or precision."""
+    frames: list[FrameType] = []
+    step = last = error.__traceback__
+    while step:
+        frames.append(step.tb_frame)
+        last, step = step, step.tb_next
+    if any(frame.f_code.co_name == "run_callbacks" for frame in frames):
+        return True
+    if isinstance(error, torch.cuda.OutOfMemoryError):  # wherever it strikes, the memory may be ours
+        return False
+    for frame in reversed(frames):
+        if origin.is_our_frame(frame) or isinstance(frame.f_locals.get("self"), Accelerator):
+            return False
+        if origin.is_users_frame(frame):
+            assert last
+            return not isinstance(error, RuntimeError | TypeError) or _is_raised_by_a_statement(last)
+    return False
+
+
+def nearness(error: Exception) -> dict[int, int]:
+    """By the id of each object whose method the error passed through, how near that was to where it was raised."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return {id(frame.f_locals.get("self")): depth for depth, frame in enumerate(frames)}
