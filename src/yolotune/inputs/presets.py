@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from yolotune import storage
 from yolotune.domain.errors import InputError
-from yolotune.domain.options import Options
+from yolotune.domain.options import Options, level
 from yolotune.domain.settings import CORE, Amp, Cache
 from yolotune.domain.units import parse_duration
 from yolotune.inputs.settings import acceleration_names, read_settings
@@ -83,6 +83,7 @@ def load_preset(name: str | Path) -> Options:
     del data["schema"]
     knobs = [name for name in BY_NAME if name not in {"device", "accelerations"}]
     data["accelerations"] = parse_accelerations(data.get("accelerations", "auto"), f"In {path}, ")
+    data["allow"] = level(data.get("allow"), "settings")
     candidates = {knob: _preset_values(knob, data.pop(knob), path) for knob in knobs if knob in data}
     keys = [field.name for field in dataclasses.fields(Options) if field.name != "candidates"]
     for key in data.keys() - keys:

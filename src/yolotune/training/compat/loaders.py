@@ -63,6 +63,9 @@ def built_with(trainer: Any, build: Callable[[], Any], mode: str, options: dict[
         options = {"num_workers": min(asked, (os.cpu_count() or 1) // max(1, torch.cuda.device_count()))} | options
     with replaced(trainer.args, "workers", 0) if holds_back else contextlib.nullcontext():
         loader = build()
+    started = features.starts_workers_at_once() and not (holds_back or late)
+    if started and options.get("num_workers") in {None, loader.num_workers} and "prefetch_factor" not in options:
+        return loader  # starting it anew would draw other seeds
     if is_upstream(type(loader).__init__):
         try:
             _start_anew(loader, options, at_once=not late)
