@@ -192,11 +192,3 @@ def always(context: Context, settings: Settings) -> bool:
 
 def on_cuda(context: Context, settings: Settings) -> bool:
     return settings.kind == "cuda"
-
-
-def untried_on_a_gpu(context: Context, settings: Settings) -> str | None:
-    return (
-        "The accelerations have been tested on CPUs only, and not yet on a GPU. Each is checked as a run starts."
-        if on_cuda(context, settings)
-        else None
-    )

@@ -1,13 +1,12 @@
 """The accelerations that keep a GPU busy, by taking Python and its waits out of a training step.
 
-Their speeds and sizes are estimates: none has been run on a GPU. On a CPU they run when a plan lists them, and gain
-nothing.
+Their speeds and sizes are estimates. On a CPU they run when a plan lists them, and gain nothing.
 """
 
 from yolotune.cost import priors
 from yolotune.domain.job import DENSE_TASKS, Context
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import ROUNDED, Acceleration, on_cuda, untried_on_a_gpu
+from yolotune.knobs.declaration import ROUNDED, Acceleration, on_cuda
 
 _CODE = "yolotune.training.accelerations"
 _LAUNCHING_LEFT = 0.15  # of Python's time for a step, once it is replayed
@@ -30,7 +29,6 @@ GRAPH = Acceleration(
     device_bytes=lambda c, s: (
         _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
     ),
-    note=untried_on_a_gpu,
     learning=ROUNDED,
     needs={"compile": False},
     can_end_the_process=True,
@@ -42,7 +40,6 @@ LOSS = Acceleration(
     offered=lambda c, s: on_cuda(c, s) and c.job.task not in DENSE_TASKS,
     speed=lambda c, s: 1.03,
     learning=ROUNDED,
-    note=untried_on_a_gpu,
 )
 OPTIMIZER = Acceleration(
     "optimizer",
@@ -50,5 +47,4 @@ OPTIMIZER = Acceleration(
     offered=on_cuda,
     speed=lambda c, s: 1.02,
     learning=ROUNDED,
-    note=untried_on_a_gpu,
 )

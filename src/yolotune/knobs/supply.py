@@ -7,12 +7,12 @@ from yolotune.cost.images import RENDERED_PIXELS, Images, held_bytes, of_the_dat
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
-from yolotune.knobs.declaration import Acceleration, Knob, on_cuda, untried_on_a_gpu
+from yolotune.knobs.declaration import Acceleration, Knob, on_cuda
 
 _CODE = "yolotune.training.accelerations"
 _AUGMENTING_LEFT = 0.3  # of its cost to a worker: the labels. From `benchmarks/loading.py`.
 _COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
-# Estimates from the bytes that the operators move; neither has been measured on a GPU.
+# Estimates from the bytes that the operators move.
 _RENDERING = 0.15  # of a step of YOLO11n, with its 2.6 million weights
 _RENDERING_BYTES = 110  # for each pixel
 
@@ -59,7 +59,6 @@ AUGMENT = Acceleration(
     images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
     device_bytes=lambda c, s: _RENDERING_BYTES * min(RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
     learning="With augment, a few pixel values differ from OpenCV's by a level; labels and random draws are the same.",
-    note=untried_on_a_gpu,
 )
 IMAGE_CACHE = Acceleration(
     "image_cache",
@@ -80,7 +79,6 @@ VALIDATION = Acceleration(
     speed=lambda c, s: 1.0,
     validation_speed=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
     images=lambda c, s, images: images,  # it keeps only validation's, which the rates leave out
-    note=untried_on_a_gpu,
     in_step=False,
 )
 CHECKPOINT = Acceleration(
@@ -88,7 +86,6 @@ CHECKPOINT = Acceleration(
     f"{_CODE}.checkpoint:Checkpoint",
     level="nothing",
     speed=lambda c, s: 1.0,
-    note=untried_on_a_gpu,
     in_step=False,
 )
 
