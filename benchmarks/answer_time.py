@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import jobs, real
-from yolotune.inputs.saved import read_result
+from yolotune.store.results import read_result
 
 
 def timed_sweep(job, work, name, *options, env=None):

@@ -20,7 +20,7 @@ def main():
 
     from yolotune.domain.settings import Settings
     from yolotune.training import device
-    from yolotune.training.accelerations import audit
+    from yolotune.training.accelerations.checks import audit
     from yolotune.training.apply import Applied
     from yolotune.training.compat import models
 

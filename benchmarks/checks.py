@@ -38,7 +38,7 @@ def main():
     from ultralytics import YOLO
 
     from yolotune.domain.settings import Settings
-    from yolotune.training.accelerations.audit import severity
+    from yolotune.training.accelerations.checks.audit import severity
     from yolotune.training.apply import Applied
     from yolotune.training.compat import models
 

@@ -9,7 +9,7 @@ import subprocess
 import time
 
 from benchmarks import jobs, real
-from yolotune import storage
+from yolotune.domain import records
 from yolotune.domain.forecast import Forecast
 from yolotune.inputs.arguments import build_job
 
@@ -19,7 +19,7 @@ TIMED_SECONDS = 25
 def estimated(data, work, models, sizes):
     words = ["estimate", data, "--model", models, "--imgsz", str(sizes), "--device", "cpu", "--json"]
     printed = subprocess.run([*real.YOLOTUNE, *words], env=real.environment(work), stdout=subprocess.PIPE, check=True)
-    return storage.load(Forecast, json.loads(printed.stdout)).jobs
+    return records.load(Forecast, json.loads(printed.stdout)).jobs
 
 
 def main():

@@ -5,15 +5,15 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.synthetic import Flat
+from yolotune.api.start.trials import ready_to_time
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
-from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
-from yolotune.search.confirm import judge
-from yolotune.search.run import Search
-from yolotune.search.space import baseline_settings
+from yolotune.tuning.search.confirm import judge
+from yolotune.tuning.search.space import baseline_settings
+from yolotune.tuning.search.stages import Search
 
 
 def declares_a_win(seed):

@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks import grids, jobs, real
 from yolotune.dataset.demo import generate
 from yolotune.inputs.arguments import build_job
-from yolotune.inputs.saved import read_result
 from yolotune.probe import probe_machine
+from yolotune.store.results import read_result
 
 # The first validation is slow, and meanwhile the workers prefetch much of a short second epoch.
 UNTIMED_EPOCHS = 2

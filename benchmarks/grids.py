@@ -9,16 +9,18 @@ from statistics import geometric_mean
 
 from benchmarks import jobs
 from benchmarks.synthetic import lengthening
-from yolotune import knobs, storage
-from yolotune.cost import footprint, rules
+from yolotune import knobs
+from yolotune.api.start.trials import ready_to_time
+from yolotune.domain import records
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Software, Storage
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request, Trial
 from yolotune.knobs.batch import SMALLEST_BATCH
-from yolotune.ready import ready_to_time
+from yolotune.knobs.costs import rules
 from yolotune.report.progress import Progress
-from yolotune.search.space import Space, baseline_settings
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.search.space import Space, baseline_settings
 
 FOLDER = jobs.HERE / "grids"
 GRID_SHARE = 0.15
@@ -104,7 +106,7 @@ def save(name, context, values, trials):
         *(dataclasses.replace(t, log=None, effective=None) for t in trials),
     ]
     rounded = (
-        json.loads(json.dumps(storage.plain(line)), parse_float=lambda x: float(f"{float(x):.4g}")) for line in lines
+        json.loads(json.dumps(records.plain(line)), parse_float=lambda x: float(f"{float(x):.4g}")) for line in lines
     )
     (FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
     (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in rounded))
@@ -112,7 +114,7 @@ def save(name, context, values, trials):
 
 def load(name):
     head, *trials = map(json.loads, (FOLDER / f"{name}.jsonl").read_text().splitlines())
-    return storage.load(Grid, head | {"trials": trials})
+    return records.load(Grid, head | {"trials": trials})
 
 
 def _rounds(name, ready, grid, count):

@@ -12,15 +12,15 @@ from statistics import geometric_mean
 from unittest import mock
 
 from benchmarks import grids, jobs
+from yolotune.api.start.prepare import prepare
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
-from yolotune.measure.children import Children
-from yolotune.measure.supervisor import Supervisor, child_task
-from yolotune.prepare import prepare
 from yolotune.probe import probe_machine
-from yolotune.scratch import scratch_folder
-from yolotune.search.confirm import interval
+from yolotune.store.scratch import scratch_folder
+from yolotune.tuning.measure.children import Children
+from yolotune.tuning.measure.supervisor import Supervisor, child_task
+from yolotune.tuning.search.confirm import interval
 
 ONE = Settings(threads=2, channels_last=True, allocator="glibc")
 TWO = replace(ONE, ranks=2, threads=1)

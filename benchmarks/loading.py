@@ -46,8 +46,8 @@ def loader_of(images, names, imgsz, workers):
 
 
 def host_seconds(images, names, imgsz):
+    from yolotune.training.accelerations.augment.resident import Resident
     from yolotune.training.compat import loaders
-    from yolotune.training.pixels.resident import Resident
 
     def spent():
         return time.process_time() + sum(sum(psutil.Process(w.pid).cpu_times()[:2]) for w in loaders.workers(loader))
@@ -79,7 +79,7 @@ def launching_seconds(images):
 def pixels(images, imgsz):
     import cv2
 
-    from yolotune.training import compare
+    from yolotune.training.accelerations.checks import compare
 
     loader, device = loader_of(images, ("augment",), imgsz, 0)
     batches = [batch["img"] for batch, _ in zip(loader, range(8), strict=False)]

@@ -36,7 +36,7 @@ class Operators(TorchDispatchMode):
         self.launched, self.waits = Counter(), Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        from yolotune.training.graphs.tape import waits
+        from yolotune.training.accelerations.recording.tape import waits
 
         name = operator.overloadpacket.__name__
         self.launched[name] += not operator.is_view and operator.namespace != "profiler"
@@ -52,7 +52,7 @@ class Conversions(TorchFunctionMode):
         self.waits, self.on_the_host = waits, False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        from yolotune.training.graphs.tape import CONVERSIONS
+        from yolotune.training.accelerations.recording.tape import CONVERSIONS
 
         if function in CONVERSIONS and not self.on_the_host:
             self.waits[function.__name__] += 1

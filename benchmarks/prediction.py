@@ -14,11 +14,11 @@ import psutil
 
 from benchmarks import jobs, real
 from yolotune import knobs
+from yolotune.api.start.trials import ready_to_time
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
-from yolotune.inputs.saved import read_result
-from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
+from yolotune.store.results import read_result
 
 
 class RunInTurns:

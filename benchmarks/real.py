@@ -11,7 +11,7 @@ from pathlib import Path
 
 import matplotlib
 
-from yolotune import storage
+from yolotune.domain import records
 from yolotune.inputs.yaml_file import dump
 from yolotune.knobs import ARGUMENTS, ultralytics_args
 
@@ -84,7 +84,7 @@ def write_plan(path, job, settings):
     plan = {
         "schema": 1,
         "train": {key: value for key, value in ultralytics_args(job, settings).items() if key not in ARGUMENTS},
-        "settings": storage.plain(settings),
+        "settings": records.plain(settings),
         "trainer": job.trainer,
     }
     path.write_text(dump(plan))

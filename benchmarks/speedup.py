@@ -6,7 +6,7 @@ from collections import defaultdict
 from statistics import fmean, geometric_mean
 
 from benchmarks import jobs, real
-from yolotune.inputs.saved import read_result
+from yolotune.store.results import read_result
 
 
 def main():

@@ -4,12 +4,12 @@ import subprocess
 from statistics import fmean
 
 from benchmarks import grids, jobs, real
+from yolotune.api.start.trials import ready_to_time
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
-from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
-from yolotune.search.run import Search
+from yolotune.tuning.search.stages import Search
 
 CASES = [
     ("paced-loader", Settings(workers=2, batch=8)),

@@ -4,13 +4,13 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
-from yolotune.cost.processes import Processes
 from yolotune.domain.job import Context, Dataset, Job
 from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, Storage
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Trial
 from yolotune.domain.units import GIB, MIB
+from yolotune.tuning.predict.processes import Processes
 
 
 def random_context(rng):

@@ -5,10 +5,10 @@ from statistics import fmean, geometric_mean
 
 from benchmarks import jobs
 from yolotune import knobs
+from yolotune.api.start.trials import ready_to_time
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import WARM, Request
-from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
 
 # Each changes the one before it. The first only starts the warm process.

@@ -18,8 +18,8 @@ from yolotune.domain.errors import YolotuneError
 from yolotune.domain.options import Options
 from yolotune.domain.trial import WARM, Request
 from yolotune.domain.units import GIB
-from yolotune.search.run import Search
-from yolotune.search.space import baseline_settings
+from yolotune.tuning.search.space import baseline_settings
+from yolotune.tuning.search.stages import Search
 
 
 class OutOfTime(KeyboardInterrupt):

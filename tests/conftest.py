@@ -15,18 +15,18 @@ from hypothesis.internal.conjecture import providers
 
 from benchmarks.real import environment
 from tests.support import ROOT, TINY
+from yolotune.api.start.prepare import prepare
 from yolotune.cli.app import main
-from yolotune.dataset import packs
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.trial import WARM, Request
 from yolotune.inputs.arguments import build_job
 from yolotune.knobs import is_stock
-from yolotune.measure.children import Children
-from yolotune.measure.supervisor import Supervisor
-from yolotune.prepare import prepare
 from yolotune.probe import probe_machine
-from yolotune.scratch import scratch_folder
+from yolotune.store import packs
+from yolotune.store.scratch import scratch_folder
+from yolotune.tuning.measure.children import Children
+from yolotune.tuning.measure.supervisor import Supervisor
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

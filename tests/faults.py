@@ -338,7 +338,8 @@ class CaptureFailsAtOnce(DetectionTrainer):
     at_epoch = 0
 
     def run_callbacks(self, event):
-        from yolotune.training.graphs import CaptureFailed, tape
+        from yolotune.training.accelerations.recording import tape
+        from yolotune.training.trainer import CaptureFailed
 
         def refuse(pool, work):
             raise CaptureFailed("CUDA error: operation failed due to a previous error during capture")
@@ -355,7 +356,7 @@ class CaptureFailsLater(CaptureFailsAtOnce):
 
 class NotesExchanges(DetectionTrainer):
     def run_callbacks(self, event):
-        from yolotune.training import workspace
+        from yolotune.training.accelerations.state import workspace
 
         super().run_callbacks(event)
         if event == "on_train_start":

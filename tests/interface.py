@@ -56,8 +56,8 @@ def interface():
     commands = typer.main.get_command(app).commands
     return {
         "exports": {name: [] for name in exported},
-        "functions": {f"{value.__module__}:{name}": parameters(value) for name, value in functions.items()},
-        "classes": {f"{kind.__module__}:{kind.__name__}": members(kind) for kind in classes},
+        "functions": {name: parameters(value) for name, value in functions.items()},
+        "classes": {kind.__name__: members(kind) for kind in classes},
         "commands": {
             name: {each.opts[0]: [["default", "", repr(each.default)]] for each in command.params}
             for name, command in commands.items()

@@ -3,11 +3,11 @@
 import sys
 
 from tests.support import TINY
+from yolotune.api.start.trials import ready_to_time
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job, parse_pairs
-from yolotune.ready import ready_to_time
 from yolotune.report.progress import Progress
 
 if __name__ == "__main__":

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from yolotune.dataset.pack import Pack
 from yolotune.knobs.declaration import Acceleration
-from yolotune.training import workspace
+from yolotune.store.image_pack import Pack
 from yolotune.training.accelerations import Accelerator, augment, optimizer
 from yolotune.training.accelerations.bf16 import Bf16
 from yolotune.training.accelerations.channels_last import ChannelsLast
 from yolotune.training.accelerations.loss import Loss
+from yolotune.training.accelerations.recording.differentiable import Recorded
+from yolotune.training.accelerations.state import workspace
 from yolotune.training.compat import state
-from yolotune.training.graphs.differentiable import Recorded
 
 
 class Harmless(Accelerator):

@@ -13,18 +13,20 @@ import torch
 
 from tests import planted
 from tests.support import TINY
-from yolotune import knobs, storage
+from yolotune import knobs
 from yolotune.dataset.demo import generate
-from yolotune.dataset.stage import stage_sample
+from yolotune.dataset.staging.stage import stage_sample
+from yolotune.domain import records
 from yolotune.domain.protocol import BurstSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
-from yolotune.training import apply, burst, piece, ranks
+from yolotune.training import apply, ranks
 from yolotune.training.accelerations import Accelerator, bf16, channels_last
 from yolotune.training.appliers import Applier, loader
 from yolotune.training.lifeline import exit_with_children
 from yolotune.training.trainer import load_class
+from yolotune.training.trial import short_run, timed
 
 
 def remove_the_code():
@@ -36,7 +38,7 @@ def remove_the_code():
     del knobs.ACCELERATIONS["Harmless"]
     knobs.ARGUMENTS.clear()
     ranks.Group.local = lambda *args: None
-    piece.gpus.claimed = lambda device, claimed=piece.gpus.claimed: claimed("cpu")
+    short_run.gpus.claimed = lambda device, claimed=short_run.gpus.claimed: claimed("cpu")
     # The queues' knobs can show only where there are workers, so these come from elsewhere.
     loader.Cache.created = lambda self, trainer: setattr(trainer.args, "workers", 2)
 
@@ -52,10 +54,10 @@ def rank(name, number, settings, data):
 
     def exchange(report):
         if number == 0:
-            Path(f"{name}.json").write_text(json.dumps(storage.plain(report.effective)))
+            Path(f"{name}.json").write_text(json.dumps(records.plain(report.effective)))
         exit_with_children(0)
 
-    burst.run_bursts(spec, folder, number, lambda: None, exchange)
+    timed.run_bursts(spec, folder, number, lambda: None, exchange)
 
 
 if __name__ == "__main__":
@@ -65,7 +67,7 @@ if __name__ == "__main__":
     torch._dynamo.config.disable = True  # the wrapper is what is read back, and tracing would take a minute
     source, settings = (
         generate(Path("data").absolute(), train=32, val=8, width=96),
-        storage.load(Settings, json.loads(sys.argv[1])),
+        records.load(Settings, json.loads(sys.argv[1])),
     )
     staged = stage_sample(build_job(source, {"model": TINY, "imgsz": 64}), "copy", 1).data
     runs = [

@@ -17,7 +17,7 @@ from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, St
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.units import GIB
-from yolotune.search.run import Search
+from yolotune.tuning.search.stages import Search
 
 ROOT = Path(__file__).parents[1]
 TINY = str(ROOT / "benchmarks" / "tiny.yaml")

@@ -56,7 +56,7 @@ def plan_with(folder, **settings):
 def tune_briefly(verdict=None):
     """Tuning tries one other batch where it may. With `verdict`, that is what it concludes, whatever the clock says."""
     from yolotune.inputs import presets
-    from yolotune.search.run import Search
+    from yolotune.tuning.search.stages import Search
 
     quick, answer = dataclasses.replace(presets.load_preset(QUICK), candidates={"batch": (8,)}), Search._answer
     presets.load_preset = lambda name: quick

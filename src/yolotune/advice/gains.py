@@ -8,8 +8,8 @@ from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
-from yolotune.search.belief import Belief
-from yolotune.search.space import Space
+from yolotune.tuning.search.belief import Belief
+from yolotune.tuning.search.space import Space
 
 
 @dataclass(frozen=True)

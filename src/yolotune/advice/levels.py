@@ -3,13 +3,13 @@
 import math
 
 from yolotune.advice.recommend import estimated_rates, starting_settings
-from yolotune.cost import footprint
 from yolotune.domain.job import Context
 from yolotune.domain.options import HEADROOM, LEVELS, Level, Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Status
-from yolotune.search.moves import predicted_best
-from yolotune.search.space import Space
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.search.moves import predicted_best
+from yolotune.tuning.search.space import Space
 
 _CLEARLY = 1.25  # a judgement: an estimate of less is within its own error
 _PRICES = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from yolotune.advice.growth import steady_growth
 from yolotune.domain.explanation import Activity, Explanation, Limit, Observation
+from yolotune.domain.growth import steady_growth
 from yolotune.domain.result import Finding
 from yolotune.domain.units import duration, size
 

@@ -6,8 +6,6 @@ from statistics import fmean
 
 from yolotune import knobs
 from yolotune.advice import drift
-from yolotune.cost import footprint, rules
-from yolotune.cost.rates import Rates
 from yolotune.domain import objects
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Cpu, Machine
@@ -15,7 +13,10 @@ from yolotune.domain.protocol import Survey
 from yolotune.domain.result import Result
 from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import size
-from yolotune.search.confirm import LEAST_GAIN
+from yolotune.knobs.costs import rules
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.predict.rates import Rates
+from yolotune.tuning.search.confirm import LEAST_GAIN
 
 _SUGGESTED_VAL_EVERY, _WORTH_SAYING = 5, 0.1  # judgements; the second is a share of the job
 

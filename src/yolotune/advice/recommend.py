@@ -6,8 +6,6 @@ from dataclasses import replace
 from statistics import fmean
 
 from yolotune import knobs
-from yolotune.cost import cards, footprint, priors, rules
-from yolotune.cost.rates import Rates, load_seconds
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -15,8 +13,11 @@ from yolotune.domain.result import Recommendation, Timing
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Costs, Status, Trial
 from yolotune.domain.units import size
-from yolotune.search.moves import Obstacle, predicted_best, step_down, with_workers
-from yolotune.search.space import Space, baseline_settings
+from yolotune.knobs.costs import cards, priors, rules
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.predict.rates import Rates, load_seconds
+from yolotune.tuning.search.moves import Obstacle, predicted_best, step_down, with_workers
+from yolotune.tuning.search.space import Space, baseline_settings
 
 # Judgements. A worker too many costs little, and one too few leaves the GPU waiting.
 _SPARE_WORKERS, _USUAL_WORKERS = 2, 8  # times as many as the loader needs, and the fewest where there are cores

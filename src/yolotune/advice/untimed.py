@@ -4,7 +4,7 @@ from yolotune import knobs
 from yolotune.domain.job import Context
 from yolotune.domain.options import Level
 from yolotune.domain.settings import Settings
-from yolotune.search.space import baseline_settings
+from yolotune.tuning.search.space import baseline_settings
 
 
 def settings(context: Context, allowed: Level) -> Settings:

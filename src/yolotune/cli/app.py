@@ -8,25 +8,25 @@ from typing import Annotated
 
 import typer
 
-from yolotune.cli import advise, cache, questions, results, run, script, signals, sweep
+from yolotune.cli import cache, questions, results, run, signals, sweep, train
 from yolotune.domain import VERSION
 from yolotune.domain.errors import YolotuneError
+from yolotune.domain.messages import say
 from yolotune.domain.shell import printable
-from yolotune.messages import say
 
 _NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage", "estimate", "explain")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command(context_settings={"allow_interspersed_args": False})(script.run)  # what follows the script is its own
-app.command()(run.train)
-app.command()(advise.probe)
-app.command()(advise.recommend)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)  # what follows the script is its own
+app.command()(train.train)
+app.command()(questions.probe)
+app.command()(questions.recommend)
 app.command()(sweep.sweep)
 app.command()(questions.estimate)
 app.command()(questions.explain)
-app.command()(run.verify)
-app.command()(run.stage)
-app.command(context_settings={"ignore_unknown_options": True})(advise.doctor)  # it explains flags that do not exist
+app.command()(train.verify)
+app.command()(train.stage)
+app.command(context_settings={"ignore_unknown_options": True})(questions.doctor)  # it explains flags that do not exist
 app.command()(results.report)
 app.command()(results.compare)
 app.command()(results.export)
@@ -45,7 +45,7 @@ def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
 ) -> None:
     """Make Ultralytics YOLO training as fast as this machine allows."""
-    from yolotune import scratch
+    from yolotune.store import scratch
 
     scratch.clear_abandoned()
     # A research repository keeps its changed Ultralytics beside its scripts. A script chooses for itself.
@@ -58,7 +58,7 @@ def _parse_and_run() -> Callable[[], None] | None:
     """Returns what is left to do outside the parser."""
     try:
         app(prog_name="yolotune")
-    except script.HandOver as handed:
+    except run.HandOver as handed:
         return handed.rest
     return None
 
@@ -77,7 +77,7 @@ def main() -> None:
     except (YolotuneError, OSError) as error:
         if os.environ.get("YOLOTUNE_DEBUG"):
             raise
-        from yolotune.storage import remedy
+        from yolotune.domain.errors import remedy
 
         known = error if isinstance(error, YolotuneError) else YolotuneError(f"{error}.", remedy(error))
         print(*map(printable, f"Error: {known}".split("\n")), sep="\n", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from yolotune.cli.common import Json, print_json
+from yolotune.cli.options import Json, print_json
 
 
 def cache(
@@ -20,8 +20,8 @@ def cache(
     json: Json = False,
 ) -> None:
     """List, or clear, what yolotune keeps: decoded images, staged copies and the records of sweeps."""
+    from yolotune.api.cache import kept
     from yolotune.domain.units import size
-    from yolotune.kept import kept
     from yolotune.report.terminal import Screen
 
     found, screen = kept(kinds or (), clear), Screen(stderr=json)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from yolotune.cli.common import Force, Json, print_json
+from yolotune.cli.options import Force, Json, print_json
 from yolotune.domain.errors import InputError, YolotuneError
 
 
@@ -16,11 +16,11 @@ def report(
     force: Force = False,
 ) -> None:
     """Write a sweep's result as one self-contained HTML page."""
-    from yolotune.inputs.saved import read_result
-    from yolotune.report.files import Outputs, check_writable
+    from yolotune.report.files import Outputs
     from yolotune.report.page import render
     from yolotune.report.terminal import Screen
-    from yolotune.storage import write_atomically
+    from yolotune.store.results import read_result
+    from yolotune.store.writing import check_writable, write_atomically
 
     loaded, configs = read_result(result), map(result.with_suffix, (".yaml", ".yml"))
     config = next((each for each in configs if all(map(Path.exists, Outputs.beside(each).paths[:2]))), None)
@@ -42,9 +42,9 @@ def compare(
     json: Json = False,
 ) -> None:
     """Set results from several machines side by side."""
-    from yolotune.inputs.saved import read_result
     from yolotune.report import compare as comparison
     from yolotune.report.terminal import Screen
+    from yolotune.store.results import read_result
 
     if form not in {"table", "markdown", "csv", "json"}:
         raise InputError(f"{form!r} is not a format.", "Choose among table, markdown, csv and json.")
@@ -81,7 +81,7 @@ def export(
     to: Annotated[str, Option(help="yolo, python, yolov5, yolov9, docker or slurm.")],
 ) -> None:
     """Print a config or a plan as a command or a script."""
-    from yolotune.inputs.saved import read_plan
     from yolotune.report import export as forms
+    from yolotune.store.plans import read_plan
 
     sys.stdout.write(forms.export(read_plan(file), file, to))

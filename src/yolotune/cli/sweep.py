@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from yolotune.cli.common import Allow, Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
+from yolotune.cli.options import Allow, Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
 from yolotune.domain.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,15 +18,15 @@ def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[st
     """The generated dataset, which is kept so that the config can be trained, and a job that suits any CPU."""
     from filelock import FileLock
 
-    from yolotune import storage
     from yolotune.dataset.demo import generate
     from yolotune.inputs import models
+    from yolotune.store import folders
 
     if data or "data" in args:
         raise InputError("--demo brings its own dataset.", "Drop --demo, or drop the dataset.")
     args = {"model": "yolo11n.yaml", "imgsz": 128, "epochs": 30} | args
     task = models.guess_task(models.resolve_model(model or str(args["model"]))) or "detect"
-    folder = storage.cache_dir() / f"demo-{task}"
+    folder = folders.cache_dir() / f"demo-{task}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "complete").exists():
@@ -107,9 +107,9 @@ def sweep(
     ] = False,
 ) -> None:
     """Time short bursts of real training, and write the fastest stable config and plan."""
+    from yolotune.api.sweep import SweepFailed, SweepInterrupted, SweepUnsaved
+    from yolotune.api.sweep import sweep as run
     from yolotune.report.live import TerminalProgress
-    from yolotune.sweep import SweepFailed, SweepInterrupted, SweepUnsaved
-    from yolotune.sweep import sweep as run
 
     data, args = split_words(words)
     if demo:

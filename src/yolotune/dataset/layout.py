@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from yolotune import storage
-from yolotune.dataset import packed
-from yolotune.dataset.staging import readers
+from yolotune.dataset import archives
+from yolotune.domain import errors
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Job
 from yolotune.inputs import installed
 from yolotune.inputs.paths import find_data_file
 from yolotune.inputs.yaml_file import dump, is_utf16, read_bytes, read_mapping
+from yolotune.store import readers, writing
+from yolotune.store.folders import cache_dir
 
 DEPTH = "depth"
 TRAINING_KEYS = (
@@ -79,7 +80,7 @@ class Layout:
     def overlap(self, folder: Path) -> Path | None:
         """The part of the dataset that writing in `folder` would touch. Our cache may lie under a root like $HOME."""
         places = self.places
-        if not folder.is_relative_to(storage.cache_dir().resolve()):
+        if not folder.is_relative_to(cache_dir().resolve()):
             places = [*(place if place.is_dir() else place.parent for place in places), self.root]
         return next((p for p in places if folder.is_relative_to(p) or p.is_relative_to(folder)), None)
 
@@ -146,7 +147,7 @@ def _detection(data: str, task: str, val_split: str, in_an_archive: bool) -> Lay
     file = find_data_file(data)
     spec = read_mapping(file)
     if in_an_archive and spec.pop("path", None):  # Ultralytics ignores it there. This file is our own copy.
-        storage.write_atomically(file, dump(spec))
+        writing.write_atomically(file, dump(spec))
     if "val" not in spec and "validation" in spec:
         spec["val"] = spec["validation"]
     for key in dict.fromkeys(("train", "val", val_split)):
@@ -227,7 +228,7 @@ def _check_extra(layout: Layout, task: str) -> None:
 
 
 def _converted(ndjson: Path) -> Path:
-    if not (place := packed.found(ndjson)):
+    if not (place := archives.found(ndjson)):
         raise NotDownloaded(
             f"The images of {ndjson} are not on this machine yet.", "Run `yolotune sweep` with --download."
         )
@@ -237,13 +238,13 @@ def _converted(ndjson: Path) -> Path:
 def resolve(data: str, task: str, val_split: str = "val") -> Layout:
     try:
         readers.shrunk_to([Path(data).expanduser()])  # an unfinished copy has no data.yaml, and should say why
-        archive, source = packed.is_archive(data), Path(data).expanduser().absolute()
-        place = packed.unpacked(source) if archive else _converted(source) if packed.is_ndjson(data) else None
+        archive, source = archives.is_archive(data), Path(data).expanduser().absolute()
+        place = archives.unpacked(source) if archive else _converted(source) if archives.is_ndjson(data) else None
         data = str(place or data)
         layout = _classification(data, val_split) if task == "classify" else _detection(data, task, val_split, archive)
         layout = replace(layout, packed=source) if place else layout
     except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.", storage.remedy(error)) from None
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.", errors.remedy(error)) from None
     _check_extra(layout, task)
     return layout
 

@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from yolotune import storage
 from yolotune.dataset.layout import DEPTH, Layout
+from yolotune.domain import errors
 from yolotune.domain.errors import InputError
 from yolotune.inputs import features
 
@@ -86,7 +86,7 @@ def images(layout: Layout, split: str, visit: Visit = lambda path: None) -> Iter
         except UnicodeDecodeError:
             raise InputError(f"The image list {place} is not UTF-8 text.", "Save it as UTF-8.") from None
         except OSError as error:
-            raise InputError(f"Cannot list {place}: {error.strerror}.", storage.remedy(error)) from None
+            raise InputError(f"Cannot list {place}: {error.strerror}.", errors.remedy(error)) from None
 
 
 def class_folder(layout: Layout, split: str, image: str) -> str:

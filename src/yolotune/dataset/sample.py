@@ -14,13 +14,13 @@ from typing import Any
 
 from PIL import Image
 
-from yolotune import storage
 from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
-from yolotune.dataset.staging import readers
 from yolotune.dataset.verify import Item, inspect, inspect_image
+from yolotune.domain import records
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Dataset, Job
+from yolotune.store import readers
 
 _SAMPLE, _FEWEST, _DENSEST = 1024, 24, 16
 _FIXED_SAMPLE, _FIXED_LABELS = 64, 20_000  # images that are opened, and label files whose size is asked for
@@ -170,7 +170,7 @@ def describe(layout: Layout, job: Job, seconds: float | None = 2.0) -> Sample:
         train=tuple(map(str, layout.splits["train"])),
         val=tuple(map(str, layout.splits[split])),
         classes=len(layout.names),
-        fingerprint=storage.digest(checksum, val_checksum, layout.names, layout.extra, checked[:_FEWEST]),
+        fingerprint=records.digest(checksum, val_checksum, layout.names, layout.extra, checked[:_FEWEST]),
         sampled=len(checked),
         corrupt=len(checked) - len(train),
         missing_labels=sum(item.label == "missing" for item in train),

@@ -1,5 +1,7 @@
 """Errors that reach the user as a cause and a fix."""
 
+import errno
+
 
 class YolotuneError(Exception):
     """A run failed, or nothing stable was found."""
@@ -31,3 +33,21 @@ class CaptureError(YolotuneError):
     def __init__(self, cause: str, fix: str, again: dict[str, str] | None = None) -> None:
         super().__init__(cause, fix)
         self.again = again or {}
+
+
+def remedy(error: OSError) -> str:
+    return {
+        errno.ENOSPC: "Make room on that disk.",
+        errno.EDQUOT: "Make room: your quota on that disk is used up.",
+        errno.EROFS: "That disk is read-only: choose a folder on another one.",
+        errno.EACCES: "Check its permissions.",
+        errno.EPERM: "Check its permissions.",
+        errno.ENOENT: "Check the path.",
+        errno.ENOTDIR: "A part of that path is a file: choose another.",
+        errno.EEXIST: "A file is in the way: move it, or choose another path.",
+        errno.EISDIR: "That is a folder: name a file.",
+        errno.ELOOP: "A link there leads back to itself: remove it.",
+        errno.ENAMETOOLONG: "Choose a shorter path.",
+        errno.ENOMEM: "Memory ran out: free some, or allow more.",
+        errno.EMFILE: "Too many files are open: raise the limit with `ulimit -n 4096`.",
+    }.get(error.errno or 0, "Check that path and its disk.")

@@ -12,7 +12,6 @@ from yolotune.domain.trial import Check, Status, Trial, Usage
 
 Verdict = Literal["baseline", "faster", "unconfirmed", "keep", "noisy", "pinned", "rescued"]
 Severity = Literal["error", "warning", "info"]
-RUN_RECORD = "yolotune-run.json"
 
 
 @dataclass(frozen=True)
@@ -186,34 +185,6 @@ class Plan:
         return Context(
             machine, job, Dataset(measured.train_images or unlimited, 0), software=Software(features=features)
         )
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """What started a run. It lies in the run's folder, so that `resume` can tell one run from another."""
-
-    file: str
-    plan: str
-    """A digest of the file's arguments, settings and trainer."""
-    job: str
-    """The same without the settings, which another sweep of the job would change."""
-    given: dict[str, Any]
-    args: dict[str, Any]
-    """All that ran, with each file spelt in one way."""
-    data: Any = None
-    """The source dataset, as it can be passed again."""
-    keys: tuple[str, ...] = ()
-    trained_as: str = ""
-    """A digest of those `keys` of the trainer's arguments."""
-    settings: Settings | None = None
-    trainer: str | None = None
-    stage_dir: str | None = None
-    unsaved: tuple[str, ...] = ()
-    allow: Level = "settings"
-    changed: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each setting that is not as plain Ultralytics would have had it, `from` what and `to` what."""
-    turned_off: dict[str, str] = field(default_factory=dict)
-    """The accelerations among those that plain Ultralytics has had to stand in for, each with the reason."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
-from yolotune import storage
+from yolotune.domain import records
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options, level
 from yolotune.domain.settings import CORE, Amp, Cache
@@ -79,7 +79,7 @@ def load_preset(name: str | Path) -> Options:
     if not path.is_file():
         raise InputError(f"There is no preset {str(name)!r}.", f"Use {', '.join(bundled)}, or the path of a YAML file.")
     data = {"schema": 1} | read_mapping(path)
-    storage.check_schema(data, str(path))
+    records.check_schema(data, str(path))
     del data["schema"]
     knobs = [name for name in BY_NAME if name not in {"device", "accelerations"}]
     data["accelerations"] = parse_accelerations(data.get("accelerations", "auto"), f"In {path}, ")
@@ -92,4 +92,4 @@ def load_preset(name: str | Path) -> Options:
         raise InputError(f"In {path}, {key!r} is not a preset key.", fix)
     for key in data.keys() & {"budget", "window", "stall"}:
         data[key] = parse_duration(str(data[key]), f"In {path}, {key}")
-    return checked(storage.load(Options, data | {"candidates": candidates}, str(path)), f"In {path}, ")
+    return checked(records.load(Options, data | {"candidates": candidates}, str(path)), f"In {path}, ")

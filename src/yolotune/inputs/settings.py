@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-from yolotune import knobs, storage
+from yolotune import knobs
+from yolotune.domain import records
 from yolotune.domain.errors import InputError
 from yolotune.domain.placement import parse_device
 from yolotune.domain.settings import Settings
@@ -33,10 +34,10 @@ def read_settings(data: Any, source: str) -> Settings:
     names = acceleration_names(listed if isinstance(listed, list | tuple) else str(listed), f"In {source}, ")
     values |= dict(setting for name in names if (setting := knobs.ACCELERATIONS[name].setting))
     values["accelerations"] = [name for name in names if not knobs.ACCELERATIONS[name].setting]
-    settings = storage.load(dict[str, Settings], {"settings": values}, source)["settings"]
+    settings = records.load(dict[str, Settings], {"settings": values}, source)["settings"]
     for knob in knobs.KNOBS:
         if (value := settings.get(knob.name)) is not None:
-            value = storage.load(dict[str, knob.kind], {knob.name: value}, source)[knob.name]  # type: ignore[name-defined]
+            value = records.load(dict[str, knob.kind], {knob.name: value}, source)[knob.name]  # type: ignore[name-defined]
             if knob.least is not None and not knob.least <= value < _MOST:
                 raise InputError(f"In {source}, {knob.name} is {value}.", f"Give a count of {knob.least} or more.")
             settings = settings.but(**{knob.name: value})

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from yolotune import storage
+from yolotune.domain import errors
 from yolotune.domain.errors import InputError
 
 # ImageNet-21k's class list is about 1 MB and 43,000 nodes, and model files nest five deep.
@@ -76,7 +76,7 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
         with path.open("rb") as file:
             raw = file.read(limit + 1)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", storage.remedy(error)) from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.", errors.remedy(error)) from None
     if len(raw) > limit:
         raise InputError(f"{path} is larger than {limit >> 20} MiB.", "Check that this is the right file.")
     return raw

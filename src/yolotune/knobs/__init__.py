@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, get_args
 
-from yolotune.cost.images import Images, of_the_dataset
 from yolotune.domain.job import Context, Job
 from yolotune.domain.options import Level, admits
 from yolotune.domain.settings import CORE, Settings
 from yolotune.domain.trial import Scope, Status
 from yolotune.knobs.bundle import bundle
+from yolotune.knobs.costs.images import Images, of_the_dataset
 from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob, Part
 
 _DECLARED = [

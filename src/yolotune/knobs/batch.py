@@ -1,14 +1,31 @@
 """The batch, and the devices and processes that share it."""
 
-from yolotune.cost import priors, rules
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.placement import parse_device
 from yolotune.domain.settings import Settings
+from yolotune.knobs.costs import rules
+from yolotune.knobs.costs.priors import step_seconds
 from yolotune.knobs.declaration import ANY_CAUSE, Argument, Knob, Retreat, always, smaller
+from yolotune.knobs.network import amp_speed
 
 SMALLEST_BATCH = 8  # for each rank; below it, BatchNorm's statistics suffer
 _CODE = "yolotune.training.appliers.model"
+
+
+_LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
+
+
+def batch_speed(context: Context, settings: Settings, launching_share: float = 1.0) -> float:
+    """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
+    if settings.kind == "cuda":  # Python and the GPU work side by side, and the slower one sets the pace
+        launching = launching_share * _LAUNCH_SECONDS / settings.rank_batch
+        computing = step_seconds(context, settings) / amp_speed(context, settings)
+        return float(computing / (launching**3 + computing**3) ** (1 / 3))
+    if settings.kind == "mps":
+        return settings.rank_batch / (settings.rank_batch + 8)
+    megapixels = settings.rank_batch * context.job.imgsz**2 / 1e6
+    return float(megapixels / (megapixels + 0.04) / max(1.0, megapixels) ** 0.05)
 
 
 def _batches(context: Context, settings: Settings, options: Options) -> list[int]:
@@ -66,7 +83,7 @@ BATCH = Knob(
         lambda s, job: s.batch if s.batch > 0 else None, lambda value, s: int(value) if value >= 1 else -1
     ),
     stock=always,
-    speed=priors.batch_speed,
+    speed=batch_speed,
     prior_spread=0.05,
     relieves={"gpu_oom": 1, "host_oom": 5, "shm": 5},
     lighter=_smaller_batches,

@@ -6,10 +6,10 @@ Where one moves work to the device, there is a third value without it.
 import math
 from collections.abc import Sequence
 
-from yolotune.cost.images import Images
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options, admits
 from yolotune.domain.settings import Settings
+from yolotune.knobs.costs.images import Images
 from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob
 
 # To fall back, a step keeps a copy of the weights, gradients, EMA and two optimizer moments, at 4 bytes each.

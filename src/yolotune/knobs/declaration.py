@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from yolotune.cost.images import Images
 from yolotune.domain.job import Context, Job
 from yolotune.domain.options import Level, Options, admits
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Scope, Status
+from yolotune.knobs.costs.images import Images
 
 T = TypeVar("T")
 Of = Callable[[Context, Settings], T]

@@ -1,9 +1,9 @@
 """The loaders' workers and queues."""
 
-from yolotune.cost import rules
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
+from yolotune.knobs.costs import rules
 from yolotune.knobs.declaration import ANY_CAUSE, Argument, Knob, smaller
 
 _CODE = "yolotune.training.appliers.loader"

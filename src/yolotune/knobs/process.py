@@ -1,13 +1,20 @@
 """The training process: its threads, its allocator and its cores."""
 
-from yolotune.cost import priors
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
+from yolotune.knobs.costs import rules
 from yolotune.knobs.declaration import ANY_CAUSE, FP32, ROUNDED, Knob
 
 _CODE = "yolotune.training.appliers.process"
 _FEW_CORES = 8  # Ultralytics takes so many threads at most. More have not been timed, and may not pay.
+
+
+def thread_speed(context: Context, settings: Settings) -> float:
+    cpu, threads = context.machine.cpu, rules.threads_of(context, settings)
+    useful = min(threads, cpu.usable_physical / settings.ranks)
+    crowding = min(1.0, cpu.usable / (threads * settings.ranks))  # OpenMP threads spin while they wait for each other
+    return float(useful**0.68 * crowding) if settings.kind == "cpu" else 1.0
 
 
 def _unless_stock(context: Context, settings: Settings, count: int | None) -> int | None:
@@ -64,7 +71,7 @@ THREADS = Knob(
     follows=_threads_after,
     untimed=_all_of_a_few_cores,
     per_device=True,
-    speed=priors.thread_speed,
+    speed=thread_speed,
     prior_spread=0.1,
     relieves={},
     rounding=lambda s: 8 * FP32,  # sums are split in other places

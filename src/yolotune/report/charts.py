@@ -6,10 +6,10 @@ from itertools import pairwise
 from statistics import fmean
 
 from yolotune.advice.gains import Change
-from yolotune.cost import footprint
 from yolotune.domain.result import Result
 from yolotune.domain.units import duration, size
 from yolotune.report import words
+from yolotune.tuning.predict import footprint
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from yolotune.cost import footprint
 from yolotune.domain.errors import InputError
 from yolotune.domain.result import Result
 from yolotune.domain.shell import printable
 from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import duration, size
+from yolotune.tuning.predict import footprint
 
 LIFETIME_HOURS = 3 * 365 * 24
 

@@ -8,11 +8,11 @@ from rich.live import Live
 from rich.text import Text
 
 from yolotune.domain.job import Context
+from yolotune.domain.messages import STDERR
 from yolotune.domain.settings import Settings
 from yolotune.domain.shell import printable
 from yolotune.domain.trial import STRESS_TEST, Request, Trial
 from yolotune.domain.units import duration
-from yolotune.messages import STDERR
 from yolotune.report import words
 from yolotune.report.progress import Progress
 from yolotune.report.terminal import Screen

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from yolotune.domain.messages import STDERR
 from yolotune.domain.units import duration, size
-from yolotune.messages import STDERR
 
 if TYPE_CHECKING:
-    from yolotune.dataset.stage import Staged
+    from yolotune.dataset.staging.stage import Staged
 
 
 @contextlib.contextmanager

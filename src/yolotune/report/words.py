@@ -10,7 +10,7 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.result import Answer, Result
 from yolotune.domain.trial import STRESS_TEST, Trial
 from yolotune.domain.units import duration, size
-from yolotune.search.ledger import needed_minutes
+from yolotune.tuning.search.ledger import needed_minutes
 
 TRIAL_COLUMNS = (
     "#",

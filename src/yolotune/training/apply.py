@@ -8,12 +8,13 @@ import torch
 
 from yolotune import knobs
 from yolotune.domain.settings import Settings
-from yolotune.training import workspace
 from yolotune.training.accelerations.guard import Guard
+from yolotune.training.accelerations.state import workspace
 from yolotune.training.appliers import Applier
+from yolotune.training.appliers.ranks import RankHook
+from yolotune.training.appliers.spawn import Loaders
 from yolotune.training.compat import environment
-from yolotune.training.ranks import Group, RankHook, membership
-from yolotune.training.spawn import Loaders
+from yolotune.training.ranks import Group, membership
 from yolotune.training.trainer import Hook, hooked, load_class
 
 

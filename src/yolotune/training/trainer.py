@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from yolotune.domain.errors import YolotuneError
-from yolotune.training.graphs import CaptureFailed
 
 Plain = Callable[..., Any]
 """The rest of the chain: the later hooks, and then the trainer's own method."""
@@ -193,3 +192,26 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
 
     Trainer.__name__ = base.__name__  # which scripts and trackers show
     return Trainer
+
+
+class CaptureFailed(Exception):
+    """CUDA refused a capture that a trial run had allowed. This process's CUDA state can no longer be trusted."""
+
+    @classmethod
+    def behind(cls, error: BaseException | None) -> "CaptureFailed | None":
+        """Cleaning up after one may raise further errors."""
+        while error is not None and not isinstance(error, cls):
+            error = error.__context__
+        return error
+
+
+_PIECE = "_yolotune_piece"
+
+
+def mark_as_piece(trainer: Any) -> None:
+    setattr(trainer, _PIECE, True)
+
+
+def is_piece(trainer: Any) -> bool:
+    """Whether it trains a burst or for `verify`, and not the real job."""
+    return hasattr(trainer, _PIECE)

@@ -1,8 +1,9 @@
 """Rules about the limits that a container or a scheduler sets."""
 
 from yolotune.advice.doctor.case import Case, Diagnosis
-from yolotune.cost import footprint, rules
 from yolotune.domain.units import GIB, size
+from yolotune.knobs.costs import rules
+from yolotune.tuning.predict import footprint
 
 
 def shm_too_small(case: Case) -> Diagnosis:

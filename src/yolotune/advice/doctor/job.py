@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from yolotune.advice import drift
 from yolotune.advice.doctor.case import Case, Diagnosis
-from yolotune.cost import footprint, rules
-from yolotune.search.space import requested_cache
+from yolotune.knobs.costs import rules
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.search.space import requested_cache
 
 
 def oversized_images(case: Case) -> Diagnosis:

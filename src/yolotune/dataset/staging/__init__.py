@@ -1,1 +1,1 @@
-"""The parts of `dataset/stage.py`: a copy's record, its files, what must change in it, and who is reading it."""
+"""Makes and refreshes a resized copy of a dataset. `stage.py` is the entry."""

@@ -13,9 +13,9 @@ from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.staging import resize, source
 from yolotune.dataset.staging.folder import Folder, label_of, labels_of
-from yolotune.dataset.staging.manifest import Image, Written
 from yolotune.dataset.verify import image_size
 from yolotune.domain.errors import InputError
+from yolotune.store.manifest import Image, Written
 
 OUTDATED = "stem NOT IN (SELECT stem FROM wanted WHERE current)"
 _SPLITS = ("train", "val", "test")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from yolotune.dataset.staging import manifest, readers
 from yolotune.dataset.staging.folder import LOCK, Folder
+from yolotune.store import manifest, readers
 
 
 def _our_files(record: manifest.Manifest) -> list[str]:

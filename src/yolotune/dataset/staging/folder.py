@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from yolotune import storage
 from yolotune.dataset import listing
-from yolotune.dataset.staging.manifest import Manifest, Written
 from yolotune.domain.errors import InputError
+from yolotune.store import folders
+from yolotune.store.manifest import Manifest, Written
 
 INCOMING, SET_ASIDE, UNFINISHED, LOCK = ".incoming", "set-aside", ".unfinished", ".lock"
 _MAPS = (("masks", ".png"), ("depth", ".png"), ("depth", ".npy"))
@@ -53,8 +53,8 @@ class Folder:
             )
         self.aside = root / SET_ASIDE
         """Where the user's edits go. Our cache may be deleted at any time, so those of a copy there go elsewhere."""
-        if root.is_relative_to(os.path.realpath(storage.cache_dir())):
-            self.aside = storage.data_dir() / SET_ASIDE / root.name
+        if root.is_relative_to(os.path.realpath(folders.cache_dir())):
+            self.aside = folders.data_dir() / SET_ASIDE / root.name
         self._now = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
         if self.aside.parent != root and (earlier := root / SET_ASIDE).is_dir() and not earlier.is_symlink():
             self.aside.mkdir(parents=True, exist_ok=True)

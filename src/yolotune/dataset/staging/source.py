@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from yolotune import storage
 from yolotune.dataset import listing
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.staging.folder import content_hash
 from yolotune.dataset.staging.resize import Recipe
+from yolotune.domain import records
 from yolotune.domain.errors import InputError, YolotuneError
 
 
@@ -96,9 +96,9 @@ def _sizes_and_times(*files: str) -> Iterator[tuple[int, int]]:
 
 def stamp(image: str, text: bytes | None, recipe: Recipe) -> str:
     """A label goes by its content: a corrected class keeps its size, and exports often give every file one time."""
-    return storage.digest(recipe, list(_sizes_and_times(image)), text if text is None else content_hash(text))
+    return records.digest(recipe, list(_sizes_and_times(image)), text if text is None else content_hash(text))
 
 
 def stamp_in_version_1(image: str, layout: Layout, recipe: Recipe) -> str:
     files = (image,) if layout.classify else (image, listing.label_path(image))
-    return storage.digest([recipe, *_sizes_and_times(*files)])
+    return records.digest([recipe, *_sizes_and_times(*files)])

@@ -16,9 +16,9 @@ from yolotune.dataset.layout import DEPTH
 from yolotune.dataset.staging import maps, resize, source
 from yolotune.dataset.staging.changes import OUTDATED, Changes
 from yolotune.dataset.staging.folder import label_of, labels_of
-from yolotune.dataset.staging.manifest import Image, Written
 from yolotune.domain.errors import InputError
 from yolotune.domain.units import size
+from yolotune.store.manifest import Image, Written
 
 _MEASURED = 32  # images whose JPEG is compared with the lossless one
 _BLOCK = 4096  # what a label, or an image's last part, takes on disk

@@ -14,7 +14,7 @@ import psutil
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.explanation import Activity, Observation
 from yolotune.domain.machine import Gpu
-from yolotune.probe import nvml
+from yolotune.probe import nvml, processes
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.gpu import probe_gpus
 from yolotune.probe.memory import available_now, probe_memory, shared_out_bytes
@@ -99,7 +99,7 @@ def observe(pid: int, seconds: float) -> Observation:
                 reads.append(now)
             if now - looked >= _STATES_EVERY:
                 looked = now
-                if not family.is_alive(first):
+                if not processes.is_alive(first):
                     raise YolotuneError(f"Process {first.pid} ended while it was watched.", "Explain its run's folder.")
                 for follower in followers.values():
                     follower.look()

@@ -18,12 +18,6 @@ _GLANCE = 0.3  # seconds
 _LAUNCHER = 8 << 20  # bytes; the python.exe of a virtual environment on Windows only starts the real one
 
 
-def is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error, OSError):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def _described(process: psutil.Process) -> str:
     with contextlib.suppress(psutil.Error):
         return " ".join([process.name(), *process.cmdline()])

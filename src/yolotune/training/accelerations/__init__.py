@@ -6,12 +6,13 @@ from typing import Any
 
 from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import FP32
-from yolotune.training.accelerations.audit import Audit, Differs
-from yolotune.training.compat import models, shadowed
-from yolotune.training.graphs import NotRecordable
-from yolotune.training.own.dependencies import Code, Dependencies
+from yolotune.training.accelerations.checks.audit import Audit, Differs
+from yolotune.training.accelerations.recording import NotRecordable
+from yolotune.training.compat import models
+from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
+from yolotune.training.usercode.dependencies import Code, Dependencies
 
 AS_PLANNED = ""
 """For `aside`: a step that is meant to run plainly, such as an epoch's last, smaller batch. Nothing is said of it."""

@@ -6,7 +6,8 @@ import torch
 
 from yolotune.knobs.declaration import BF16
 from yolotune.training.accelerations import Accelerator
-from yolotune.training.compat import models, shadowed
+from yolotune.training.compat import models
+from yolotune.training.seams import shadowed
 from yolotune.training.trainer import Plain
 
 

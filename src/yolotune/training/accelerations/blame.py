@@ -7,7 +7,7 @@ from types import FrameType, TracebackType
 import torch
 
 from yolotune.training.accelerations import Accelerator
-from yolotune.training.own import origin
+from yolotune.training.usercode import origin
 
 
 def _is_raised_by_a_statement(last: TracebackType) -> bool:

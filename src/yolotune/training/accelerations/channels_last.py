@@ -9,7 +9,9 @@ import torch
 from yolotune.inputs import features
 from yolotune.knobs.declaration import FP16, FP32
 from yolotune.training.accelerations import Accelerator
-from yolotune.training.compat import replaced, state
+from yolotune.training.accelerations.state import snapshot
+from yolotune.training.compat import state
+from yolotune.training.seams import replaced
 from yolotune.training.trainer import Plain
 
 
@@ -28,7 +30,7 @@ class ChannelsLast(Accelerator):
         return FP32 * math.sqrt(images[:, 0].numel() / 4) if self.trainer.device.type == "cpu" else FP16
 
     def _lay_out(self, layout: Any) -> None:
-        for tensor in (*state.weights(self.trainer), *state.gradients(self.trainer), *state.moments(self.trainer)):
+        for tensor in (*snapshot.weights(self.trainer), *state.gradients(self.trainer), *state.moments(self.trainer)):
             if tensor.ndim == 4:
                 tensor.data = tensor.data.to(memory_format=layout)
         state.forget_addresses(self.trainer)

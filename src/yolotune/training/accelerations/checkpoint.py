@@ -10,14 +10,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from yolotune import storage
+from yolotune.domain import errors
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.trial import Check
-from yolotune.training import compare, ranks, workspace
+from yolotune.training import ranks
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable, described
+from yolotune.training.accelerations.checks import compare
 from yolotune.training.compat import checkpoints
-from yolotune.training.own.dependencies import Code
-from yolotune.training.trainer import Plain
+from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.usercode.dependencies import Code
 
 _UNFINISHED = ".yolotune-saving"
 _TRIES, _PAUSE = 50, 0.1
@@ -138,7 +139,7 @@ class Checkpoint(Accelerator):
     def before_callbacks(self, event: str) -> None:
         """A burst always waits, so that it counts the whole cost and times nothing beside it."""
         if self._writing and (
-            self._writing.done() or checkpoints.may_be_read(self.trainer, event) or workspace.is_piece(self.trainer)
+            self._writing.done() or checkpoints.may_be_read(self.trainer, event) or is_piece(self.trainer)
         ):
             self.finish()
 
@@ -154,6 +155,6 @@ class Checkpoint(Accelerator):
             checkpoints.save(snapshot)
         except OSError as again:  # which would have ended plain Ultralytics' run too
             cause = f"The checkpoint of epoch {snapshot.epoch + 1} could not be written in {self.trainer.wdir}"
-            raise YolotuneError(f"{cause}: {again.strerror or again}.", storage.remedy(again)) from None
+            raise YolotuneError(f"{cause}: {again.strerror or again}.", errors.remedy(again)) from None
 
     undo = finish

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from yolotune.training import inventory, workspace
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
-from yolotune.training.accelerations.audit import apart
-from yolotune.training.compat import distributed, models, shadowed
-from yolotune.training.compat.state import Snapshot
-from yolotune.training.copies import clones
-from yolotune.training.graphs import NotRecordable
-from yolotune.training.graphs.shelf import Shelf, kernel_choices, shapes
-from yolotune.training.own import origin
-from yolotune.training.own.dependencies import Code
-from yolotune.training.own.layers import LayerCode, LayerState
+from yolotune.training.accelerations.checks.audit import apart
+from yolotune.training.accelerations.recording import NotRecordable
+from yolotune.training.accelerations.recording.graph_cache import Shelf, kernel_choices, shapes
+from yolotune.training.accelerations.state import inventory, workspace
+from yolotune.training.accelerations.state.copies import clones
+from yolotune.training.accelerations.state.snapshot import Snapshot
+from yolotune.training.compat import distributed, models
+from yolotune.training.seams import shadowed
 from yolotune.training.trainer import Plain
+from yolotune.training.usercode import origin
+from yolotune.training.usercode.dependencies import Code
+from yolotune.training.usercode.layers import LayerCode, LayerState
 
 _HOOKED = "the network has hooks, which a replay would not call."
 _UNSAVED = "there is no recent checkpoint: the step must be recorded again, and a failed capture would end the run."

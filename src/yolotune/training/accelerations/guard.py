@@ -11,16 +11,17 @@ from typing import Any
 
 from yolotune.domain.trial import Check, Usage
 from yolotune.knobs.declaration import Acceleration
-from yolotune.training import device, workspace
+from yolotune.training import device
 from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, blame, chain, described
-from yolotune.training.accelerations.audit import Differs, severity
-from yolotune.training.accelerations.check import checked, failed
-from yolotune.training.compat import distributed, loaders, models, shadowed, validation
-from yolotune.training.compat.state import Snapshot
-from yolotune.training.graphs import CaptureFailed
-from yolotune.training.own.dependencies import Code, Dependencies
+from yolotune.training.accelerations.checks.audit import Differs, severity
+from yolotune.training.accelerations.checks.rehearsal import checked, failed
+from yolotune.training.accelerations.state import workspace
+from yolotune.training.accelerations.state.snapshot import Snapshot
+from yolotune.training.compat import distributed, loaders, models, validation
+from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import Hook, Plain, load_class
+from yolotune.training.trainer import CaptureFailed, Hook, Plain, load_class
+from yolotune.training.usercode.dependencies import Code, Dependencies
 
 _ATTACHED = "_yolotune_attached"  # on a dataset: each acceleration's switch, or why it has none
 _OWN_LOOP = "the training loop is not as Ultralytics released it."

@@ -4,15 +4,16 @@ import random
 import threading
 from typing import Any
 
-from yolotune.cost.images import PACK_RAM_SHARE
-from yolotune.dataset import packs
 from yolotune.domain.trial import Check
 from yolotune.domain.units import MIB
-from yolotune.training import compare, workspace
+from yolotune.knobs.costs.images import PACK_RAM_SHARE
+from yolotune.store import packs
 from yolotune.training.accelerations import Accelerator, Unavailable
+from yolotune.training.accelerations.checks import compare
 from yolotune.training.compat import datasets, decoding, loaders
-from yolotune.training.own.dependencies import Code
 from yolotune.training.switch import Switch
+from yolotune.training.trainer import is_piece
+from yolotune.training.usercode.dependencies import Code
 
 _CHECKPOINT_BYTES = 8  # for each weight: the EMA and two moments in fp16, and some to spare
 _SPARE_CHECKPOINTS, _LEAST_ROOM = 8, 256 * MIB  # enough for two epochs, by when the pack's room is back
@@ -83,13 +84,13 @@ class ImageCache(Accelerator):
 
     def install(self) -> None:
         loading = decoding.loading_of(self.trainer.train_loader.dataset)
-        if loading and not (loading.opened.is_read_ahead or workspace.is_piece(self.trainer)):  # whose images are few
+        if loading and not (loading.opened.is_read_ahead or is_piece(self.trainer)):  # whose images are few
             loading.opened.is_read_ahead = True
             most = PACK_RAM_SHARE * loading.opened.ram
             threading.Thread(target=loading.opened.pack.read_ahead, args=(most,), daemon=True).start()
 
     def before_callbacks(self, event: str) -> None:
-        if event == "on_train_epoch_end" and not workspace.is_piece(self.trainer):
+        if event == "on_train_epoch_end" and not is_piece(self.trainer):
             give_way_to_checkpoints(self.trainer)
 
     def end_step(self) -> None:

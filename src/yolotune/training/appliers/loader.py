@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from yolotune.dataset.staging import manifest
+from yolotune.store import manifest
 from yolotune.training.appliers import Applier
-from yolotune.training.compat import datasets, loaders, replaced
+from yolotune.training.compat import datasets, loaders
+from yolotune.training.seams import replaced
 from yolotune.training.trainer import Hook, Plain
 
 

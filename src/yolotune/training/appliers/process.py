@@ -13,8 +13,8 @@ import psutil
 import torch
 
 from yolotune.training.appliers import Applier
-from yolotune.training.compat import replaced
-from yolotune.training.crowding import Crowding
+from yolotune.training.appliers.crowding import Crowding
+from yolotune.training.seams import replaced
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
 _FOR_NEW_PROCESSES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # the same, for spawned workers

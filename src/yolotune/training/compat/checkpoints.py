@@ -10,10 +10,10 @@ import torch
 from torch.utils._pytree import tree_flatten
 from ultralytics.engine.trainer import BaseTrainer
 
-from yolotune import storage
+from yolotune.store import pickles
 from yolotune.training import device
-from yolotune.training.own import origin
-from yolotune.training.own.dependencies import Code
+from yolotune.training.usercode import origin
+from yolotune.training.usercode.dependencies import Code
 
 _MEANWHILE = (
     "_do_train", "run_callbacks", "_clear_memory", "_get_memory", "_model_train", "_close_dataloader_mosaic",
@@ -25,7 +25,7 @@ _SESSIONS = {"platform": "platform", "hub": "hub_session"}  # these trackers do 
 def why_not_apart(trainer: Any) -> str | None:
     if type(trainer).__base__.save_model is not BaseTrainer.save_model:  # type: ignore[union-attr]
         return "the trainer saves its checkpoints in its own way."
-    if running := storage.modules_being_imported():  # pickling a class of theirs would wait for that import to end
+    if running := pickles.modules_being_imported():  # pickling a class of theirs would wait for that import to end
         return f"it trains while {running[0].__name__} is being imported, which another thread may wait for."
     return "a model that is being quantised cannot be copied." if "modelopt" in sys.modules else None
 

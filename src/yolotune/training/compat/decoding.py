@@ -20,16 +20,17 @@ import ultralytics
 from PIL import ImageFile
 from ultralytics.data import base
 
-from yolotune import storage
-from yolotune.dataset import packs
-from yolotune.dataset.pack import Pack, Source
+from yolotune.domain import records
 from yolotune.inputs import upstream
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.memory import probe_memory
 from yolotune.probe.storage import probe_storage
-from yolotune.training.compat import datasets, diverted, replaced
-from yolotune.training.own.dependencies import Code, Dependencies
+from yolotune.store import packs
+from yolotune.store.image_pack import Pack, Source
+from yolotune.training.compat import datasets
+from yolotune.training.seams import diverted, replaced
 from yolotune.training.switch import SharedBytes, Switch
+from yolotune.training.usercode.dependencies import Code, Dependencies
 
 _GOLDEN = 0.6180339887  # its multiples spread evenly over any run of indices
 _OPENING = threading.Lock()
@@ -52,7 +53,7 @@ def _decoders() -> str:
         f"{name} {getattr(sys.modules[name], '__version__', '')}" for name in _PLUGINS if name in sys.modules
     )
     builds = ultralytics.__version__, cv2.getBuildInformation(), PIL.__version__, platform.machine()
-    return storage.digest(builds, plugins, upstream.unrecorded_files())
+    return records.digest(builds, plugins, upstream.unrecorded_files())
 
 
 def _decoding(dataset: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from yolotune.training.compat import diverted
+from yolotune.training.seams import diverted
 
 NEEDS = tuple(f"ultralytics.engine.trainer:BaseTrainer.{name}" for name in ("_setup_ddp", "_setup_train", "final_eval"))
 

@@ -16,7 +16,7 @@ from ultralytics.utils import SETTINGS, callbacks, downloads
 from yolotune.domain.errors import InputError
 from yolotune.inputs import features
 from yolotune.probe.storage import holds_sockets
-from yolotune.training.compat import diverted
+from yolotune.training.seams import diverted
 
 
 def has_all(names: Iterable[str]) -> bool:

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import BatchSampler
 
 from yolotune.inputs import features
-from yolotune.training.compat import replaced
-from yolotune.training.own.origin import is_upstream
+from yolotune.training.seams import replaced
+from yolotune.training.usercode.origin import is_upstream
 
 NEEDS = ("ultralytics.data.build:InfiniteDataLoader",)
 

@@ -10,8 +10,8 @@ import torch
 from ultralytics.nn.tasks import BaseModel
 from ultralytics.utils import loss, tal
 
-from yolotune.training.compat import shadowed
-from yolotune.training.own.dependencies import Code
+from yolotune.training.seams import shadowed
+from yolotune.training.usercode.dependencies import Code
 
 # For each loss, its task and the gain of each of its terms.
 _DETECT, _SEGMENT = ("box", "cls", "dfl"), ("box", "box", "cls", "dfl", "box")

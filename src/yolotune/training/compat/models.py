@@ -1,9 +1,6 @@
 """The trainer's class, its network, and the parts of one step as its loop takes them."""
 
 import contextlib
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,27 +9,12 @@ from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn import tasks
 from ultralytics.utils import torch_utils
 
-from yolotune.domain.errors import InputError
-from yolotune.training.own.origin import is_upstream
+from yolotune.training.usercode.origin import is_upstream
 
 
 def stock_trainer(model: Any) -> Any:
     """The class that `model.train()` would use."""
     return model.task_map[model.task]["trainer"]
-
-
-def custom_trainer(custom: str) -> Any:
-    """The user's own, from `module:Class`."""
-    module, _, name = custom.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = getattr(importlib.import_module(module), name)
-    except Exception as error:
-        raise InputError(f"Cannot load the trainer {custom!r}: {error}.", "Give it as module:Class.") from None
-    if not (isinstance(found, type) and issubclass(found, BaseTrainer)):
-        raise InputError(f"{custom} is not an Ultralytics trainer class.", "Name a subclass of BaseTrainer.")
-    return found
 
 
 def takes_text(model: Any) -> bool:

@@ -9,9 +9,10 @@ import torch
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils.torch_utils import ModelEMA
 
-from yolotune.training.compat import Overlay, models, with_globals
-from yolotune.training.own.dependencies import Code
-from yolotune.training.own.origin import is_upstream
+from yolotune.training.compat import models
+from yolotune.training.seams import Overlay, with_globals
+from yolotune.training.usercode.dependencies import Code
+from yolotune.training.usercode.origin import is_upstream
 
 _CALLS = ["scaler.unscale_", "clip", "scaler.step", "scaler.update", "optimizer.zero_grad", "ema.update"]
 Slot = tuple[dict[str, Any], str]

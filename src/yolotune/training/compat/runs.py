@@ -9,7 +9,7 @@ from ultralytics.nn.tasks import torch_safe_load
 from ultralytics.utils import files
 
 from yolotune.domain.errors import InputError
-from yolotune.training.compat import diverted
+from yolotune.training.seams import diverted
 
 
 def runs_folder(project: str | None, task: str) -> Path:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from ultralytics.data import augment, base
 
-from yolotune.training.compat import Overlay, decoding, replaced, shadowed, with_globals
-from yolotune.training.own.dependencies import Code, Dependencies
-from yolotune.training.own.origin import is_upstream
-from yolotune.training.pixels.recipe import FLIP, FORMAT, GREY, RECOLOUR, WARP, Box, Recipe, Tile
+from yolotune.training.compat import decoding
+from yolotune.training.compat.pixel_recipe import FLIP, FORMAT, GREY, RECOLOUR, WARP, Box, Recipe, Tile
+from yolotune.training.seams import Overlay, replaced, shadowed, with_globals
+from yolotune.training.usercode.dependencies import Code, Dependencies
+from yolotune.training.usercode.origin import is_upstream
 
 _METHODS = ("__init__", "__call__", "get_params", "apply_image", "apply_instances")
 _AS_DRAWN = Overlay(np, random=Overlay(np.random, uniform=lambda *bounds: np.ones(3)))

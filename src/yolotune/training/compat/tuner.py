@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from yolotune.training.compat import diverted
+from yolotune.training.seams import diverted
 
 _LAUNCHERS = ("ultralytics.engine.tuner", "ultralytics.engine.trainer")
 _ONLY_FOR_THE_TUNER = ("space", "use_ray", "iterations", "mongodb_uri", "mongodb_db", "mongodb_collection")

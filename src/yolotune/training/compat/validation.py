@@ -17,8 +17,8 @@ from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.models.yolo.segment import val as segment
 from ultralytics.utils import nms, ops
 
-from yolotune.training.compat import Overlay, replaced, shadowed, with_globals
-from yolotune.training.own.dependencies import Code, Dependencies
+from yolotune.training.seams import Overlay, replaced, shadowed, with_globals
+from yolotune.training.usercode.dependencies import Code, Dependencies
 
 _MATCHING = ("update_metrics", "_prepare_batch", "_prepare_pred", "_process_batch", "match_predictions")
 

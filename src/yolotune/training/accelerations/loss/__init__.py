@@ -10,19 +10,19 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 from yolotune.domain.trial import Check
-from yolotune.training import workspace
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
-from yolotune.training.accelerations.audit import Differs, apart
+from yolotune.training.accelerations.checks.audit import Differs, apart
 from yolotune.training.accelerations.loss import labels, probe
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import MASK_ROWS, Capacity
 from yolotune.training.accelerations.loss.whole import WholeLoss
+from yolotune.training.accelerations.recording import NotRecordable
+from yolotune.training.accelerations.recording.graph_cache import Shelf, kernel_choices, shapes
+from yolotune.training.accelerations.state import workspace
+from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.compat import losses, models
-from yolotune.training.compat.state import Snapshot
-from yolotune.training.graphs import NotRecordable
-from yolotune.training.graphs.shelf import Shelf, kernel_choices, shapes
-from yolotune.training.own.dependencies import Code
 from yolotune.training.trainer import Plain
+from yolotune.training.usercode.dependencies import Code
 
 _HEADROOM = 1.5  # a capacity, against the batch that first needed it. A judgement: padding costs time in every step.
 _MOST_ENTRIES = 2**27  # labels times anchors, at about 20 bytes each. Ultralytics has its own way for more.

@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from yolotune.training import device, workspace
+from yolotune.training import device
 from yolotune.training.accelerations import Accelerator
-from yolotune.training.accelerations.audit import apart
+from yolotune.training.accelerations.checks.audit import apart
 from yolotune.training.accelerations.optimizer import rules
 from yolotune.training.accelerations.optimizer.progress import Progress
+from yolotune.training.accelerations.recording import NotRecordable
+from yolotune.training.accelerations.recording.graph_cache import Shelf
+from yolotune.training.accelerations.state import snapshot, workspace
+from yolotune.training.accelerations.state.copies import clones
 from yolotune.training.compat import optimizers, state
-from yolotune.training.copies import clones
-from yolotune.training.graphs import NotRecordable
-from yolotune.training.graphs.shelf import Shelf
-from yolotune.training.own.dependencies import Code
 from yolotune.training.trainer import Plain
+from yolotune.training.usercode.dependencies import Code
 
 # Judgements, for an audit, relative to how far a step moves a tensor. MuSGD orthogonalises in bf16.
 _TOLERANCE, _IN_BF16 = 1e-3, 0.2
@@ -159,7 +160,7 @@ class Optimizer(Accelerator):
             return plain()
         if not self.audit.is_due():
             return self._take_step(norm)
-        before, start = state.Snapshot(trainer, everything=True), self._held()
+        before, start = snapshot.Snapshot(trainer, everything=True), self._held()
         rules.hand_back(trainer.optimizer)
         plain()
         expected = self._held()

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from yolotune.domain.trial import Check
-from yolotune.training import compare, workspace
 from yolotune.training.accelerations import Accelerator, Unavailable, described
+from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.image_cache import code_of_loading, give_way_to_checkpoints, loads_the_same, packed
+from yolotune.training.accelerations.state import workspace as workspace
 from yolotune.training.accelerations.validation import matching, nms, probe
-from yolotune.training.compat import datasets, decoding, loaders, samples, shadowed, transforms, validation
-from yolotune.training.own.dependencies import Code, Dependencies
+from yolotune.training.compat import datasets, decoding, loaders, samples, transforms, validation
+from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import Plain
+from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.usercode.dependencies import Code, Dependencies
 
 
 class Validation(Accelerator):
@@ -110,7 +112,7 @@ class Validation(Accelerator):
             yield
 
     def validate(self, plain: Plain) -> Any:
-        if not workspace.is_piece(self.trainer):
+        if not is_piece(self.trainer):
             give_way_to_checkpoints(self.trainer)
         with self._batched(self.trainer.validator):
             return plain()

@@ -1,0 +1,53 @@
+"""Says why a run is as slow as it is: `yolotune explain`, and the same from Python."""
+
+import platform
+from dataclasses import replace
+from pathlib import Path
+
+from yolotune.advice import doctor, epochs, live
+from yolotune.api.start.prepare import prepare
+from yolotune.domain.errors import InputError, YolotuneError
+from yolotune.domain.explanation import Explanation, PastRun
+from yolotune.domain.shell import Shell
+from yolotune.domain.units import parse_duration
+from yolotune.inputs.arguments import build_job
+from yolotune.probe import probe_machine
+from yolotune.probe.past_run import read_run
+from yolotune.probe.running import observe
+
+_SHORTEST = 1  # second
+
+
+def _with_the_doctors_findings(explanation: Explanation, arguments: Path) -> Explanation:
+    try:
+        context = prepare(build_job(None, {"cfg": str(arguments)}), probe_machine(), seconds=0.5)[0]
+    except YolotuneError as error:
+        return replace(explanation, evidence=(*explanation.evidence, f"The job was not checked here: {error.cause}"))
+    here = [replace(each, message=f"On this machine: {each.message}") for each in doctor.examine(context)]
+    return replace(explanation, findings=(*explanation.findings, *here))
+
+
+def _of_a_folder(run: PastRun) -> Explanation:
+    shell, arguments = Shell(platform.system()), Path(run.folder, "args.yaml")
+    explanation = epochs.explained(run, shell)
+    if run.standalone or not run.asked:
+        data = str(run.asked.get("data") or "DATA")
+        return replace(explanation, command=shell.command(["yolotune", "sweep", data]))
+    words = ["yolotune", "sweep", f"cfg={arguments}"]
+    if run.asked.get("resume"):
+        resumed = "It was resumed, so its args.yaml names its own checkpoint. For MODEL, give the one it started from."
+        words, explanation = (
+            [*words, "--model", "MODEL"],
+            replace(explanation, evidence=(*explanation.evidence, resumed)),
+        )
+    explanation = replace(explanation, command=shell.command(words))
+    return explanation if run.settings else _with_the_doctors_findings(explanation, arguments)
+
+
+def explain(run: str | Path | None = None, *, pid: int | None = None, seconds: str | float = 10) -> Explanation:
+    """Explain a run from its folder, or watch a running one for some seconds. Nothing is changed."""
+    if run is not None and pid is None:
+        return _of_a_folder(read_run(Path(run)))
+    if pid is None or run is not None:
+        raise InputError("Name one run.", "Give its folder, such as runs/detect/train, or else --pid PID.")
+    return live.explained(observe(pid, max(_SHORTEST, parse_duration(str(seconds), "--seconds"))))

@@ -1,0 +1,166 @@
+"""Carries out one call of `model.train(...)` or `model.tune(...)`."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from yolotune import knobs
+from yolotune.api.run import job as jobs
+from yolotune.api.run.choose import Choice, choose
+from yolotune.api.run.job import Call
+from yolotune.api.run.run_options import Wishes
+from yolotune.domain import objects, records
+from yolotune.domain.errors import YolotuneError
+from yolotune.domain.messages import say
+from yolotune.domain.placement import rank_cores
+from yolotune.domain.result import Plan
+from yolotune.inputs.resolve import followed
+from yolotune.report import changes
+from yolotune.store import writing
+from yolotune.store.run_record import RunRecord
+from yolotune.training.compat import environment, tuner
+from yolotune.training.ranks import Group
+from yolotune.training.run import model_tune, resume
+from yolotune.training.run.launcher import Run, as_our_own, is_training, run_training
+from yolotune.tuning.search.space import baseline_settings
+
+
+def _why_left_alone(call: Call, wishes: Wishes) -> str | None:
+    if call.trainer is not None and not isinstance(call.trainer, type):
+        return "trainer= is not a class."
+    if isinstance(call.args.get("data"), list | tuple):
+        return "data= names several datasets."
+    if Group.from_torchrun() and wishes.plan is None:
+        return "under torchrun every rank runs the script, so none can tune it. Give it a plan."
+    return None
+
+
+def _run(choice: Choice) -> Run:
+    """Its `plan.train` has only the arguments that change."""
+    context, settings = choice.context, choice.settings
+    baseline = baseline_settings(context)
+    wanted, written = (knobs.knob_args(each, context.job) for each in (settings, baseline))
+    args = {key: value for key, value in wanted.items() if value != written.get(key)}
+    if settings.ranks > 1 and settings.kind == "cuda":
+        args["device"] = settings.devices
+    plan = Plan(environment.accepted(args), None if settings == baseline else settings, measured=choice.measured)
+    return Run(plan, rank_cores(context.machine, settings), as_called=True, baseline=baseline)
+
+
+def _checkpoint(call: Call) -> str | None:
+    """The one that the call resumes from. With `resume=True` on a finished run, Ultralytics starts a new one."""
+    named, loaded = jobs.merged_arguments(call).get("resume"), call.model.ckpt or {}
+    if isinstance(named, str | Path):
+        return str(named)
+    unfinished = loaded.get("epoch", -1) >= 0 and loaded.get("optimizer") is not None
+    return str(call.model.ckpt_path) if named and unfinished else None
+
+
+def _continued(call: Call, checkpoint: str) -> Run:
+    """A run keeps the settings that it last had, but for those whose arguments the script has changed since."""
+    earlier, context = resume.Earlier.beside(Path(checkpoint).absolute()).loaded(), jobs.without_its_data(call)
+    if (record := earlier.record) and record.settings:
+        now = resume.comparable(call.args)
+        moved = {key: call.args[key] for key in now if now[key] != record.given.get(key)}
+        ours = {key: value for key, value in record.args.items() if value != record.given.get(key)}
+        # The checkpoint has a batch that was halved since. What we never changed goes as it would without us.
+        kept = {
+            key: earlier.args[key] for key in ours.keys() & earlier.args.keys() & knobs.ARGUMENTS.keys() - {"device"}
+        }
+        last = followed(record.settings, {"batch": (call.args | kept).get("batch", earlier.args["batch"])})
+        settings, baseline = followed(last, moved), baseline_settings(context)
+        if settings.kind == baseline.kind and not settings.batch % settings.ranks:
+            say(f"Resuming with the settings that the run had: {settings}")
+            args = {key: value for key, value in kept.items() if key not in moved}
+            args |= {"device": settings.devices} if settings.ranks > 1 and settings.kind == "cuda" else {}
+            cores = rank_cores(context.machine, settings)
+            return Run(Plan(environment.accepted(args), settings), cores, record, as_called=True, baseline=baseline)
+    say("Training as written: a resumed run keeps its settings, and yolotune did not choose this one's.")
+    return Run(Plan({}), record=record, as_called=True)
+
+
+def _record(call: Call, run: Run, wishes: Wishes) -> RunRecord:
+    given = resume.comparable({"model": str(call.model.ckpt_path or call.model.cfg)} | call.args)
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    return RunRecord(
+        file=script and os.path.realpath(script),
+        plan="",
+        job="",
+        given=given,
+        args=given | run.plan.train,
+        data=resume.anchored(records.plain(call.args.get("data"))),
+        settings=run.plan.settings,
+        trainer=wishes.trainer,
+        unsaved=objects.unsaved(call.args),
+        allow=wishes.allow,
+    )
+
+
+def _pin(text: str, wishes: Wishes, folder: Path) -> None:
+    """In the run's folder the plan is the user's, and outlasts our cache."""
+    with contextlib.suppress(YolotuneError):
+        writing.write_atomically(file := folder.absolute() / "yolotune.plan.yaml", text)
+        say(f"To pin this plan: {wishes.how_to_reuse(file)}")
+
+
+def _planned(call: Call, wishes: Wishes) -> tuple[Run, Callable[[Path], None] | None]:
+    """And what to do once the run has a folder."""
+    if checkpoint := _checkpoint(call):
+        return _continued(call, checkpoint), None
+    choice = choose(call, wishes, say)
+    run = replace(run := _run(choice), record=_record(call, run, wishes))
+    return run, functools.partial(_pin, choice.plan_text, wishes) if choice.plan_text else None
+
+
+def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, Any], wishes: Wishes) -> Any:
+    """`plain` is Ultralytics' own method, bound to the model."""
+    call = Call(model, trainer, args)
+    if is_training():  # this is our own call, or one from a callback
+        return plain(trainer=trainer, **args)
+    if reason := _why_left_alone(call, wishes):
+        say(f"Training as written: {reason}")
+        return plain(trainer=trainer, **args)
+    try:
+        run, started = _planned(call, wishes)
+    except Exception as error:  # if the call is at fault, Ultralytics will say so in its own words
+        say(f"Training as written: {changes.reason(error)}")
+        run, started = Run(Plan({}), as_called=True), None
+    run, begun = replace(run, plan=replace(run.plan, train=args | run.plan.train)), []
+
+    def begin(**options: Any) -> Any:
+        begun.append(True)
+        return plain(**options)
+
+    try:
+        return run_training(run, model, say, trainer, begin, started)
+    except Exception as error:
+        if begun or isinstance(error, YolotuneError):
+            raise
+        say(f"Training as written: {changes.reason(error)}")
+    with as_our_own():
+        return plain(trainer=trainer, **args)
+
+
+def tune(plain: Callable[..., Any], model: Any, args: tuple[Any, ...], options: dict[str, Any], wishes: Wishes) -> Any:
+    given = inspect.signature(plain).bind(*args, **options)
+    given.apply_defaults()
+    options_by_name = given.arguments
+    call = Call(model, None, tuner.trial_arguments(options) | {"resume": False})
+    if is_training():
+        return plain(*args, **options)
+    if reason := "Ray starts its own processes." if options_by_name.get("use_ray") else _why_left_alone(call, wishes):
+        say(f"Training as written: {reason}")
+        return plain(*args, **options)
+    run = None
+    try:
+        run = _run(choose(call, wishes, say, options_by_name["iterations"]))
+    except Exception as error:
+        say(f"Training as written: {changes.reason(error)}")
+    with model_tune.trials_under(run, options.get("space") or ()) if run else contextlib.nullcontext():
+        return plain(*args, **options)

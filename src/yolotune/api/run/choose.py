@@ -1,0 +1,198 @@
+"""Chooses the settings for a call: a given plan, a stored one, one that is tuned now, or what needs no timing."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from yolotune import knobs
+from yolotune.advice import levels, untimed
+from yolotune.advice.recommend import estimated_rates, starting_settings
+from yolotune.api.run import job as jobs
+from yolotune.api.run.first_plan import First
+from yolotune.api.run.given_plan import pinned_by
+from yolotune.api.run.job import Call
+from yolotune.api.run.plan_cache import Shelf
+from yolotune.api.run.run_options import Wishes
+from yolotune.api.sweep import Limits, run_sweep
+from yolotune.domain.errors import YolotuneError
+from yolotune.domain.job import Context
+from yolotune.domain.options import Level, Options
+from yolotune.domain.result import Measured, Result
+from yolotune.domain.settings import Settings
+from yolotune.domain.units import duration
+from yolotune.inputs.presets import load_preset
+from yolotune.knobs import added_processes
+from yolotune.report import changes, files, words
+from yolotune.report.notebook import brief_progress
+from yolotune.store import plans
+from yolotune.training.usercode import carry, processes
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.search.ledger import GRACE
+from yolotune.tuning.search.space import baseline_settings, tied_down
+
+SHARE = 0.05  # of the job's time, which tuning may take unless there is a budget
+_SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about that to stress-test one other setting
+_NOT_IN_A_SCRIPT = [knob for knob in knobs.KNOBS if not knob.in_a_script]
+_MORE = "A larger --budget would tell."
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Choice:
+    context: Context
+    settings: Settings
+    measured: Measured = field(default_factory=Measured)
+    plan_text: str | None = None
+    """A plan that was tuned for the call, as a file would hold it."""
+
+
+def _fitted(context: Context, values: dict[str, Any], say: Say) -> Settings:
+    """The baseline with another job's values, as far as this call can run them."""
+    baseline = baseline_settings(context)
+    settings = baseline.but(**values)
+    for knob in _NOT_IN_A_SCRIPT:
+        if settings.get(knob.name) != knob.default:
+            say(f"Not applied: {knob.in_words(settings)}, because your script's code may depend on the files.")
+            settings = settings.but(**{knob.name: knob.default})
+    if context.job.asks_for_fp32 and settings.amp != "off":
+        say(f"Not applied: amp={settings.amp}, because this call asks for full precision.")
+        settings = settings.but(amp="off")
+    if settings.ranks > 1 and (settings.batch % settings.ranks or (settings.kind == "cpu" and context.job.arg("rect"))):
+        say(f"The plan's {settings.ranks} ranks do not suit this call's batch or rect, so one process trains.")
+        settings = settings.but(ranks=baseline.ranks)
+    return settings
+
+
+def _given(context: Context, plan: Path | Result, allowed: Level, say: Say) -> Choice:
+    baseline = baseline_settings(context)
+    kind, values, measured = pinned_by(plans.plan_of(plan) if isinstance(plan, Result) else plan, baseline, say)
+    if kind not in {None, baseline.kind}:
+        say(f"The plan is for the device {kind}, and this call trains on {baseline.kind}, so it is not used.")
+        return Choice(context, baseline)
+    settings = knobs.within(allowed, wanted := _fitted(context, values, say), baseline)
+    if settings != wanted:
+        say(f"Not applied, as --allow is {allowed}: {changes.listed(settings, wanted)}.")
+    return Choice(context, settings, measured if settings == baseline.but(**values) else Measured())
+
+
+def _size(context: Context) -> tuple[int, int, int]:
+    return context.parameters, context.job.imgsz, context.data.images
+
+
+def _like_the_first(context: Context, first: First, allowed: Level, say: Say) -> Choice:
+    """A value in which this call differs from the first is what the script compares, and stays."""
+    baseline = baseline_settings(context)
+    if (baseline.kind, baseline.ranks) != (first.baseline.kind, first.baseline.ranks):
+        return _untimed(context, allowed, "the script's first training had other devices.", say)
+    say("Using the plan of this script's first training, so that they can be compared.")
+    own = baseline.differences(first.baseline)
+    values = {name: value for name, value in first.settings.differences(first.baseline).items() if name not in own}
+    settings, modest = _fitted(context, values, say), {"batch": baseline.batch, "cache": baseline.cache}
+    larger = any(now > then for now, then in zip(_size(context), first.size, strict=True))
+    if larger and settings != settings.but(**modest) and (against := footprint.misfit(context, settings, 0)):
+        say(f"Not applied: {changes.listed(settings.but(**modest), settings)}, because {against[1]}.")
+        settings = settings.but(**modest)
+    return Choice(context, settings)
+
+
+def _untimed(context: Context, allowed: Level, reason: str, say: Say) -> Choice:
+    say(f"Not tuned: {reason}")
+    return Choice(context, untimed.settings(context, allowed))
+
+
+def _estimated_seconds(context: Context) -> float:
+    start = starting_settings(context)
+    return context.job.training_seconds or estimated_rates(context, start).job_seconds(start)
+
+
+def _tuned(call: Call, context: Context, options: Options, limits: Limits) -> Result:
+    started, carried = time.monotonic(), carry.pack(call.model, call.trainer)
+    with brief_progress() as progress:
+        result, error = run_sweep(context.job, options, progress, started, limits, carried)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    if error:
+        raise error
+    return result
+
+
+def _from(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
+    assert result.plan and result.baseline
+    plan, baseline = result.plan, baseline_settings(context)
+    if not (changed := plan.settings.differences(result.baseline.settings)):  # which may have AutoBatch's choice
+        if not plan.alternatives:
+            return _untimed(context, allowed, f"the time ran out before another setting was timed. {_MORE}", say)
+        say(words.headline(result))
+        return Choice(context, baseline)
+    if not plan.soaked:
+        return _untimed(context, allowed, f"the time ran out before the best settings were stress-tested. {_MORE}", say)
+    if plan.verdict not in {"faster", "rescued"}:
+        return _untimed(context, allowed, f"the gain of the best settings was not confirmed in time. {_MORE}", say)
+    say(words.headline(result))
+    return Choice(context, baseline.but(**changed), plans.measured(result, plan), files.plan_text(result))
+
+
+def _found(call: Call, context: Context, code: str, wishes: Wishes, runs: int, say: Say) -> Choice:
+    shelf, allowed = Shelf(context, code, wishes.cpu_ranks, wishes.allow), wishes.allow
+    result = None if wishes.fresh else shelf.take()
+    if result and result.plan and result.plan.verdict != "faster" and (wishes.budget or 0) > result.budget_seconds:
+        result = None
+    if result:
+        say(f"Using what was timed on {result.created[:10]} for this job and machine.")
+        return _from(result, context, allowed, say)
+    options, seconds = load_preset("default"), runs * _estimated_seconds(context)
+    budget = wishes.budget or min(options.budget, SHARE * seconds / GRACE)
+    if not wishes.budget and budget < _SHORTEST_TUNING:
+        short = f"the job takes an estimated {duration(seconds)}, and {SHARE:.0%} of that is too short to time it."
+        return _untimed(context, allowed, f"{short} A budget, such as 3m, would.", say)
+    say(f"Timing this job for at most {duration(budget)}. Training starts after that.")
+    left_alone = (*(knob.name for knob in _NOT_IN_A_SCRIPT), *["ranks"] * (not wishes.cpu_ranks))
+    limits = Limits(wishes.fresh, left_alone=left_alone, share=None if wishes.budget else runs * SHARE / GRACE)
+    shelf.put(result := _tuned(call, context, dataclasses.replace(options, budget=budget, allow=allowed), limits))
+    return _from(result, context, allowed, say)
+
+
+def _for_the_script(call: Call, context: Context, wishes: Wishes, runs: int, say: Say) -> Choice:
+    """The first call's plan is found, and the others get the same."""
+    with wishes.first.choosing:
+        choice = None
+        try:
+            context, code = jobs.with_its_data(call, context)
+            if not wishes.first.read():
+                choice = _found(call, context, code, wishes, runs, say)
+        except Exception as error:
+            choice = None if wishes.first.read() else _untimed(context, wishes.allow, changes.reason(error), say)
+        if first := wishes.first.read():  # perhaps of another process, meanwhile
+            return _like_the_first(context, first, wishes.allow, say)
+        assert choice
+        wishes.first.write(First(baseline_settings(context), choice.settings, _size(context)))
+    if context.dataset and (choice.measured.train_images or _estimated_seconds(context) * SHARE >= _SHORTEST_TUNING):
+        refusals = processes.refusals(call.model, call.trainer) | ({} if wishes.cpu_ranks else {"ranks": ""})
+        if hint := levels.hint(context, wishes.allow, tied_down(context, refusals)):
+            say(hint)
+    return choice
+
+
+def choose(call: Call, wishes: Wishes, say: Say, runs: int = 1) -> Choice:
+    """`runs` is how often the job will be trained."""
+    context = jobs.without_its_data(call)
+    if wishes.plan is None:
+        choice = _for_the_script(call, context, wishes, runs, say)
+    else:
+        with contextlib.suppress(YolotuneError, OSError):  # it only decides how many workers the baseline has
+            context = jobs.with_its_data(call, context)[0]
+        choice = _given(context, wishes.plan, wishes.allow, say)
+    settings, baseline = choice.settings, baseline_settings(choice.context)
+    if added_processes.would_differ(settings, baseline):
+        settings, refused = added_processes.without_refused(
+            settings, baseline, processes.refusals(call.model, call.trainer)
+        )
+        for line in refused:
+            say(line)
+    for line in changes.lines(choice.context, baseline, settings):
+        say(line)
+    return choice if settings == choice.settings else Choice(choice.context, settings)

@@ -1,0 +1,37 @@
+"""What a config or a plan fixes for a script, whose job stays its own: only the settings that the file spells out."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain.result import Measured, Plan
+from yolotune.domain.settings import Settings
+from yolotune.inputs.resolve import followed
+from yolotune.inputs.yaml_file import read_mapping
+from yolotune.knobs import ACCELERATIONS, ARGUMENTS
+from yolotune.store.plans import read_stored
+
+
+def _read(file: Path, say: Callable[[str], None]) -> tuple[Plan, set[str]]:
+    if not (written := read_mapping(file, may_be_empty=True)):
+        return Plan({}), set()
+    plan = read_stored(file, say)
+    named = set(written.get("settings") or ())
+    if plan.settings:  # one that stands in the list of accelerations may be a knob's value
+        named |= {each.setting[0] for each in ACCELERATIONS.values() if each.setting and each.is_on(plan.settings)}
+    return plan, named
+
+
+def pinned_by(
+    source: Path | Plan, baseline: Settings, say: Callable[[str], None]
+) -> tuple[str | None, dict[str, Any], Measured]:
+    """The kind of device that it is for, its values, and how it was measured. The script chooses among GPUs."""
+    plan, named = (source, set(Settings().as_dict())) if isinstance(source, Plan) else _read(source, say)
+    values = {name: plan.settings.get(name) for name in named} if plan.settings else {}
+    arguments = {key: value for key, value in plan.train.items() if key in ARGUMENTS}
+    if not plan.settings and baseline.kind != "cuda":  # where plain Ultralytics ignores them
+        arguments.pop("workers", None)
+    settings = followed(baseline.but(**values), arguments)
+    kind = settings.kind if "device" in {*values, *arguments} else None
+    fixed = ("device", "ranks") if baseline.kind == "cuda" else ("device",)
+    return kind, {k: v for k, v in settings.differences(baseline).items() if k not in fixed}, plan.measured

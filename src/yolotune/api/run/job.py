@@ -1,0 +1,83 @@
+"""The job that one call of `model.train(...)` describes."""
+
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from yolotune.api.start import downloads
+from yolotune.api.start.prepare import prepare
+from yolotune.dataset.layout import NotDownloaded
+from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context, Job
+from yolotune.domain.machine import Machine
+from yolotune.domain.placement import choose_device
+from yolotune.inputs import models
+from yolotune.inputs.arguments import job_of
+from yolotune.inputs.cfg import read_cfg
+from yolotune.inputs.checks import check_args
+from yolotune.probe import probe_machine
+from yolotune.probe.software import probe_software
+from yolotune.training import device
+from yolotune.training.compat import environment
+from yolotune.training.compat import models as trainers
+from yolotune.training.usercode import carry, data, patches
+
+
+@dataclass(frozen=True)
+class Call:
+    model: Any
+    trainer: Any
+    """The script's own class, or None."""
+    args: dict[str, Any]
+
+
+def merged_arguments(call: Call) -> dict[str, Any]:
+    """As Ultralytics merges them: the call's, over a `cfg=` file's or else over those that the model remembers."""
+    remembered = {key: value for key, value in call.model.overrides.items() if key != "data"}
+    return (read_cfg(Path(call.args["cfg"])) if call.args.get("cfg") else remembered) | call.args
+
+
+def arguments(call: Call) -> dict[str, Any]:
+    merged = merged_arguments(call)
+    if not call.trainer:  # which may take keys of its own
+        environment.check_accepted(merged)
+    for key, value in merged.items():
+        with contextlib.suppress(InputError):
+            merged[key] = check_args({key: value})[key]
+    return {key: value for key, value in merged.items() if key not in {"cfg", "model", "task"}}
+
+
+def _machine() -> Machine:
+    """Ultralytics goes by torch, which may see a GPU that NVML does not, or not see one that it does."""
+    machine = probe_machine()
+    if not machine.gpus:
+        return dataclasses.replace(machine, gpus=device.cuda_devices())
+    return machine if probe_software().torch_cuda else dataclasses.replace(machine, gpus=())
+
+
+def without_its_data(call: Call) -> Context:
+    machine, job = _machine(), job_of(arguments(call))
+    named = choose_device(machine, job.device or ("0" if machine.gpus else "cpu"))  # as Ultralytics chooses
+    job = dataclasses.replace(job, model=models.name_of(call.model), task=call.model.task, device=named)
+    context = prepare(dataclasses.replace(job, data=None), machine)[0]
+    return dataclasses.replace(context, job=job, parameters=sum(each.numel() for each in call.model.model.parameters()))
+
+
+def _described(job: Job, machine: Machine) -> Context:
+    try:
+        return prepare(job, machine, seconds=0.5)[0]
+    except NotDownloaded:  # Ultralytics would fetch it in a moment
+        downloads.dataset(job, download=True)
+        return prepare(job, machine, seconds=0.5)[0]
+
+
+def with_its_data(call: Call, context: Context) -> tuple[Context, str]:
+    """And a digest of the user's code."""
+    if not isinstance(call.args.get("data", context.job.data), str | Path):
+        raise InputError("The call names no single dataset.", "Give data= one file or folder.")
+    found, trainer = patches.find(), call.trainer or trainers.stock_trainer(call.model)
+    own = data.reads_its_own_way(trainer, found) or trainers.takes_text(call.model)
+    described = _described(dataclasses.replace(context.job, own_dataset=own), context.machine)
+    return dataclasses.replace(described, parameters=context.parameters), carry.digest(call.model, call.trainer, found)

@@ -1,0 +1,65 @@
+"""The plans that were tuned for a call. One is used again while the machine, the versions and the job still match."""
+
+import contextlib
+import math
+
+from yolotune.domain import objects, records
+from yolotune.domain.errors import YolotuneError
+from yolotune.domain.job import Context
+from yolotune.domain.options import Level
+from yolotune.domain.result import Result
+from yolotune.inputs import installed, paths, upstream
+from yolotune.report.files import Outputs
+from yolotune.store import folders
+from yolotune.store.journal import machine_key
+from yolotune.store.results import read_result
+
+# People change these between runs, and an epoch takes as long.
+_NO_BEARING_ON_SPEED = {
+    *paths.OUTPUTS, "exist_ok", "cfg", "pretrained", "seed", "patience", "verbose", "plots", "save_period", "lr0",
+    "lrf", "cos_lr", "momentum", "weight_decay", "warmup_epochs", "warmup_momentum", "warmup_bias_lr", "box", "cls",
+    "dfl", "pose", "kobj",
+}  # fmt: skip
+
+
+class Shelf:
+    """The place of one job's plan."""
+
+    def __init__(self, context: Context, code: str, cpu_ranks: bool, allow: Level) -> None:
+        job, defaults = context.job, installed.default_args()
+        args = {
+            key: value if objects.fits_a_file(value) else type(value).__name__
+            for key, value in job.args.items()
+            if key not in _NO_BEARING_ON_SPEED and not (objects.fits_a_file(value) and value == defaults.get(key))
+        }
+        key = records.digest(
+            *machine_key(context),
+            (upstream.unrecorded_files(), code, context.spawns_workers, cpu_ranks, allow),
+            (job.task, job.imgsz, job.device, args, job.data, context.data.fingerprint),
+        )
+        self._context = context
+        self.files = Outputs.beside(folders.cache_dir() / "plans" / key / "yolotune.yaml")
+
+    def _still_fits(self, result: Result) -> bool:
+        """Other jobs may have taken memory since."""
+        assert result.plan
+        needs, machine = result.plan.footprint, self._context.machine
+        if not needs or not result.baseline or result.plan.settings == result.baseline.settings:
+            return True
+        gpus = self._context.gpus(result.plan.settings.devices)
+        rooms = [(needs.ram_bytes, machine.memory.available_bytes), (needs.shm_bytes, machine.shm.free_bytes)]
+        rooms += [(needs.gpu_bytes, gpu.free_bytes) for gpu in gpus]
+        return all(room is None or need <= room for need, room in rooms)
+
+    def take(self) -> Result | None:
+        """A job of very other length is tuned anew, since what is worth setting up depends on that."""
+        with contextlib.suppress(YolotuneError):
+            result = read_result(self.files.json)
+            as_long = abs(math.log2(result.job.epochs / self._context.job.epochs)) <= 1
+            if result.plan and self.files.plan.exists() and as_long and self._still_fits(result):
+                return result
+        return None
+
+    def put(self, result: Result) -> None:
+        with contextlib.suppress(YolotuneError):  # the plan is still worth using where the cache is read-only
+            self.files.write(result)

@@ -1,0 +1,40 @@
+"""Has Ultralytics fetch or convert what a job needs, in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from yolotune.dataset import archives
+from yolotune.dataset.layout import NotDownloaded, resolve
+from yolotune.domain.errors import YolotuneError
+from yolotune.domain.job import Job
+from yolotune.store.scratch import scratch_folder
+from yolotune.tuning.measure.children import sealed_environment
+
+
+def _fetch(*words: str) -> bool:
+    with scratch_folder() as scratch:
+        command = [sys.executable, "-m", "yolotune.training.download", *words]
+        return not subprocess.run(command, env=sealed_environment(scratch), stdout=2).returncode
+
+
+def weights(name: str) -> None:
+    """Without them, their architecture is used."""
+    _fetch("weights", name)
+
+
+def dataset(job: Job, download: bool) -> None:
+    """NDJSON whose images are on this machine is converted even without `download`."""
+    data = str(job.data)
+    local = archives.is_ndjson(data) and not archives.needs_the_network(Path(data).expanduser())
+    if not (download or local):
+        return
+    try:
+        resolve(data, job.task, job.arg("split"))
+    except NotDownloaded:
+        kind = "classes" if job.task == "classify" else "dataset"
+        if archives.is_ndjson(data):
+            kind, data = "local-ndjson" if local else "ndjson", str(Path(data).expanduser())
+        if not _fetch(kind, data):
+            fix = "Correct what it reports above." if local else "Check the network, or fetch it yourself."
+            raise YolotuneError(f"Ultralytics could not {'convert' if local else 'download'} {data}.", fix) from None

@@ -1,0 +1,181 @@
+"""Gets a job ready to be timed: its machine, model, sample and child processes."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from yolotune.advice import notes
+from yolotune.advice.recommend import timing_of
+from yolotune.api.start import downloads
+from yolotune.api.start.prepare import is_model_object, prepare
+from yolotune.dataset import archives
+from yolotune.dataset.layout import resolve
+from yolotune.domain import records
+from yolotune.domain.job import Carried, Context, Job
+from yolotune.domain.machine import Machine
+from yolotune.domain.options import Options
+from yolotune.domain.placement import choose_device
+from yolotune.domain.protocol import CARRIED, FENCED, Survey
+from yolotune.domain.trial import Trial
+from yolotune.inputs import models, paths, upstream
+from yolotune.knobs.costs.priors import by_arithmetic
+from yolotune.probe import probe_machine
+from yolotune.probe.gpu import in_cuda_order, probe_gpus
+from yolotune.report.progress import Progress
+from yolotune.store import folders, history, locks, readers
+from yolotune.store.journal import journal_key
+from yolotune.store.scratch import device_locks, scratch_folder
+from yolotune.tuning.measure.children import Children
+from yolotune.tuning.measure.supervisor import Supervisor, child_task
+
+
+@dataclass(frozen=True)
+class ReadyJob:
+    """A job, ready to be timed."""
+
+    context: Context
+    survey: Survey
+    supervisor: Supervisor
+    home: Path
+    """Where this job's journal and logs are kept."""
+    notes: tuple[str, ...]
+    waited: float
+    """Seconds spent on downloads and on other sweeps, which the budget does not pay for."""
+
+
+def _weights(job: Job) -> dict[str, str]:
+    named = job.args | {"model": job.model}
+    return {key: named[key] for key in paths.WEIGHTS if isinstance(named.get(key), str) and named[key]}
+
+
+def _missing_weights(job: Job) -> dict[str, str]:
+    published = {key: name for key, name in _weights(job).items() if name.lower().endswith(".pt")}
+    return {key: name for key, name in published.items() if models.on_this_machine(name).endswith(".yaml")}
+
+
+def carried_for(model: object, trainer: str | type | None, job: Job) -> Carried | None:
+    """Only a program that has imported Ultralytics can give objects, so torch is loaded already."""
+    if not (is_model_object(model) or isinstance(trainer, type) or str(trainer).startswith("__main__:")):
+        return None
+    from yolotune.training.usercode import carry
+
+    own_trainer = trainer if isinstance(trainer, type) else carry.trainer_class(trainer)
+    return carry.pack(
+        model if is_model_object(model) else carry.model_for(models.on_this_machine(job.model), None), own_trainer
+    )
+
+
+def _as_torch_sees_it(machine: Machine, survey: Survey) -> Machine:
+    if machine.gpus and not survey.gpus:
+        return dataclasses.replace(machine, gpus=(), gpu_source="NVML lists a GPU, but torch cannot use it")
+    known = probe_gpus(machine.memory, os.environ, Path("/"), everything=True).gpus
+    named = all(gpu.uuid for gpu in survey.gpus)
+    return dataclasses.replace(
+        machine, gpus=in_cuda_order(survey.gpus, known if named else machine.gpus, machine.memory)
+    )
+
+
+def _as_surveyed(job: Job, survey: Survey) -> Job:
+    """Keys of a data.yaml that only the user's code reads may name files of any kind."""
+    own = survey.own_dataset or (
+        survey.own_code and bool(resolve(str(job.data), survey.task, job.arg("split")).own_keys)
+    )
+    return dataclasses.replace(job, task=survey.task, own_dataset=own)
+
+
+def _lock_names(context: Context) -> list[str]:
+    gpus = context.gpus(choose_device(context.machine, context.job.device))
+    return [f"gpu-{records.digest(gpu.uuid or gpu.index)}" for gpu in gpus] or [
+        f"cpu-{records.digest(context.machine.cpu.affinity)}"
+    ]
+
+
+@contextlib.contextmanager
+def workshop() -> Iterator[tuple[Path, Children]]:
+    """A scratch folder and child processes, which several jobs may use in turn. torch starts to load at once."""
+    with scratch_folder() as scratch, contextlib.closing(Children(scratch)) as children:
+        yield scratch, children
+
+
+def remember_timing(ready: ReadyJob, trials: Sequence[Trial]) -> None:
+    """For `recommend`, which knows a model only by its name, and nothing of the user's code."""
+    context = dataclasses.replace(ready.context, parameters=models.estimate_parameters(ready.context.job.model))
+    usual = not (ready.survey.simulated or ready.survey.own_code)
+    if usual and (timing := timing_of(by_arithmetic(context), trials, date.today().isoformat())):
+        history.remember_timing(context, timing)
+
+
+@contextlib.contextmanager
+def ready_to_time(
+    job: Job,
+    options: Options,
+    progress: Progress,
+    download: bool = False,
+    stage_dir: str | Path | None = None,
+    carried: Carried | None = None,
+    shared: tuple[Path, Children] | None = None,
+) -> Iterator[ReadyJob]:
+    with contextlib.ExitStack() as held:
+        scratch, children = shared or held.enter_context(workshop())
+        if carried:
+            (scratch / CARRIED).write_bytes(carried.content)
+        if needs_survey := carried or job.trainer or upstream.unrecorded_files() or not models.is_plain(job.model):
+            (scratch / FENCED).write_text("[]")
+        held.enter_context(archives.kept_unpacked(str(job.data)))
+        start = time.monotonic()
+        if download:
+            for name in _missing_weights(job).values():
+                downloads.weights(name)
+        downloads.dataset(job, download)
+        waited, machine = time.monotonic() - start, probe_machine()
+        weights = {key: models.on_this_machine(name) for key, name in _weights(job).items()}
+
+        def surveyed() -> Survey:
+            return records.load(Survey, child_task(children, machine, "survey", {"job": job, "weights": weights}))
+
+        # The model's task and the user's code decide how the dataset is read.
+        survey = surveyed() if needs_survey else None
+        job = _as_surveyed(job, survey) if survey else job
+        context, sample = prepare(job, machine, stage_dir=stage_dir)
+        assert sample
+        (scratch / FENCED).unlink(missing_ok=True)
+        if carried or job.own_dataset or (survey and survey.own_code):
+            (scratch / FENCED).write_text(
+                json.dumps([str(place) for place in (sample.layout.root, *sample.layout.places)])
+            )
+        held.enter_context(readers.reading(sample.layout.places))
+        survey = survey or surveyed()
+        context = dataclasses.replace(
+            context,
+            machine=_as_torch_sees_it(machine, survey),
+            job=dataclasses.replace(context.job, imgsz=-(-job.imgsz // survey.stride) * survey.stride),
+            parameters=survey.parameters,
+            software=dataclasses.replace(
+                context.software, cuda_available=bool(survey.gpus), import_seconds=survey.import_seconds
+            ),
+        )
+        untrained = {name: weights[key] for key, name in _missing_weights(job).items() if not carried or key != "model"}
+        remarks = [*sample.layout.notes, *notes.on_setup(context, survey, machine, untrained)]
+        start = time.monotonic()
+        with device_locks(_lock_names(context), progress.say):
+            waited += time.monotonic() - start
+            if time.monotonic() - start > 1:  # the sweep before ours has given its memory back
+                context = dataclasses.replace(context, machine=_as_torch_sees_it(probe_machine(), survey))
+            own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
+            loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
+            home = folders.cache_dir() / "sweeps" / journal_key(context, loaded, carried.digest if carried else "")
+            with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
+                held.enter_context(locks.using(home, create=True))
+            views = Path(held.enter_context(tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))
+            supervisor = Supervisor(
+                context, sample, survey.model, options, children, views, home, progress.tick, survey.other_weights
+            )
+            with contextlib.closing(supervisor):
+                yield ReadyJob(context, survey, supervisor, home, tuple(remarks), waited)

@@ -1,0 +1,204 @@
+"""Trains with a config or a plan: `yolotune train`, and the same from Python."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from yolotune import knobs
+from yolotune.advice import drift
+from yolotune.api.start import downloads
+from yolotune.api.start.prepare import staging_home, trainer_name
+from yolotune.dataset import archives
+from yolotune.dataset import layout as layouts
+from yolotune.domain import objects
+from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context, Job
+from yolotune.domain.machine import Machine
+from yolotune.domain.messages import say
+from yolotune.domain.options import level
+from yolotune.domain.placement import rank_cores
+from yolotune.domain.result import Plan
+from yolotune.inputs import paths
+from yolotune.inputs.arguments import job_of
+from yolotune.inputs.resolve import Resolved, baseline_of, limited, on_machine, resolve
+from yolotune.probe import probe_machine
+from yolotune.probe.software import probe_software
+from yolotune.report.staging import staging_progress, staging_summary
+from yolotune.store import plans, readers
+from yolotune.store.plans import Source
+
+if TYPE_CHECKING:
+    from yolotune.training.run.launcher import Run
+
+
+def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine, held: contextlib.ExitStack) -> str:
+    """A copy that another run is reading stays as it is, and this run gets one of its own."""
+    from yolotune.dataset.staging.changes import OtherSource
+    from yolotune.dataset.staging.stage import stage
+
+    name = replace(job, data=paths.canonical("data", str(layout.data))).copy_name(str(layout.root))
+    for number in itertools.count(1):
+        out = staging_home(home) / (name if number == 1 else f"{name}-{number}")
+        say(f"Staging the dataset in {out}")
+        try:
+            with staging_progress() as progress:
+                staged = stage(layout, job, out, machine.cpu.usable, progress=progress, hold=held)
+            break
+        except (readers.CopyInUse, OtherSource) as error:
+            say(error.cause)
+    say(staging_summary(staged, out))
+    return staged.data
+
+
+def _left_to_ultralytics(data: Path) -> bool:
+    """A name such as coco8.yaml, a URL, an archive or a file with a `download:` entry, which it fetches or unpacks."""
+    if data.is_file():
+        return data.suffix.lower() not in {".yaml", ".yml"} or (
+            not data.is_absolute() and b"download:" in data.read_bytes()
+        )
+    return not data.is_absolute()
+
+
+def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> tuple[Any, str | None]:
+    """What to pass as `data=`, and its staged copy. Neither can be changed or cleared by us until `held` is closed."""
+    job = job_of(plan.train)
+    staging = plan.settings and knobs.images(Context(machine, job), plan.settings).own_copy
+    path = Path(str(job.data)).expanduser()
+    if not staging and (archives.is_archive(path) or archives.is_ndjson(path)):
+        return plan.train["data"], None
+    held.enter_context(archives.kept_unpacked(path))
+    downloads.dataset(job, download=False)
+    held.enter_context(readers.reading([path]))
+    try:
+        layout = layouts.of_job(job)
+    except InputError:
+        if staging or not _left_to_ultralytics(path):
+            raise
+        return plan.train["data"], None
+    held.enter_context(readers.reading(layout.places))
+    if warning := drift.copy_too_small(readers.shrunk_to(layout.places), job):
+        say(f"Warning: {warning}")
+    source = plan.train["data"] if layout.packed else str(layout.data)
+    return source, _staged(job, layout, plan.stage_dir, machine, held) if staging else None
+
+
+def _report(resolved: Resolved, source: object, machine: Machine) -> None:
+    plan, measured = resolved.plan, resolved.plan.measured
+    spelt = {key: paths.canonical(key, plan.train[key]) for key in ("model", "data")}
+    measured = replace(measured, **{key: paths.canonical(key, getattr(measured, key)) for key in spelt})
+    job = replace(job_of(plan.train | spelt), trainer=plan.trainer)
+    differences = drift.differences(measured, job, machine, probe_software(), bool(plan.train.get("resume")))
+    for line in (*resolved.lines(source), *differences):
+        say(line)
+
+
+def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
+    args = resolved.plan.train
+    if not (args.get("data") and args.get("model")):
+        raise InputError("The file names no model or no data.", "Add model=... and data=... after it.")
+    found = paths.with_weights_found(args | {"model": None} if own_model else args)
+    return replace(resolved, plan=replace(resolved.plan, train=found | {"model": found["model"] or args["model"]}))
+
+
+@contextlib.contextmanager
+def _prepared(
+    source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
+) -> Iterator["Run"]:
+    """Without a source, the arguments resume a run."""
+    allowed = level(args.pop("allow", None), "settings")
+    stored, name = (Plan({}), "") if source is None else plans.stored(source, say)
+    file, machine = Path(name) if name else None, probe_machine()
+    stored = replace(stored, trainer=trainer_name(trainer) or stored.trainer)
+    asked = resolve(replace(stored, stage_dir=str(stage_dir) if stage_dir else stored.stage_dir), args)
+    with contextlib.ExitStack() as held:
+        if asked.plan.train.get("resume"):
+            from yolotune.training.run import resume
+
+            resolved, record = resume.continued(asked, resume.new_record(file, stored, asked), file)
+        else:
+            resolved, record = _with_inputs_found(asked, own_model=model is not None), None
+            resolved = limited(stored, resolved, allowed)
+        resolved = on_machine(resolved, machine, os.environ)
+        _report(resolved, "the run" if record else name, machine)
+        data, copy = _data(resolved.plan, machine, held)
+        plan = replace(resolved.plan, train=resolved.plan.train | {"data": data})
+
+        from yolotune.training.run import resume
+        from yolotune.training.run.launcher import Run
+
+        record = replace(
+            record or replace(resume.new_record(file, stored, resolved), allow=allowed),
+            settings=plan.settings,
+            trainer=plan.trainer,
+            stage_dir=plan.stage_dir and str(staging_home(plan.stage_dir)),
+            unsaved=objects.unsaved(plan.train),
+        )
+        cores = rank_cores(machine, plan.settings) if plan.settings else ()
+        yield Run(plan, cores, record, baseline=baseline_of(stored, resolved), copy=copy)
+
+
+def train(
+    file: Source,
+    model: Any = None,
+    *,
+    stage_dir: str | Path | None = None,
+    trainer: Any = None,
+    allow: str | None = None,
+    **args: Any,
+) -> Any:
+    """Train with a config, a plan or a sweep's result, and return what `YOLO.train` returns.
+
+    `model` is a name, a path or your own `YOLO` object, whose callbacks then run. `trainer` is your own class, or
+    `module:Class`. `allow` leaves out those of the file's settings that would change more. `args` override the file's.
+    """
+    if isinstance(model, str | Path):
+        args, model = args | {"model": str(model)}, None
+    elif model is not None:
+        args["model"] = str(model.ckpt_path or model.cfg)
+    return launched(file, model, trainer, stage_dir, args | {"allow": allow})
+
+
+def launched(
+    source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
+) -> Any:
+    with _prepared(source, model, trainer, stage_dir, args) as run:
+        from yolotune.training.run.launcher import run_training
+
+        return run_training(run, model, say, trainer if isinstance(trainer, type) else None)
+
+
+def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **options: Any) -> Any:
+    from yolotune.training.compat import environment, tuner
+    from yolotune.training.run import model_tune
+    from yolotune.training.run.launcher import as_our_own
+
+    given = tuner.trial_arguments(options) | {"model": str(model.ckpt_path or model.cfg), "resume": False}
+    with _prepared(source, model, None, None, given) as run, as_our_own():
+        job = {
+            key: value for key, value in environment.accepted(run.plan.train).items() if key not in {"model", "resume"}
+        }
+        if use_ray:
+            say("Ray starts its own processes, so only the plan's Ultralytics arguments apply.")
+        changes = replace(run, plan=replace(run.plan, train={}), record=None)
+        with model_tune.trials_under(changes, options.get("space") or ()):
+            return type(model).tune(model, use_ray, *args, **options | job)
+
+
+def apply(file: Source, model: Any) -> None:
+    """From now on, `model.train(...)` and `model.tune(...)` train with this config, plan or result."""
+    if model is None or isinstance(model, str | Path):
+        raise InputError(f"{model!r} is not a YOLO object.", "Call it as yolotune.apply(plan, model).")
+    file = Path(file).expanduser().absolute() if isinstance(file, str | Path) else file
+    plans.stored(file, lambda message: None)
+    model.train = functools.partial(_train_as_method, file, model)
+    model.tune = functools.partial(_tune, file, model)
+
+
+def _train_as_method(source: Source, model: Any, /, trainer: Any = None, **args: Any) -> Any:
+    args.pop("model", None)  # the object is what trains, as in Ultralytics
+    return train(source, model, trainer=trainer, **args)

@@ -1,0 +1,135 @@
+"""The accelerations that keep a GPU busy, by taking Python and its waits out of a training step.
+
+Their speeds and sizes are estimates. On a CPU they run when a plan lists them, and gain nothing.
+"""
+
+from dataclasses import replace
+
+from yolotune.domain.job import DENSE_TASKS, Context
+from yolotune.domain.settings import Settings
+from yolotune.domain.units import size
+from yolotune.knobs import batch
+from yolotune.knobs.costs import priors
+from yolotune.knobs.costs.images import RENDERED_PIXELS, Images, held_bytes, of_the_dataset, pack_room
+from yolotune.knobs.declaration import ROUNDED, Acceleration, on_cuda
+
+_CODE = "yolotune.training.accelerations"
+_LAUNCHING_LEFT = 0.15  # of Python's time for a step, once it is replayed
+_BESIDE_THE_POOL = 0.3  # of the activations: the graphs' inputs and outputs, and gaps that nothing else can use
+_GRADIENT_BYTES = 4  # for each weight: the permanent gradient, beside the one that a backward pass computes
+
+
+def _graph_speed(context: Context, settings: Settings) -> float:
+    replays = on_cuda(context, settings) and not settings.compile
+    return (
+        batch.batch_speed(context, settings, _LAUNCHING_LEFT) / batch.batch_speed(context, settings) if replays else 1
+    )
+
+
+GRAPH = Acceleration(
+    "graph",
+    f"{_CODE}.graph:Graph",
+    offered=lambda c, s: on_cuda(c, s) and not s.compile,
+    speed=_graph_speed,
+    device_bytes=lambda c, s: (
+        _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
+    ),
+    learning=ROUNDED,
+    needs={"compile": False},
+    can_end_the_process=True,
+    bypasses_autograd=True,
+)
+LOSS = Acceleration(
+    "loss",
+    f"{_CODE}.loss:Loss",
+    offered=lambda c, s: on_cuda(c, s) and c.job.task not in DENSE_TASKS,
+    speed=lambda c, s: 1.03,
+    learning=ROUNDED,
+)
+OPTIMIZER = Acceleration(
+    "optimizer",
+    f"{_CODE}.optimizer:Optimizer",
+    offered=on_cuda,
+    speed=lambda c, s: 1.02,
+    learning=ROUNDED,
+)
+
+
+_AUGMENTING_LEFT = 0.3  # of its cost to a worker: the labels. From `benchmarks/loading.py`.
+_COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
+# Estimates from the bytes that the operators move.
+_RENDERING = 0.15  # of a step of YOLO11n, with its 2.6 million weights
+_RENDERING_BYTES = 110  # for each pixel
+
+
+def _has_boxes(context: Context, settings: Settings) -> bool:
+    return context.job.has_boxes
+
+
+def _cached_share(context: Context, files: Images) -> float:
+    wanted, ram = context.data.images * held_bytes(context, files), context.machine.memory.available_bytes
+    return min(1.0, pack_room(context.image_cache_bytes, wanted, files.epoch_bytes, ram) / wanted)
+
+
+def _decoded_once(context: Context, settings: Settings, files: Images) -> Images:
+    share, held = _cached_share(context, files), held_bytes(context, files)
+    filling = share * context.data.images * files.load_seconds / context.machine.cpu.usable
+    return replace(
+        files,
+        read_seconds=(1 - share) * files.read_seconds,
+        decode_seconds=(1 - share) * files.decode_seconds + share * held / _COPY_BYTES_PER_SECOND,
+        storage_wait_seconds=(1 - share) * files.storage_wait_seconds,
+        epoch_bytes=(1 - share) * files.epoch_bytes,
+        setup_seconds=files.setup_seconds + filling,
+        filling_seconds=filling,
+        cached_share=share,
+    )
+
+
+def _can_cache(context: Context, settings: Settings) -> bool:
+    return context.job.task != "classify" and context.image_cache_bytes > 0 and not context.data.has_npy_files
+
+
+def _cache_note(context: Context, settings: Settings) -> str:
+    most = min(context.image_cache_bytes, context.data.images * held_bytes(context, of_the_dataset(context)))
+    return f"The plan keeps up to {size(most)} of decoded images on disk: see `yolotune cache`."
+
+
+AUGMENT = Acceleration(
+    "augment",
+    f"{_CODE}.augment:Augment",
+    offered=lambda c, s: on_cuda(c, s) and _has_boxes(c, s) and "separate_pixels" in c.software.features,
+    moves_work=True,
+    speed=lambda c, s: 1 / (1 + _RENDERING * (2.6e6 / c.parameters) ** 0.8),
+    images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
+    device_bytes=lambda c, s: _RENDERING_BYTES * min(RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
+    learning="With augment, a few pixel values differ from OpenCV's by a level; labels and random draws are the same.",
+)
+IMAGE_CACHE = Acceleration(
+    "image_cache",
+    f"{_CODE}.image_cache:ImageCache",
+    level="nothing",
+    offered=_can_cache,
+    needs={"cache": "none"},
+    speed=lambda c, s: 1.0,
+    images=_decoded_once,
+    note=_cache_note,
+    in_step=False,
+)
+VALIDATION = Acceleration(
+    "validation",
+    f"{_CODE}.validation:Validation",
+    level="nothing",
+    offered=_has_boxes,
+    speed=lambda c, s: 1.0,
+    validation_speed=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
+    images=lambda c, s, images: images,  # it keeps only validation's, which the rates leave out
+    in_step=False,
+)
+CHECKPOINT = Acceleration(
+    "checkpoint",
+    f"{_CODE}.checkpoint:Checkpoint",
+    level="nothing",
+    speed=lambda c, s: 1.0,
+    in_step=False,
+)

@@ -1,0 +1,117 @@
+"""Reads a run's folder: its epochs' times, and the arguments that it was given and really used."""
+
+import contextlib
+import csv
+import json
+import math
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain import records
+from yolotune.domain.errors import InputError
+from yolotune.domain.explanation import Epoch, PastRun
+from yolotune.domain.settings import Settings
+from yolotune.inputs.yaml_file import read_mapping, read_text
+from yolotune.store.run_record import RUN_RECORD, RunRecord
+
+_RESULTS, _ARGUMENTS, _STANDALONE_ARGUMENTS = "results.csv", "args.yaml", "opt.yaml"
+
+
+class _Blank(dict[Any, Any]):
+    """Stands for any object that a checkpoint names."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _PlainValuesOnly(pickle.Unpickler):
+    """Imports nothing and calls nothing of the file's, so it needs no torch and is safe on anyone's checkpoint."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Blank
+
+    def persistent_load(self, identifier: Any) -> None:
+        return None
+
+
+def _used_arguments(folder: Path) -> dict[str, Any]:
+    """A checkpoint that is missing, or is being written, tells nothing."""
+    with contextlib.suppress(Exception), zipfile.ZipFile(folder / "weights" / "last.pt") as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        used = _PlainValuesOnly(archive.open(name)).load()["train_args"]
+        return {key: value for key, value in used.items() if not isinstance(value, _Blank)}
+    return {}
+
+
+def _planned_settings(folder: Path) -> Settings | None:
+    with contextlib.suppress(OSError, ValueError, InputError):
+        return records.load(RunRecord, json.loads((folder / RUN_RECORD).read_bytes())).settings
+    return None
+
+
+def _epochs(file: Path) -> tuple[Epoch, ...]:
+    """`time` counts from the start of the process, and so starts again where the run was resumed."""
+    lines = read_text(file).splitlines() if file.exists() else []
+    try:
+        table = [[cell.strip().lower() for cell in row] for row in csv.reader(lines)]
+    except csv.Error:
+        table = [["unreadable"]]
+    header, *rows = [row for row in table if any(row)] or [["epoch"]]
+    if "epoch" not in header:
+        raise InputError(
+            f"{file} has no column `epoch` between commas.", "Use the file as Ultralytics wrote it, not a re-saved one."
+        )
+    if "time" not in header:
+        return ()
+    epochs: list[Epoch] = []
+    before = math.inf
+    for count, row in enumerate(rows, 1):
+        if count == len(rows) and len(row) < len(header):  # a run that is still training may be writing it
+            break
+        try:
+            number, clock = int(float(row[header.index("epoch")])), float(row[header.index("time")])
+        except (ValueError, IndexError, OverflowError):
+            number, clock = 0, math.nan
+        if len(row) != len(header) or not 0 < clock < math.inf:
+            raise InputError(
+                f"In {file}, row {count} does not have an epoch and a time under those columns.",
+                "Correct or remove that row.",
+            )
+        if clock != before:  # a row that was written twice
+            epochs.append(Epoch(number, clock - before if clock > before else clock, clock < before))
+        before = clock
+    return tuple(epochs)
+
+
+def _folder(path: Path) -> Path:
+    """The run's own, also from a file in it or from its `weights`."""
+    if not path.exists():
+        raise InputError(f"There is nothing at {path}.", "Give a run's folder, such as runs/detect/train.")
+    start = path.parent if path.is_file() else path
+    for folder in (start, *[start.parent] * (start.name == "weights")):
+        if any((folder / name).is_file() for name in (_RESULTS, _ARGUMENTS, _STANDALONE_ARGUMENTS)):
+            return folder
+    runs = [*start.glob(f"*/{_RESULTS}"), *start.glob(f"*/*/{_RESULTS}")]
+    latest = max(runs, key=lambda file: file.stat().st_mtime, default=None)
+    raise InputError(
+        f"{start} has no {_RESULTS} or {_ARGUMENTS}, so it is not a run's folder.",
+        f"Give one, such as {latest.parent if latest else 'runs/detect/train'}.",
+    )
+
+
+def read_run(path: Path) -> PastRun:
+    folder = _folder(path.expanduser())
+    file = next((folder / name for name in (_ARGUMENTS, _STANDALONE_ARGUMENTS) if (folder / name).is_file()), None)
+    return PastRun(
+        folder=str(folder),
+        epochs=_epochs(folder / _RESULTS),
+        asked=read_mapping(file) if file else {},
+        used=_used_arguments(folder),
+        settings=_planned_settings(folder),
+        standalone=bool(file and file.name == _STANDALONE_ARGUMENTS),
+    )

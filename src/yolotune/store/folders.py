@@ -1,0 +1,30 @@
+"""Where each kind of file that yolotune keeps lies."""
+
+import os
+from pathlib import Path
+
+from yolotune.domain.job import IMAGE_CACHE_BOUND
+from yolotune.domain.units import parse_size
+
+
+def cache_dir() -> Path:
+    """The home of journals, logs of failed trials, staged datasets and decoded images."""
+    import platformdirs
+
+    return Path(os.environ.get("YOLOTUNE_CACHE") or platformdirs.user_cache_dir("yolotune")).absolute()
+
+
+def data_dir() -> Path:
+    """The home of what is the user's, and cannot be made again."""
+    import platformdirs
+
+    return Path(platformdirs.user_data_dir("yolotune"))
+
+
+IMAGE_CACHE_SIZE = "YOLOTUNE_IMAGE_CACHE_SIZE"
+
+
+def image_cache_bound() -> int:
+    """The bytes that all caches of decoded images may take together."""
+    given = os.environ.get(IMAGE_CACHE_SIZE)
+    return parse_size(given, IMAGE_CACHE_SIZE) if given else IMAGE_CACHE_BOUND

@@ -1,0 +1,149 @@
+"""Reads back the files that yolotune writes: configs, plans and results."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from yolotune import knobs
+from yolotune.domain import SCHEMA, VERSION, objects, records
+from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context
+from yolotune.domain.result import Answer, Measured, Plan, Recommendation, Result
+from yolotune.domain.settings import Settings
+from yolotune.domain.shell import printable
+from yolotune.inputs.cfg import living_args
+from yolotune.inputs.resolve import resolve
+from yolotune.inputs.settings import read_settings
+from yolotune.inputs.yaml_file import dump, read_mapping, read_text
+from yolotune.knobs import knob_args, ultralytics_args
+from yolotune.store import writing
+from yolotune.store.results import out_of_range
+
+
+def _measured(path: Path) -> Measured:
+    """A config may hold only Ultralytics keys, so the conditions of its sweep stand in a comment."""
+    comment = re.search(r"# measured: (\{[^\r\n]*\})", read_text(path))
+    with contextlib.suppress(ValueError, RecursionError, InputError):
+        measured = records.load(Measured, json.loads(comment[1]) if comment else {})
+        if not any(out_of_range(measured, "measured")):
+            return measured
+    return Measured()
+
+
+def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -> Plan:
+    """A plan as it is written, or a config as a plan with no settings of ours."""
+    data = read_mapping(path)
+    if "trials" in data or isinstance(data.get("train"), str | list):
+        raise InputError(
+            f"{path} is not a config or a plan.", "Give the yolotune.yaml or .plan.yaml that a sweep wrote."
+        )
+    if not data.keys() & {"schema", "settings", "train"}:
+        return Plan(train=living_args(data, path, say), measured=_measured(path))
+    records.check_schema(data, str(path))
+    known = [field.name for field in dataclasses.fields(Plan)]
+    for key in data.keys() - {"schema", *known}:
+        raise InputError(f"In {path}, {key!r} is not a key of a plan.", f"Use one of: {', '.join(known)}.")
+    settings = None if data.get("settings") is None else read_settings(data["settings"], str(path))
+    plan = records.load(Plan, data | {"settings": None, "train": data.get("train") or {}}, str(path))
+    if place := next(out_of_range(plan.measured, "measured"), None):
+        raise InputError(f"In {path}, {place} is out of range.", "Correct or remove that value.")
+    return dataclasses.replace(plan, train=living_args(plan.train, path, say), settings=settings)
+
+
+def read_plan(path: Path) -> Plan:
+    """What the file runs when nothing overrides it."""
+    return resolve(read_stored(path), {}).plan
+
+
+Source = str | Path | Result | Recommendation
+"""A config or a plan, or what a function has returned in its place."""
+
+
+def _commented(kind: str, comments: list[str], body: str) -> str:
+    lines = [f"Written by yolotune {VERSION} ({kind} format {SCHEMA}).", *comments]
+    return "".join(f"# {printable(line)}\n" for line in lines) + body
+
+
+def measured(result: Result, answer: Answer) -> Measured:
+    job, data, machine = result.job, result.data, result.machine
+    outside = [place for place in (*data.train, *data.val, str(job.data)) if not Path(place).is_relative_to(data.root)]
+    read = int(knobs.images(result, answer.settings).epoch_bytes)
+    return Measured(
+        cpu=machine.cpu.name,
+        cpus=machine.cpu.usable,
+        gpus=tuple(str(gpu.name) for gpu in machine.gpus) if answer.settings.kind == "cuda" else (),
+        ultralytics=result.software.ultralytics,
+        torch=result.software.torch,
+        model=job.model,
+        imgsz=job.imgsz,
+        data=job.data,
+        folders=tuple(dict.fromkeys((data.root, *outside))),
+        train_images=data.train_images,
+        images_per_second=round(answer.images_per_second or 0, 2),
+        wait_share=round(answer.wait_share or 0, 3),
+        ram_bytes=answer.footprint.ram_bytes if answer.footprint else None,
+        shm_bytes=answer.footprint.shm_bytes if answer.footprint else None,
+        job_seconds=round(answer.job_seconds or 0),
+        epochs=job.epochs,
+        logical_cpus=machine.cpu.logical,
+        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES") if answer.settings.kind == "cuda" else None,
+        page_cache_bytes=read if read <= machine.memory.available_bytes else 0,
+        trainer=job.trainer,
+        unsaved=objects.unsaved(job.args),
+        headroom=result.headroom,
+        own={key: job.args[key] for key in job.args if key in knobs.ARGUMENTS},
+    )
+
+
+def _saved_args(context: Context, settings: Settings) -> dict[str, Any]:
+    args = ultralytics_args(context.job, settings)
+    return {key: records.plain(value) for key, value in args.items() if objects.fits_a_file(value)}
+
+
+def _config_body(context: Context, settings: Settings) -> str:
+    args = _saved_args(context, settings)
+    if context.job.device is None and len(context.machine.gpus) == 1:
+        del args["device"]  # older releases would read `device: 0` as the host's first GPU, not as Slurm's grant
+    return dump(args)
+
+
+def _plan_args(result: Result, args: dict[str, Any]) -> dict[str, Any]:
+    """A key under `train` overrides the setting of its name, so only those stay that say more than it."""
+    assert result.plan
+    settings, implied = result.plan.settings, knob_args(result.plan.settings)
+    for name in args.keys() & knobs.ARGUMENTS.keys():
+        if knobs.ARGUMENTS[name].read(args[name], settings) != settings.get(name) and settings.get(name) is not None:
+            del args[name]
+    return {key: value for key, value in args.items() if key not in implied or value != implied[key]}
+
+
+def plan_of(found: Result | Recommendation) -> Plan:
+    """What its file would hold, and also the arguments that no file can."""
+    if isinstance(found, Recommendation):
+        return Plan(ultralytics_args(found.job, found.settings))
+    if not found.plan:
+        raise InputError(
+            "That sweep found nothing stable, so it has no plan.", "Mend what it reports, and sweep again."
+        )
+    args = _plan_args(found, ultralytics_args(found.job, found.plan.settings))
+    return Plan(args, found.plan.settings, found.job.trainer, measured=measured(found, found.plan))
+
+
+def stored(source: Source, say: Callable[[str], None]) -> tuple[Plan, Path | str]:
+    """The plan, and what to call it."""
+    if isinstance(source, Result | Recommendation):
+        return plan_of(source), "the plan"
+    return read_stored(file := Path(source).expanduser(), say), file
+
+
+def write_recommendation(path: Path, advice: Recommendation) -> None:
+    comments = [
+        "An estimate, not a measurement: `yolotune sweep` measures.",
+        *(f"{k}: {v}" for k, v in advice.reasons.items()),
+    ]
+    writing.write_atomically(path, _commented("config", comments, _config_body(advice, advice.settings)))

@@ -1,0 +1,148 @@
+"""Mosaic, warp, HSV, flips and formatting on the training device. Workers keep the random draws and the labels."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolotune.domain.trial import Check
+from yolotune.training import device
+from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
+from yolotune.training.accelerations.augment.batch import Unrendered
+from yolotune.training.accelerations.augment.render import render
+from yolotune.training.accelerations.augment.resident import Resident, room_on
+from yolotune.training.accelerations.checks import compare
+from yolotune.training.accelerations.state import workspace as workspace
+from yolotune.training.compat import datasets, decoding, samples, state, transforms
+from yolotune.training.compat.pixel_recipe import FORMAT, Recipe, Tile
+from yolotune.training.switch import Switch
+from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.usercode.dependencies import Code, Dependencies
+
+_CHECKED_BATCHES, _CHECKED_IMAGES = 2, 4
+_NOTHING_LEFT = "a transform needs the finished image, which leaves nothing for the device."
+
+
+class InTheLoader:
+    """A loader asks a dataset's `__getitems__` for whole batches, so `dataset[index]` stays as it was."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._deferring, self._collate = dataset, transforms.Deferring(dataset), dataset.collate_fn
+        self.switch = Switch()
+        dataset.__getitems__, dataset.collate_fn = self.items, self.collate
+
+    @property
+    def pack_folder(self) -> Path | None:
+        loading = decoding.loading_of(self._dataset)
+        return loading.opened.pack.path.parent if loading else None
+
+    def items(self, indices: list[int]) -> list[Any]:
+        return self._deferring.items(indices) if self.switch.on else [self._dataset[index] for index in indices]
+
+    def collate(self, items: list[Any]) -> Any:
+        images = [item["img"] for item in items]
+        if all(
+            isinstance(each, Recipe) and (each.last_step, each.shape) == (FORMAT, images[0].shape) for each in images
+        ):
+            nothing = torch.empty(0)
+            batch = self._collate([item | {"img": nothing} for item in items])
+            return batch | {"img": Unrendered(images, self.pack_folder)}
+        plain = (transforms.plain_pixels(each) if isinstance(each, Recipe) else each for each in images)
+        return self._collate([item | {"img": image} for item, image in zip(items, plain, strict=True)])
+
+
+class Augment(Accelerator):
+    changes_pixels, rehearsed = True, False
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._courier = device.Courier(trainer.device)
+        self._resident: Resident | None = None
+
+    @staticmethod
+    def attach(dataset: Any, mode: str) -> Switch | None:
+        if mode != "train":
+            return None
+        code = Dependencies(lambda: transforms.code_of_a_batch(dataset))
+        if reason := transforms.why_not_deferred(dataset) or code.reason():
+            raise Unavailable(reason)
+        return InTheLoader(dataset).switch
+
+    @property
+    def _in_the_loader(self) -> Any:
+        return getattr(self.trainer.train_loader.collate_fn, "__self__", None)
+
+    def depends_on(self) -> list[Code]:
+        """A transform of the user's gets Ultralytics' own pixels, and so does not count."""
+        return transforms.code_of_a_batch(datasets.innermost(self.trainer.train_loader.dataset))
+
+    def unavailable(self) -> str | None:
+        return None if isinstance(self._in_the_loader, InTheLoader) else "the trainer builds its loader in its own way."
+
+    def own_check(self) -> Check | None:
+        """Taking samples would run the user's code more often than without us. With any, the audits must do."""
+        loader, switch = self.trainer.train_loader, self._in_the_loader.switch
+        if Dependencies(lambda: transforms.code_of_a_sample(datasets.innermost(loader.dataset))).users_code():
+            return None
+        with switch.turned(False), state.draws_undone() as plain_draws:
+            plain = samples.batches(loader, _CHECKED_BATCHES, _CHECKED_IMAGES)
+        with switch.turned(True), state.draws_undone() as our_draws:
+            ours = samples.batches(loader, _CHECKED_BATCHES, _CHECKED_IMAGES)
+        if not any(isinstance(batch["img"], Unrendered) for batch in ours):
+            raise Unavailable(_NOTHING_LEFT)
+        images = [self._rendered(batch.pop("img")).cpu() for batch in ours]
+        pixels = compare.pixels(images, [batch.pop("img") for batch in plain])
+        if not compare.identical([ours, our_draws], [plain, plain_draws]):
+            return Check("", "differs", reason="its labels or random draws differ from plain Ultralytics'.")
+        return pixels
+
+    def undo(self) -> None:
+        if self._resident:
+            self._resident.let_go()
+        self._resident = None
+
+    finish = undo
+
+    def before_callbacks(self, event: str) -> None:
+        """By the end of the first epoch, it is known how much memory training needs."""
+        folder = self._in_the_loader.pack_folder if event == "on_fit_epoch_end" else None
+        if folder and not (self._resident or is_piece(self.trainer)):
+            self._resident = Resident(folder, room_on(self.trainer.device))
+
+    def _rendered(self, images: Any) -> Any:
+        if not isinstance(images, Unrendered):
+            return images
+        gathered, resident = images.gathered(self._resident), self._resident
+        own, of_the_pack = self._courier.sent(images.flat, gathered.flat)
+
+        def on_the_device(number: int, part: int, tile: Tile) -> Tile:
+            if not tile.image.packed:
+                return tile._replace(image=tile.image.view_of(own))
+            if not (moved := gathered.tiles.get((number, part))):
+                assert resident
+                return tile._replace(image=resident.images[tile.image.offset])
+            image = moved.image.view_of(of_the_pack)
+            if resident and moved.image.shape == tile.image.shape:
+                resident.keep(tile.image.offset, image)
+            return moved._replace(image=image)
+
+        recipes = [
+            replace(recipe, tiles=[on_the_device(number, *each) for each in enumerate(recipe.tiles)])
+            for number, recipe in enumerate(images.recipes)
+        ]
+        return render(recipes, self.trainer.device)
+
+    def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
+        images, rendered = batch["img"], self._rendered(batch["img"])
+        self.aside = None if isinstance(images, Unrendered) else AS_PLANNED
+        if self.aside is None and self.audit.is_due():
+            count = min(len(images), _CHECKED_IMAGES)
+            check = compare.pixels([rendered[:count].cpu()], [images.plain_pixels(count)])
+            self.audit.judge("pixels", (check.deviation or 0.0) if check.passed else math.inf, compare.PIXELS_OFF)
+        return plain(batch | {"img": rendered})
+
+    def plain_batch(self, batch: Any) -> Any:
+        unrendered = isinstance(batch, dict) and isinstance(batch.get("img"), Unrendered)
+        return batch | {"img": batch["img"].plain} if unrendered else batch

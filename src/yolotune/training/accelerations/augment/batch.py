@@ -1,0 +1,134 @@
+"""A batch of recipes on its way from a worker to the device, with the pixels that they need."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import get_worker_info
+
+from yolotune.training.accelerations.augment.resident import Resident
+from yolotune.training.compat import transforms
+from yolotune.training.compat.decoding import OpenPack
+from yolotune.training.compat.pixel_recipe import Recipe, Tile
+
+
+class Place(NamedTuple):
+    """Stands for a tile's image: bytes of the batch's own, or of the pack."""
+
+    packed: bool
+    offset: int
+    shape: tuple[int, ...]
+
+    def view_of(self, flat: Any) -> Any:
+        return flat[self.offset : self.offset + math.prod(self.shape)].reshape(self.shape)
+
+
+class _Parcel:
+    """Lays images one after the other, to be copied in one piece."""
+
+    def __init__(self) -> None:
+        self._images: list[tuple[Place, Any]] = []
+        self.size = 0
+
+    def add(self, tile: Tile, whole: bool = False) -> Tile:
+        image, corner = (tile.image, (tile.top, tile.left)) if whole else (tile.pixels, tile.shown[:2])
+        self._images.append((place := Place(False, self.size, image.shape), image))
+        self.size += image.size
+        return Tile(place, *corner, tile.shown)
+
+    def written_to(self, flat: Any) -> Any:
+        memory = flat.numpy()
+        for place, image in self._images:
+            place.view_of(memory)[...] = image
+        return flat
+
+
+def _empty(count: int, pinned: bool = False) -> Any:
+    if get_worker_info() and count:  # shared from the start, which spares a copy
+        return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))
+    if pinned:
+        return torch.empty(count, dtype=torch.uint8, pin_memory=True)
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(count))  # which deterministic mode does not fill
+
+
+class Gathered(NamedTuple):
+    """What the device lacks of the pack. `tiles` says where each such tile now lies, by its image and its number."""
+
+    flat: Any
+    tiles: dict[tuple[int, int], Tile]
+    resident: Resident | None
+
+
+class Unrendered:
+    """Stands for `batch["img"]`. Code that uses it as a tensor gets Ultralytics' own pixels, made on the spot."""
+
+    def __init__(self, recipes: Sequence[Recipe], pack_folder: Path | None) -> None:
+        parcel = _Parcel()
+
+        def sent(tile: Tile) -> Tile:
+            offset = getattr(tile.image, "offset", None)
+            return parcel.add(tile) if offset is None else tile._replace(image=Place(True, offset, tile.image.shape))
+
+        self.recipes = [replace(recipe, tiles=[*map(sent, recipe.visible_tiles())]) for recipe in recipes]
+        self.flat, self.pack_folder = parcel.written_to(_empty(parcel.size)), pack_folder
+        height, width, channels = recipes[0].shape
+        self.shape = torch.Size((len(recipes), channels, height, width))
+        self._gathered: Gathered | None = None
+
+    def __len__(self) -> int:
+        return len(self.recipes)
+
+    def _on_the_host(self, place: Place) -> Any:
+        if not place.packed:
+            return place.view_of(self.flat.numpy())
+        assert self.pack_folder
+        return OpenPack.by_folder[self.pack_folder].pack.image_at(place.offset, place.shape)
+
+    def gathered(self, resident: Resident | None, pinned: bool = False) -> Gathered:
+        """Whole images while the device has room to keep them, and otherwise only the parts that show."""
+        if self._gathered and self._gathered.resident is resident:
+            return self._gathered
+        parcel, tiles, keep = _Parcel(), {}, bool(resident and resident.has_room)
+        whole: dict[int, Place] = {}
+        for number, recipe in enumerate(self.recipes):
+            for part, tile in enumerate(recipe.tiles):
+                if not tile.image.packed or (resident and tile.image.offset in resident.images):
+                    continue
+                if tile.image.offset in whole:
+                    tiles[number, part] = tile._replace(image=whole[tile.image.offset])
+                    continue
+                tiles[number, part] = parcel.add(tile._replace(image=self._on_the_host(tile.image)), keep)
+                whole |= {tile.image.offset: tiles[number, part].image} if keep else {}
+        self._gathered = Gathered(parcel.written_to(_empty(parcel.size, pinned)), tiles, resident)
+        return self._gathered
+
+    def pin_memory(self) -> "Unrendered":
+        """The loader calls this in a thread of its own, so that the trainer's is spared the copying."""
+        self.flat = self.flat.pin_memory()
+        self.gathered(Resident.of(self.pack_folder), pinned=True)
+        return self
+
+    def plain_pixels(self, count: int) -> Any:
+        """Of the first images."""
+
+        def pixels(recipe: Recipe) -> Any:
+            tiles = [tile._replace(image=self._on_the_host(tile.image)) for tile in recipe.tiles]
+            return transforms.plain_pixels(replace(recipe, tiles=tiles))
+
+        return torch.stack([pixels(recipe) for recipe in self.recipes[:count]])
+
+    @functools.cached_property
+    def plain(self) -> Any:
+        return self.plain_pixels(len(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.plain[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.plain, name)

@@ -1,0 +1,103 @@
+"""Copies the state of training, and puts it back."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from yolotune.training.accelerations.state import copies, workspace
+from yolotune.training.compat import models
+from yolotune.training.compat.state import averages, host_random_state, loss_scale, moments, set_host_random_state
+
+
+def weights(trainer: Any) -> list[Any]:
+    """The network's parameters, and its EMA."""
+    return [*workspace.of(trainer).inventory.refresh().parameters, *averages(trainer)]
+
+
+class Snapshot:
+    """The random state and BatchNorm's statistics. With `everything`, also all that an optimizer step changes.
+
+    One with a `name` reuses the memory of the last one with that name, which it thereby ends.
+    """
+
+    def __init__(self, trainer: Any, everything: bool = False, name: str | None = None) -> None:
+        self._trainer, self._everything, self._name = trainer, everything, name
+        self._shared = workspace.of(trainer)
+        self.keep_random_state()
+        changed = weights(trainer) + moments(trainer) + loss_scale(trainer) if everything else []
+        inventory = self._shared.inventory if everything else self._shared.inventory.refresh()
+        self._tensors = [*inventory.buffers, *changed]
+        self._values = self._clones(name, self._tensors)
+        self._gradients: dict[Any, Any] | None = None
+        if everything:
+            optimizer = trainer.optimizer
+            self._moments = {weight: dict(kept) for weight, kept in optimizer.state.items()}
+            self._groups = [dict(group) for group in optimizer.param_groups]
+            self._updates = trainer.ema and trainer.ema.updates
+            self._scaler = {key: copy.copy(v) if isinstance(v, dict) else v for key, v in vars(trainer.scaler).items()}
+            self.keep_gradients()
+
+    def _clones(self, name: str | None, tensors: list[Any]) -> list[Any]:
+        return self._shared.spares.clones(name, tensors) if name else copies.clones(tensors)
+
+    def keep_gradients(self) -> None:
+        owners = [weight for weight in self._shared.inventory.parameters if weight.grad is not None]
+        kept = self._clones(self._name and "gradients", [weight.grad for weight in owners])
+        self._gradients = dict(zip(owners, kept, strict=True))
+
+    def keep_random_state(self) -> None:
+        device = self._trainer.device
+        self._random = host_random_state()
+        self._device_random = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def host_has_drawn(self) -> bool:
+        """Whether a generator has moved on that is not the training device's own."""
+        (python, numpy, of_torch), then = host_random_state(), self._random
+        same_torch = self._trainer.device.type == "cpu" or torch.equal(of_torch, then[2])
+        return not (python == then[0] and all(map(np.array_equal, numpy, then[1])) and same_torch)
+
+    def restore_random_state(self) -> None:
+        set_host_random_state(self._random)
+        if self._device_random is not None:
+            torch.cuda.set_rng_state(self._device_random, self._trainer.device)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def restore(self) -> None:
+        trainer = self._trainer
+        self.restore_random_state()
+        torch.clear_autocast_cache()  # it holds copies of the weights, in the layout that they had
+        copies.copy_all([tensor.data for tensor in self._tensors], self._values)
+        if self._gradients is not None:
+            for weight in trainer.model.parameters():
+                kept = self._gradients.get(weight)
+                weight.grad = None if kept is None else torch.empty_like(weight).copy_(kept)
+        if self._everything:
+            trainer.optimizer.state.clear()
+            trainer.optimizer.state.update({weight: dict(kept) for weight, kept in self._moments.items()})
+            for group, kept in zip(trainer.optimizer.param_groups, self._groups, strict=True):
+                group.update(kept)
+            if trainer.ema:
+                trainer.ema.updates = self._updates
+            vars(trainer.scaler).update(
+                {k: copy.copy(v) if isinstance(v, dict) else v for k, v in self._scaler.items()}
+            )
+
+
+@contextlib.contextmanager
+def untouched(trainer: Any) -> Iterator[None]:
+    """Train inside as you like. Afterwards the trainer and its network hold what they held before."""
+    network = models.network(trainer)
+    before = Snapshot(trainer, everything=True)
+    attributes = [(vars(owner), dict(vars(owner))) for owner in (trainer, trainer.ema or trainer, *network.modules())]
+    getattr(trainer, "_model_train", network.train)()  # it keeps frozen layers' BatchNorm still
+    try:
+        yield
+    finally:
+        before.restore()
+        for held, earlier in attributes:
+            held.clear()
+            held.update(earlier)

@@ -1,0 +1,62 @@
+"""What the accelerations, their guard and the ranks share for one trainer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from yolotune.training.accelerations.state.copies import Spares
+from yolotune.training.accelerations.state.gradients import Gradients, layout
+from yolotune.training.accelerations.state.inventory import Inventory
+from yolotune.training.compat import models
+
+_ATTRIBUTE = "_yolotune_workspace"
+
+
+class Workspace:
+    def __init__(self, network: Any) -> None:
+        self.inventory = Inventory(network)
+        """As of its last refresh, which the guard does at the start of each step."""
+        self.spares = Spares()
+        self.recording = False
+        """Whether the network is being recorded, so that the other parts of a step may be recorded too."""
+        self.replayed = False
+        """Whether the network was replayed in this step."""
+        self.unsaved_steps = 0
+        """Steps of a real run that a crash would lose."""
+        self.recording_seconds = 0.0
+        """Time that went into recording, which a run spends once and not in every step."""
+        self.forgetters: set[Callable[[], None]] = set()
+        self._gradients: Gradients | None = None
+        self._gradients_version = -1
+
+    def gradients(self) -> Gradients:
+        if self._gradients is None or self._gradients_version != self.inventory.version:
+            weights = [each for each in self.inventory.parameters if each.requires_grad or each.grad is not None]
+            if self._gradients is None or self._gradients.layout != layout(weights):
+                self._gradients = Gradients(weights)
+            self._gradients_version = self.inventory.version
+        return self._gradients
+
+    def forget_recordings(self) -> None:
+        while self.forgetters:
+            self.forgetters.pop()()
+
+    def follow(self, network: Any) -> None:
+        """A callback may give the trainer another model."""
+        if network is not self.inventory.model:
+            version, self.inventory = self.inventory.version, Inventory(network)
+            self.inventory.version = version + 1
+
+
+def of(trainer: Any) -> Workspace:
+    network = models.network(trainer)
+    if _ATTRIBUTE not in vars(trainer):
+        setattr(trainer, _ATTRIBUTE, Workspace(network))
+    workspace: Workspace = getattr(trainer, _ATTRIBUTE)
+    workspace.follow(network)
+    return workspace
+
+
+def drop(trainer: Any) -> None:
+    """Frees its memory, which a finished trainer would keep."""
+    if workspace := vars(trainer).pop(_ATTRIBUTE, None):
+        workspace.forget_recordings()

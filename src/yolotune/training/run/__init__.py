@@ -1,0 +1,1 @@
+"""Real training: its one launcher, its record, resuming, and the warnings that it gives."""

@@ -1,0 +1,284 @@
+"""Real training under a plan. The calling process is rank 0, so that its callbacks and its output stay its own.
+
+`python -m yolotune.training.run.launcher FOLDER RANK OWNER_PID` is one of the other ranks.
+"""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain import records
+from yolotune.domain.errors import WITHOUT, CaptureError, InputError, YolotuneError
+from yolotune.domain.job import Carried
+from yolotune.domain.result import Plan
+from yolotune.domain.settings import Settings
+from yolotune.inputs import installed
+from yolotune.knobs import added_processes
+from yolotune.store import pickles
+from yolotune.store.run_record import RunRecord
+from yolotune.store.scratch import scratch_folder
+from yolotune.training.appliers.loader import FromCopy
+from yolotune.training.apply import Applied
+from yolotune.training.compat import environment, gpus, models
+from yolotune.training.lifeline import die_with, exit_with_children
+from yolotune.training.ranks import Group, leave
+from yolotune.training.run.leak_warning import LeakWatch
+from yolotune.training.run.pace_warning import Pace
+from yolotune.training.run.run_folder import GoesOnAsAsked, HoldsItsData, Identity
+from yolotune.training.run.unsaved_progress import AtStake
+from yolotune.training.step_clock import StepClock
+from yolotune.training.trainer import CaptureFailed
+from yolotune.training.usercode import carry, data, patches, processes
+
+_PATIENCE = 5  # seconds for rank 0 to notice a dead rank by itself; NCCL never does
+
+
+_ours = threading.local()
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    cores: tuple[tuple[int, ...], ...] = ()
+    record: RunRecord | None = None
+    as_called: bool = False
+    """The plan's arguments are a script's own, and reach Ultralytics as they are."""
+    carried: Carried | None = None
+    """For the other ranks."""
+    baseline: Settings | None = None
+    """What plain Ultralytics would have run."""
+    copy: str | None = None
+    """A staged copy, from which it reads the training images."""
+
+
+@dataclass(frozen=True)
+class _Subject:
+    model: Any
+    trainer: Any
+    train: Callable[..., Any]
+    own_code: bool
+    started: Callable[[Path], None] | None = None
+    """Gets the run's folder."""
+
+
+def is_training() -> bool:
+    return bool(getattr(_ours, "now", False))
+
+
+@contextlib.contextmanager
+def as_our_own() -> Iterator[None]:
+    """Calls of `model.train` inside have their settings already."""
+    before, _ours.now = is_training(), True
+    try:
+        yield
+    finally:
+        _ours.now = before
+
+
+def _less_those_left_out(settings: Settings | None) -> Settings | None:
+    names = {name.strip() for name in os.environ.get(WITHOUT, "").split(",")}
+    return settings and settings.but(accelerations=tuple(name for name in settings.accelerations if name not in names))
+
+
+@contextlib.contextmanager
+def _leaving(group: Group | None, end_the_others: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        end_the_others()
+        if group:
+            leave(wait=False)
+        raise
+    if group:
+        leave()
+
+
+def _train(
+    run: Run,
+    subject: _Subject,
+    group: Group | None,
+    say: Callable[[str], None],
+    end_the_others: Callable[[], None] = lambda: None,
+) -> Any:
+    plan, model, trainer = run.plan, subject.model, subject.trainer
+    args = dict(plan.train) if run.as_called else environment.accepted(plan.train)
+    cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
+    applied = Applied(_less_those_left_out(plan.settings), group, cores, check=True, say=say, own_code=subject.own_code)
+    at_stake = AtStake()
+    with as_our_own(), applied.process(), contextlib.ExitStack() as held:
+        if group and group.rank:  # or it might take the run folder's name before rank 0 does
+            args["project"] = held.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
+        if not run.as_called:
+            args = {key: value for key, value in args.items() if key not in {"model", "task"}}
+            if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
+                model.ckpt_path = args["resume"]
+        if not group and "," in str(args.get("device")).strip("[](), "):
+            # Several GPUs without a plan go to Ultralytics' own launcher, which cannot take a class made here.
+            if not run.as_called:
+                args["device"] = gpus.as_on_the_host(args["device"])
+        else:
+            if args.get("device") is not None and (group or not run.as_called):
+                args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
+            pace = Pace(plan.measured, say, group.size if group else 1)
+            hooks = [GoesOnAsAsked(dict(args)), HoldsItsData(held), FromCopy(lambda: run.copy), at_stake, pace]
+            if not (group and group.rank):
+                hooks.insert(0, Identity(run.record, held, applied.guard.turned_off, subject.started))
+            trainer = applied.trainer(trainer, *hooks, LeakWatch(say), StepClock(pace.saw), on_fault=say)
+        try:
+            with _leaving(group, end_the_others):
+                return subject.train(trainer=trainer, **args)
+        except Exception as error:
+            if failure := CaptureFailed.behind(error):
+                raise at_stake.error(failure) from error
+            raise
+
+
+@contextlib.contextmanager
+def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[tuple[Group, Callable[[], None]]]:
+    """Yields this process's place among them, and a function that ends them."""
+    with scratch_folder() as folder:
+        name, finished = str(folder), threading.Event()
+        pickles.pack(folder / "run", run)
+        env = installed.for_a_child(os.environ) | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true", "TMPDIR": name}
+        env["YOLOTUNE_WORKDIR"] = os.getcwd()  # from which they must not import another Ultralytics than ours
+        commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
+        ranks = [subprocess.Popen(command, cwd=name, env=env, start_new_session=True) for command in commands]
+
+        def kill() -> None:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+                if sys.platform != "win32":
+                    with contextlib.suppress(OSError):
+                        os.killpg(rank.pid, 9)
+
+        def end() -> None:
+            if not finished.is_set():
+                finished.set()
+                kill()
+
+        def watch() -> None:
+            while not finished.wait(0.2):
+                if any(rank.poll() for rank in ranks):
+                    kill()
+                    if not finished.wait(_PATIENCE):
+                        warn("Another rank has died, and this one cannot go on without it.")
+                        exit_with_children(1)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield Group.local(0, size, folder), end
+        finally:
+            end()
+
+
+def load_model(name: str, task: str | None) -> Any:
+    try:
+        return carry.model_for(name, task)
+    except Exception as error:
+        raise YolotuneError(f"Cannot load {name}: {error}", "Give model= a file that is on this machine.") from None
+
+
+def _for_other_ranks(run: Run, subject: _Subject, warn: Callable[[str], None]) -> Run:
+    """Callbacks run on every rank, as in plain Ultralytics."""
+    settings = run.plan.settings
+    assert settings
+    try:
+        carried = carry.pack(subject.model, subject.trainer, callbacks=True)
+    except InputError as error:
+        alone = settings.but(ranks=1) if settings.kind == "cpu" else None
+        warn(f"{error.cause} {'One process trains.' if alone else 'Ultralytics starts the ranks, without the plan.'}")
+        return replace(run, plan=replace(run.plan, settings=alone), cores=())
+    return replace(run, carried=carried)
+
+
+def _as_far_as_the_code_allows(run: Run, subject: _Subject, warn: Callable[[str], None]) -> Run:
+    settings, baseline = run.plan.settings, run.baseline
+    if not (settings and baseline and added_processes.would_differ(settings, baseline)):
+        return run
+    refused = processes.refusals(subject.model, subject.trainer)
+    if run.copy and data.reads_its_own_way(subject.trainer, patches.find()):
+        run, refused = replace(run, copy=None), refused | {"staged": "your code reads the dataset in its own way"}
+    settings, lines = added_processes.without_refused(settings, baseline, refused)
+    for line in lines:
+        warn(line)
+    args = run.plan.train | {"workers": settings.workers} if "workers" in run.plan.train else run.plan.train
+    return replace(run, plan=Plan(args, settings, run.plan.trainer)) if lines else run
+
+
+def _with_changes_noted(run: Run) -> Run:
+    """A resumed run's record has them already."""
+    settings, baseline = _less_those_left_out(run.plan.settings), run.baseline
+    if not (run.record and settings and baseline):
+        return run
+    changed = {
+        name: {"from": baseline.get(name), "to": value} for name, value in settings.differences(baseline).items()
+    }
+    changed = run.record.changed if run.plan.train.get("resume") and run.record.changed else changed
+    return replace(run, record=replace(run.record, settings=settings, changed=records.plain(changed)))
+
+
+def run_training(
+    run: Run,
+    model: Any,
+    warn: Callable[[str], None],
+    trainer: Any = None,
+    train: Callable[..., Any] | None = None,
+    started: Callable[[Path], None] | None = None,
+) -> Any:
+    """Every real training starts here.
+
+    `trainer` is the user's own class, and `train` the model's method if it is not to be looked up.
+    """
+    plan, args = run.plan, dict(run.plan.train)
+    if not run.as_called:
+        environment.check_accepted(args)
+        if args.get("resume"):
+            args["model"] = args["resume"]
+    own_code, trainer = model is not None or bool(trainer), trainer or carry.trainer_class(plan.trainer)
+    model = load_model(args["model"], args.get("task")) if model is None else model
+    train = train or functools.partial(type(model).train, model)
+    subject = _Subject(model, trainer or models.stock_trainer(model), train, own_code, started)
+    run = _with_changes_noted(_as_far_as_the_code_allows(replace(run, plan=replace(plan, train=args)), subject, warn))
+    if group := Group.from_torchrun():
+        return _train(run, subject, group, warn)
+    if own_code and plan.settings and plan.settings.ranks > 1:
+        run = _for_other_ranks(run, subject, warn)
+    if not run.plan.settings or run.plan.settings.ranks == 1:
+        return _train(run, subject, None, warn)
+    with _other_ranks(run, run.plan.settings.ranks, warn) as (group, end_the_others):
+        return _train(run, subject, group, warn, end_the_others)
+
+
+def _join(folder: Path, rank: int, owner: int) -> None:
+    die_with(owner)
+    os.chdir(os.environ["YOLOTUNE_WORKDIR"])
+    environment.cut_integrations()
+    run = pickles.unpack(folder / "run")
+    assert run.plan.settings
+    if run.carried:
+        carry.receive(run.carried.content)
+    trainer = carry.trainer_class(run.plan.trainer)
+    model = load_model(run.plan.train.get("model"), run.plan.train.get("task"))
+    subject = _Subject(model, trainer or models.stock_trainer(model), carry.train_method(model), bool(run.carried))
+    try:
+        _train(run, subject, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
+    except CaptureError as error:
+        print(f"yolotune: On rank {rank}: {error}", file=sys.stderr, flush=True)
+        exit_with_children(1)
+    except BaseException:  # Python's own way out would wait for the other ranks
+        traceback.print_exc()
+        exit_with_children(1)
+
+
+if __name__ == "__main__":
+    _join(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

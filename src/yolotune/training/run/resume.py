@@ -1,0 +1,228 @@
+"""Finds the run that `resume` means, and the arguments with which it goes on."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain import records
+from yolotune.domain.errors import InputError
+from yolotune.domain.job import DEFAULTS
+from yolotune.domain.result import Plan
+from yolotune.inputs import installed
+from yolotune.inputs.arguments import job_of
+from yolotune.inputs.paths import OUTPUTS, WEIGHTS, canonical
+from yolotune.inputs.resolve import Resolved, resolve
+from yolotune.inputs.yaml_file import read_bytes, read_mapping
+from yolotune.knobs import ARGUMENTS, IMAGE_KNOBS
+from yolotune.store.run_record import RUN_RECORD, RunRecord, fingerprint
+from yolotune.training.compat import runs as compat
+from yolotune.training.run.run_folder import ADJUSTABLE
+
+_WITH_A_PATH = ("data", "imgsz", "distill_model")  # which may change too, once the checkpoint is named
+_SET_BY_THE_TRAINER = ("optimizer", "lr0", "warmup_bias_lr", "exist_ok", "task")
+_LISTED = 10
+
+
+def comparable(args: dict[str, Any]) -> dict[str, Any]:
+    values = {key: canonical(key, value) for key, value in args.items() if key != "resume"}
+    return dict(records.plain(values))
+
+
+def anchored(data: Any) -> Any:
+    return os.path.abspath(data) if isinstance(data, str) and os.path.exists(data) else data
+
+
+def new_record(file: Path | None, stored: Plan, resolved: Resolved) -> RunRecord:
+    own = comparable(stored.train)
+    if file is None:
+        given = comparable(resolved.given)
+        return RunRecord("", "", "", given, given, anchored(resolved.given.get("data")))
+    return RunRecord(
+        file=os.path.realpath(file),
+        plan=records.digest(own, stored.settings, stored.trainer),
+        job=records.digest({key: own[key] for key in own.keys() - ARGUMENTS.keys()}, stored.trainer),
+        given=comparable(resolved.given),
+        args=comparable(resolved.plan.train),
+        data=anchored(resolved.plan.train.get("data")),
+    )
+
+
+@dataclass(frozen=True)
+class Earlier:
+    checkpoint: Path
+    args: dict[str, Any]
+    """From its `args.yaml`, or once it is loaded from the checkpoint itself."""
+    record: RunRecord | None
+    finished: bool = False
+
+    @classmethod
+    def beside(cls, checkpoint: Path) -> "Earlier":
+        args, record, folder = {}, None, checkpoint.parent.parent
+        with contextlib.suppress(InputError):
+            args = read_mapping(folder / "args.yaml")
+        with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
+            records.check_schema(data := json.loads(read_bytes(folder / RUN_RECORD)), RUN_RECORD)
+            record = records.load(RunRecord, data)
+        return cls(checkpoint, args, record if checkpoint.parent.name == "weights" else None)
+
+    def loaded(self) -> "Earlier":
+        """The checkpoint has the last word: another job may have reused the folder."""
+        args, finished = compat.checkpoint_state(self.checkpoint)
+        current = self.record and self.record.trained_as == fingerprint(args, self.record.keys)
+        return Earlier(self.checkpoint, args, self.record if current else None, finished)
+
+    def has(self, key: str, value: Any) -> bool:
+        if self.record and key in self.record.args and (key != "name" or self.record.args[key] == value):
+            return bool(canonical(key, self.record.args[key]) == value)
+        if key == "name":  # Ultralytics numbers a name that is taken
+            return bool(re.fullmatch(rf"{re.escape(Path(str(value)).name)}-?\d*", self.checkpoint.parents[1].name))
+        if key in OUTPUTS or (key == "model" and self.args.get("resume") and not self.record):
+            return True  # the first decided where we looked; resuming replaces the second with the checkpoint
+        if key == "imgsz":  # it is rounded up to the model's stride
+            return isinstance(size := self.args.get(key), int) and abs(size - value) < 32
+        return bool(records.plain(canonical(key, self.args.get(key, installed.default_args().get(key)))) == value)
+
+    def __str__(self) -> str:
+        args = self.record.args if self.record else self.args
+        facts = " ".join(f"{key}={args[key]}" for key in ("data", "imgsz", "epochs") if key in args)
+        origin = f", from {self.record.file}" if self.record and self.record.file else ""
+        return f"resume={self.checkpoint}  ({facts}{origin})"
+
+
+def _started_by(run: Earlier, wanted: RunRecord, copy_name: str) -> bool:
+    if record := run.record:
+        same_plan = (
+            not wanted.plan or record.plan == wanted.plan or (record.file, record.job) == (wanted.file, wanted.job)
+        )
+        return same_plan and all(run.has(key, value) for key, value in wanted.given.items() if key not in ADJUSTABLE)
+    # Plain Ultralytics, or an earlier yolotune, started it: only its arguments can tell.
+    unsure = {*ADJUSTABLE, *ARGUMENTS, *_SET_BY_THE_TRAINER * bool(run.args.get("save_dir"))}
+    unsure |= {"data"} if copy_name in str(run.args.get("data")) else set()
+    return all(run.has(key, value) for key, value in wanted.args.items() if key not in unsure)
+
+
+def _checkpoints(args: dict[str, Any]) -> Iterator[Path]:
+    if args.get("save_dir"):
+        yield from Path(args["save_dir"]).glob("weights/last.pt")
+    root = compat.runs_folder(args.get("project"), args.get("task", "detect"))
+    for depth in (1, 2, 3):  # a project or a name may hold slashes
+        yield from root.glob("*/" * depth + "weights/last.pt")
+
+
+def _cannot_tell(cause: str, runs: list[Earlier]) -> InputError:
+    newest = sorted(runs, key=lambda run: -run.checkpoint.stat().st_mtime)
+    lines = [cause, *(f"  {run}" for run in newest[:_LISTED])]
+    lines += [f"  and {len(runs) - _LISTED} older ones"] * (len(runs) > _LISTED)
+    return InputError("\n".join(lines), "Name the one that you mean, as resume=path/to/last.pt.")
+
+
+def _search(wanted: RunRecord, file: Path | None) -> Earlier:
+    starter = file or "this command"
+    runs = [Earlier.beside(path) for path in sorted({path.resolve() for path in _checkpoints(wanted.args)})]
+    copy_name = job_of(wanted.args).copy_name("")
+    own = [run.loaded() for run in runs if _started_by(run, wanted, copy_name)]
+    own = [run for run in own if _started_by(run, wanted, copy_name)]
+    if not (unfinished := [run for run in own if not run.finished]):
+        if own:
+            raise InputError(
+                f"The run that {starter} started, {own[-1].checkpoint.parents[1]}, has finished.",
+                "Drop resume to start another.",
+            )
+        if runs:
+            raise _cannot_tell(f"None of the runs that were found was started by {starter} with these arguments:", runs)
+        raise InputError("There is no checkpoint to resume from.", "Give resume=path/to/last.pt.")
+    closer: tuple[Callable[[RunRecord], bool], ...] = (
+        lambda record: record.file == wanted.file,
+        lambda record: record.given == wanted.given,
+    )
+    for test in closer:
+        if any(run.record and test(run.record) for run in unfinished):
+            unfinished = [run for run in unfinished if not run.record or test(run.record)]
+    if len(unfinished) > 1:
+        raise _cannot_tell(f"Any of these unfinished runs may have been started by {starter}:", unfinished)
+    return unfinished[0]
+
+
+def _named(args: dict[str, Any], given: dict[str, Any]) -> Earlier | None:
+    """`resume=PATH`, or Ultralytics' own spelling, `model=PATH resume=True`."""
+    if isinstance(args["resume"], str):
+        if not (path := Path(args["resume"]).expanduser()).is_file():
+            raise InputError(f"There is no checkpoint to resume from at {path}.", "Give resume=path/to/last.pt.")
+        run = Earlier.beside(path.absolute()).loaded()
+        if run.finished:
+            raise InputError(f"{path} is of a run that has finished.", f"To train it further, give model={path}.")
+        return run
+    path = Path(str(given.get("model", ""))).expanduser()
+    if path.suffix == ".pt" and path.is_file() and not (run := Earlier.beside(path.absolute()).loaded()).finished:
+        return run
+    return None
+
+
+def _own_plan(run: Earlier, plan: Plan) -> Plan:
+    """The run's arguments. Its settings too where it recorded them; otherwise the plan's, at the run's batch."""
+    defaults, record = installed.default_args(), run.record
+    not_carried = {*OUTPUTS, *WEIGHTS, "mode", "cfg", "resume", "exist_ok"}
+    args = {
+        key: value
+        for key, value in run.args.items()
+        if key in defaults.keys() - not_carried and (key in {*DEFAULTS, "task"} or value != defaults[key])
+    }
+    args["model"] = str(run.args.get("model"))
+    if record:
+        args |= {key: record.args[key] for key in ("model", *ADJUSTABLE) if key in record.args}
+        args |= {"data": record.data or args.get("data")}
+        args |= {"batch": run.args["batch"]}  # as AutoBatch chose it, or as running out of memory halved it
+        plan = replace(plan, settings=record.settings, trainer=record.trainer)
+        plan = replace(plan, stage_dir=plan.stage_dir or record.stage_dir)
+        if "augmentations" in record.unsaved:
+            args.pop("augmentations")
+    elif plan.settings:
+        # Its data is the staged copy already, if it had one.
+        plan = replace(plan, settings=plan.settings.but(**{knob.name: knob.default for knob in IMAGE_KNOBS}))
+    if plan.settings:
+        kept = {
+            "batch",
+            *["cache"] * (not record),
+            *(key for key, argument in ARGUMENTS.items() if not argument.always),
+        }
+        args = {key: value for key, value in args.items() if key not in ARGUMENTS.keys() - kept}
+    return replace(plan, train=args)
+
+
+def _folder(run: Earlier) -> Path:
+    """Its own, unless going on from this checkpoint would overwrite a later one."""
+    if run.checkpoint.parent.name != "weights":
+        return compat.unused_folder(run.args.get("save_dir") or "runs/train")
+    with contextlib.suppress(InputError):  # a `last.pt` that was cut short is no loss
+        if run.checkpoint.name != "last.pt" and Earlier.beside(run.checkpoint.with_name("last.pt")).loaded():
+            return compat.unused_folder(str(run.checkpoint.parents[1]))
+    return run.checkpoint.parents[1]
+
+
+def continued(resolved: Resolved, wanted: RunRecord, file: Path | None) -> tuple[Resolved, RunRecord]:
+    """What runs for `resume`, and the identity that the run keeps."""
+    given = {key: value for key, value in resolved.given.items() if key != "resume"}
+    named = _named(resolved.plan.train, given)
+    run = named or _search(wanted, file)
+    allowed = (*ADJUSTABLE, *_WITH_A_PATH * bool(named))
+    going_on = resolve(_own_plan(run, resolved.plan), {key: given[key] for key in given if key in allowed})
+    folder = Path(given.get("save_dir") or _folder(run))
+    remarks = [*resolved.remarks, f"Resuming {run.checkpoint} in {folder}, with that run's own arguments."]
+    ignored = [
+        f"{key}={value}"
+        for key, value in wanted.given.items()
+        if key not in {*allowed, *OUTPUTS, *WEIGHTS, "exist_ok"} and not run.has(key, value)
+    ]
+    remarks += [f"A resumed run cannot change these, so they are ignored: {', '.join(ignored)}."] * bool(ignored)
+    args = going_on.plan.train | {"resume": str(run.checkpoint), "save_dir": str(folder)}
+    record = run.record or (RunRecord("", "", "", {}, {}) if named else replace(wanted, given={}, args={}))
+    changed = {k: v for k, v in going_on.plan.train.items() if k in {*allowed, "data"} or k not in record.args}
+    return (
+        replace(going_on, plan=replace(going_on.plan, train=args), remarks=(*remarks, *going_on.remarks)),
+        replace(record, args=record.args | comparable(changed), data=anchored(args["data"])),
+    )

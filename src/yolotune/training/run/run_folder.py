@@ -1,0 +1,101 @@
+"""Marks a run's folder with what started it, and locks it and its data for as long as it trains."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from yolotune.domain import records
+from yolotune.domain.errors import InputError, YolotuneError
+from yolotune.inputs.installed import default_args
+from yolotune.store import locks, readers, writing
+from yolotune.store.run_record import RUN_RECORD, RunRecord, fingerprint
+from yolotune.training.trainer import Hook, Plain
+
+# What a resumed run may change. Any other argument that comes with `resume=True` says which run is meant.
+ADJUSTABLE = (
+    "device", "workers", "batch", "cache", "channels_last", "close_mosaic", "freeze", "patience", "plots",
+    "save_period", "time", "val", "augmentations",
+)  # fmt: skip
+
+
+class Identity(Hook):
+    """The first rank's. `turned_off` gives the accelerations that plain Ultralytics has had to stand in for."""
+
+    dispensable = True
+
+    def __init__(
+        self,
+        record: RunRecord | None,
+        held: contextlib.ExitStack,
+        turned_off: Callable[[], dict[str, str]],
+        started: Callable[[Path], None] | None,
+    ) -> None:
+        self._record, self._held, self._turned_off, self._started = record, held, turned_off, started
+        self._written: RunRecord | None = None
+
+    def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
+        """Before the trainer writes anything in the folder."""
+        plain(overrides)
+        if (
+            trainer.resume
+            and (
+                folder := Path(getattr(trainer.args, "save_dir", None) or Path(trainer.args.resume).parents[1])
+            ).is_dir()
+        ):
+            try:
+                self._held.enter_context(locks.claimed(folder))
+            except locks.InUse:
+                raise InputError(f"The run in {folder} is still training.", "Wait for it, or stop it first.") from None
+
+    def created(self, trainer: Any) -> None:
+        with contextlib.suppress(locks.InUse):  # by this run, or by another that the user has sent to the same folder
+            self._held.enter_context(locks.claimed(Path(trainer.save_dir)))
+        if self._started:
+            self._started(Path(trainer.save_dir))
+
+    def _write(self, trainer: Any) -> None:
+        if self._record:
+            keys = tuple(sorted(vars(trainer.args).keys() & default_args().keys()))
+            trained_as = fingerprint(vars(trainer.args), keys)
+            record = replace(self._record, keys=keys, trained_as=trained_as, turned_off=self._turned_off())
+            with contextlib.suppress(YolotuneError):  # the checkpoint matters more
+                if record != self._written:
+                    writing.write_atomically(Path(trainer.save_dir) / RUN_RECORD, records.to_json(record))
+                    self._written = record
+
+    def save_model(self, trainer: Any, plain: Plain) -> Any:
+        """Before each checkpoint, so that no checkpoint is without its record."""
+        self._write(trainer)
+        return plain()
+
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_fit_epoch_end" and not self._written:  # the user's own saving may have passed ours by
+            self._write(trainer)
+
+
+class GoesOnAsAsked(Hook):
+    """Older releases would go back to the checkpoint's folder, data, workers and cache, and ignore `save_dir`."""
+
+    def __init__(self, args: dict[str, Any]) -> None:
+        self._args = args
+
+    def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
+        plain(overrides)
+        for key in self._args.keys() & {"save_dir", *((*ADJUSTABLE, "data") if trainer.resume else ())}:
+            setattr(trainer.args, key, self._args[key])
+
+
+class HoldsItsData(Hook):
+    """Keeps a staged copy, or anything else of ours that the job reads, from being changed or cleared under it."""
+
+    dispensable = True
+
+    def __init__(self, held: contextlib.ExitStack) -> None:
+        self._held = held
+
+    def created(self, trainer: Any) -> None:
+        named = [trainer.args.data, *map(trainer.data.get, ("train", "val"))]
+        listed = (each for value in named for each in (value if isinstance(value, list) else [value]))
+        self._held.enter_context(readers.reading(Path(each) for each in listed if isinstance(each, str | Path)))

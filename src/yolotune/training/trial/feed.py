@@ -1,0 +1,144 @@
+"""Stand-ins for the dataset and the loaders that note the time, and decide when a burst's epoch ends."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+from torch.utils.data import get_worker_info
+
+from yolotune.training.compat import datasets, decoding, loaders
+from yolotune.training.trial.fixed_batches import ValidationBatch
+from yolotune.training.trial.gate import Gate
+
+
+class TimedDataset:
+    """Sends the cost of each image along with it, from whichever process loaded it."""
+
+    def __init__(self, dataset: Any, cold: bool, gate: Gate, own: bool = False) -> None:
+        self.inner, self.gate, self.own = dataset, gate, own
+        self.cold = cold and hasattr(os, "posix_fadvise")
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    @property
+    def untimed(self) -> Any:
+        return self.inner
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __getitem__(self, index: int) -> Any:
+        if get_worker_info():
+            self.gate.pass_through()
+        if self.cold:
+            self._evict(index)
+        start = time.perf_counter()
+        if self.own:  # it may not even load the image that it is asked for
+            with decoding.timed() as reads:
+                (item,) = datasets.items(self.inner, [index])
+            loading = sum(reads)
+        else:
+            if getattr(self.inner, "max_buffer_length", 0) > 1:
+                with decoding.lending(self.inner):
+                    self.inner.load_image(index)  # lands in the mosaic buffer, where the item finds it
+            loading = time.perf_counter() - start
+            (item,) = datasets.items(self.inner, [index])
+        item["_load"], item["_augment"] = loading, time.perf_counter() - start - loading
+        return item
+
+    def _evict(self, index: int) -> None:
+        for path in datasets.image_files(self.inner, index):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class Feed:
+    """A loader whose epoch is whatever `script` yields."""
+
+    def __init__(self, loader: Any, script: Callable[["Feed"], Iterator[Any]], gate: Gate | None = None) -> None:
+        self.loader = loader
+        self.script = script
+        self._gate = gate
+        self._batches: Iterator[Any] = iter(())
+        self._start_seconds = 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.script(self)
+
+    def reset(self) -> None:
+        """Ultralytics restarts the workers when mosaic closes."""
+        self.close()
+        self.loader.reset()
+
+    def close(self) -> None:
+        with self._gate.closing() if self._gate else contextlib.nullcontext():
+            loaders.close(self.loader)
+        self._batches = iter(())
+
+    def next_batch(self) -> Any:
+        if self._gate:
+            self._gate.open()
+        if (batch := next(self._batches, None)) is None:
+            start, running = time.perf_counter(), loaders.workers(self.loader)
+            self._batches = iter(self.loader)
+            batch = next(self._batches)
+            if self._gate and self.loader.num_workers and not running:
+                self._gate.await_all(loaders.workers(self.loader))
+                self._start_seconds = time.perf_counter() - start
+        return batch
+
+    def take_start_seconds(self) -> float:
+        """What starting its workers took, if that has happened since the last call."""
+        seconds, self._start_seconds = self._start_seconds, 0.0
+        return seconds
+
+    @functools.cached_property
+    def held(self) -> ValidationBatch:
+        return ValidationBatch(self.loader)
+
+    def fetch(self) -> tuple[Any, dict[str, Any]]:
+        """A batch of a `TimedDataset`, and what it tells of its `Step`."""
+        batch = self.next_batch()
+        return batch, {"images": len(batch["img"])} | {
+            key: float(sum(batch.pop(f"_{key}", ())))  # a user's own batching may drop them
+            for key in ("load", "augment")
+        }
+
+    @property
+    def backlog(self) -> int:
+        """How many batches the workers prepare ahead."""
+        return int(self.loader.num_workers * (self.loader.prefetch_factor or 0))
+
+    def drain(self, batch_seconds: float) -> None:
+        """Throw away what was prefetched during the slow first steps, up to the first batch that must be awaited."""
+        for _ in range(2 * self.backlog):
+            start = time.perf_counter()
+            self.next_batch()
+            if time.perf_counter() - start > batch_seconds / self.loader.num_workers / 2:
+                return
+
+    def settle(self, seconds: float) -> None:
+        """Wait, for so long at most, until the workers have filled their queue and gone idle."""
+        if self._gate:
+            self._gate.open()
+        deadline, before = time.perf_counter() + seconds, None
+        while (workers := loaders.workers(self.loader)) and time.perf_counter() < deadline:
+            with contextlib.suppress(psutil.Error, OSError):  # unread, they get all the time
+                used = sum(sum(psutil.Process(worker.pid).cpu_times()[:2]) for worker in workers)
+                if used == before:
+                    return
+                before = used
+            time.sleep(0.06)

@@ -1,0 +1,1 @@
+"""Finds the fastest stable settings: `search/` decides what to time, `measure/` times it, `predict/` estimates."""

@@ -1,0 +1,50 @@
+"""Keeps bursts' processes alive, by the rules of `cost/processes.py`."""
+
+from collections.abc import Sequence
+
+from yolotune.domain.job import Context
+from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.trial import Request, Scope, Trial
+from yolotune.tuning.measure.children import Child, Children
+from yolotune.tuning.predict.processes import Process, Processes
+
+
+class Pool:
+    def __init__(self, context: Context, children: Children) -> None:
+        self._children, self._processes = children, Processes(context)
+        self._live: dict[Process, Child] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self._live)
+
+    def _tidy(self) -> None:
+        for process in self._live.keys() - set(self._processes.alive):
+            self._children.end(self._live.pop(process))
+
+    def find(self, request: Request) -> Process | None:
+        for process, child in self._live.items():
+            if child.has_ended():  # while it waited
+                self._processes.end(process)
+        return self._processes.find(request.settings, request.process)[0]
+
+    def take(self, request: Request, trials: Sequence[Trial]) -> tuple[Process, Scope]:
+        """The process for a request, once those that leave it no room have been ended."""
+        taken = self._processes.take(request, trials)
+        self._tidy()
+        return taken
+
+    def send(self, process: Process, spec: BurstSpec) -> Child:
+        if process in self._live:
+            self._live[process].send(spec)
+        else:
+            self._live[process] = self._children.start("burst", spec, spec.request.settings.ranks)
+        return self._live[process]
+
+    def ended(self, process: Process, trial: Trial) -> None:
+        self._processes.ended(process, trial)
+        self._tidy()
+
+    def clear(self) -> None:
+        self._processes.alive.clear()
+        self._tidy()

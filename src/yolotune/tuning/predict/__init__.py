@@ -1,0 +1,1 @@
+"""Estimates the time and the memory of settings that have not been timed, from the knobs' costs and the trials."""

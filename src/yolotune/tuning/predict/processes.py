@@ -1,0 +1,74 @@
+"""Which bursts' processes stay alive, and so what the next burst must build. The search plans by the same rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from yolotune import knobs
+from yolotune.domain.job import Context
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import STRESS_TEST, WARM, Request, Scope, Trial
+from yolotune.tuning.predict import footprint
+
+_MOST_ALIVE = 6  # room for screening's few, and for those of the baseline, the config and the plan
+
+
+@dataclass(eq=False)
+class Process:
+    number: int | None
+    settings: Settings
+    """Those of its latest burst."""
+    stress_tested: bool = False
+    """Its latest burst trained on the densest images, and closed mosaic."""
+    altered: bool = False
+    """Some of those settings did not take effect."""
+
+
+class Processes:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.alive: list[Process] = []
+        """The one that has waited longest comes first."""
+
+    def _rebuilding(self, process: Process, settings: Settings) -> Scope:
+        if process.number == WARM:
+            return knobs.scope(self._context, process.settings, settings)
+        return "process" if process.settings != settings else "loader" if process.stress_tested else "nothing"
+
+    def find(self, settings: Settings, number: int | None) -> tuple[Process | None, Scope]:
+        """The process that would serve these settings, if there is one, and what it would have to build."""
+        for process in reversed(self.alive) if number is not None else ():
+            if process.number == number and (scope := self._rebuilding(process, settings)) != "process":
+                return process, scope
+        return None, "process"
+
+    def take(self, request: Request, trials: Sequence[Trial]) -> tuple[Process, Scope]:
+        """The process for a request. Those that leave it no room are taken off `alive`."""
+        stress_test = request.purpose == STRESS_TEST
+        found, scope = self.find(request.settings, request.process)
+        self.end(found)
+        if stress_test and trials:  # screening is over, and confirmation has a use only for the baseline's process
+            baselines = self.find(trials[0].requested, WARM)[0]
+            self.alive = [process for process in self.alive if process.number != WARM or process is baselines]
+        if stress_test or not found:
+            found, scope = Process(request.process, request.settings), "process"
+        found.settings, found.stress_tested = request.settings, stress_test
+        self.alive.append(found)
+        while len(self.alive) > 1 and not self._have_room(trials):
+            del self.alive[0]
+        return found, scope
+
+    def _have_room(self, trials: Sequence[Trial]) -> bool:
+        all_settings = [process.settings for process in self.alive]
+        known = all(settings.batch > 0 for settings in all_settings)  # AutoBatch takes whatever is free
+        return known and len(self.alive) <= _MOST_ALIVE and footprint.fit_together(self._context, all_settings, trials)
+
+    def end(self, process: Process | None) -> None:
+        self.alive = [other for other in self.alive if other is not process]
+
+    def ended(self, process: Process, trial: Trial) -> None:
+        """A burst is over. Its process lives on unless it failed, or was started for it alone."""
+        process.altered = trial.status == "altered"
+        if process.number is None or trial.status not in {"ok", "altered"}:
+            self.end(process)
+        elif trial.effective and process.settings.batch < 1:
+            process.settings = process.settings.but(batch=trial.effective.batch)

@@ -1,0 +1,105 @@
+"""Sums up one setting's trials: its rate, where its epoch goes, and what limits it."""
+
+from collections.abc import Callable
+from statistics import fmean, geometric_mean
+
+from yolotune import knobs
+from yolotune.domain.job import Context
+from yolotune.domain.result import Answer, Verdict
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import Costs, Status, Trial, Usage
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.predict.rates import load_seconds
+from yolotune.tuning.search.confirm import Comparison
+from yolotune.tuning.search.ledger import Ledger
+
+_LOADER_LIMITS = 0.15  # the share of training spent waiting, above which the loader is named
+
+
+def _split(context: Context, settings: Settings, costs: Costs, wait: float) -> dict[str, float]:
+    """An epoch's training seconds. The loader's three parts share only the time that the device waited for them."""
+    images, load = context.data.train_images, costs.load
+    if context.job.task == "classify":
+        load = min(0.8 * costs.loader, load_seconds(context, settings))
+    source = knobs.images(context, settings)
+    read = min(load, source.read_seconds) if source.decode_seconds else load
+    scale = images * wait / costs.loader if costs.loader else 0.0
+    transfer = min(costs.transfer, costs.device)
+    return {
+        "reading": scale * read,
+        "decoding": scale * (load - read),
+        "augmenting": scale * (costs.loader - load),
+        "transfer": images * transfer,
+        "compute": images * (costs.device - transfer),
+    }
+
+
+def _closed_split(context: Context, settings: Settings, costs: Costs, augment: float) -> dict[str, float]:
+    closed = Costs(costs.device, costs.transfer, costs.trainer_cpu, costs.load, min(augment, costs.augment))
+    wait = closed.loader / settings.ranks
+    if settings.workers:
+        wait = max(0.0, wait / min(settings.workers, context.machine.cpu.usable) - costs.device)
+    return _split(context, settings, closed, wait)
+
+
+def _limit(epoch: float, rest: dict[str, float], waiting: float) -> str:
+    """The longest part of an epoch; for training, whichever of loader and device sets its pace."""
+    training = "loader" if waiting > _LOADER_LIMITS else "device"
+    parts = {training: epoch - sum(rest.values()), "validation": rest["validation"], "checkpoint": rest["gap"]}
+    return max(parts, key=parts.__getitem__)
+
+
+def _usage(trials: list[Trial]) -> tuple[Usage, ...]:
+    total: dict[str, Usage] = {}
+    for use in (use for trial in trials for use in trial.accelerations):
+        was = total.get(use.name, Usage(use.name))
+        counts = was.ran + use.ran, was.fell_back + use.fell_back
+        total[use.name] = Usage(use.name, *counts, use.reason or was.reason, use.check or was.check, use.counted)
+    return tuple(total.values())
+
+
+def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None = None) -> Answer:
+    context, timed = ledger.context, ledger.timed(settings)
+    # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
+    trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
+    trials = [trial for trial in trials if trial.sitting == trials[-1].sitting]
+    if not trials:
+        status: Status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
+        return Answer(settings, verdict, status)
+
+    def mean(value: Callable[[Trial], float | None]) -> float:
+        return fmean(value(trial) or 0.0 for trial in trials)
+
+    costs = Costs(*(fmean(getattr(t.costs, name) for t in trials) for name in Costs.__dataclass_fields__))
+    waiting, epoch = mean(lambda t: t.wait_share), geometric_mean(t.epoch_seconds or 0.0 for t in trials)
+    rest = {"validation": mean(lambda t: t.val_seconds), "gap": mean(lambda t: t.gap_seconds)}
+    split = _split(context, settings, costs, costs.device * waiting / (1 - waiting)) | rest
+    scale = epoch / sum(split.values())
+    stress_test, closed = ledger.stress_test_of(settings), {}
+    if stress_test and stress_test.closed_augment_seconds is not None and context.job.arg("close_mosaic"):
+        closed = _closed_split(context, settings, costs, stress_test.closed_augment_seconds) | rest
+    against, setup = (
+        ledger.obstacle(settings),
+        mean(lambda t: t.setup_seconds) + (stress_test.check_seconds if stress_test else 0),
+    )
+    return Answer(
+        settings=settings,
+        verdict=verdict,
+        status=against[0] if against else "ok",
+        images_per_second=geometric_mean(t.images_per_second or 0.0 for t in trials),
+        epoch_seconds=epoch,
+        job_seconds=setup + (context.job.training_seconds or context.job.epochs * epoch),
+        epochs=context.job.epochs_at(epoch),
+        setup_seconds=setup,
+        speedup=comparison.speedup if comparison else None,
+        interval=comparison.interval if comparison else None,
+        pairs=comparison.pairs if comparison else 0,
+        soaked=stress_test is not None,
+        limit=_limit(epoch, rest, waiting),
+        wait_share=waiting,
+        ceiling=1 / costs.device,
+        split={part: seconds * scale for part, seconds in split.items()},
+        closed_split={part: seconds * scale for part, seconds in closed.items()},
+        footprint=footprint.project(context, settings, ledger.trials),
+        accelerations=_usage([trial for trial in ledger.trials if trial.requested == settings]),
+    )

@@ -1,0 +1,172 @@
+"""Tells a real gain from the luck of having picked the best of many: new processes, timed in alternating order.
+
+A round gives each side one process. Processes differ by more than the windows within one do, so rounds are what counts
+as evidence.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from yolotune.domain.result import Verdict
+from yolotune.domain.settings import Settings
+from yolotune.domain.trial import WARM, Trial
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.search.ledger import REPAID, Ledger
+
+LEAST_GAIN = 1.03  # a judgement: less is not worth a change of settings
+LARGE_GAIN = 1.25  # as screening predicts it: only such a finalist may win before the third round
+_LOOKS = (1, 2, 3, 6)  # the rounds after which a verdict may fall
+_ENOUGH = 3  # rounds to tell their own spread
+# Until then, one process's spread in log time is taken to be this at least, on the strength of so many rounds. Fresh
+# bursts of one setting in the recorded grids differ by about as much.
+_LEAST_SPREAD, _PRIOR_ROUNDS = 0.05, 2
+# A large gain's figure rests on one round, whose windows a long job lengthens: one of a few steps reads slow, as cores
+# that have been idle start slowly. Judgements.
+_MOST_STRETCH, _WORTH_KNOWING = 3, 0.002  # times a window's length, and the share of the job's time that this may add
+_T_95 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}  # Student's t, two-sided, by degrees of freedom
+Round = Sequence[tuple[Trial, Trial]]
+"""The baseline's and a finalist's windows, from one process of each."""
+
+
+def interval(rounds: Sequence[Sequence[float]], spread: float = _LEAST_SPREAD) -> tuple[float, float, float]:
+    """The geometric mean of one to six rounds' ratios, and the ends of its 95% interval."""
+    logs = [[math.log(ratio) for ratio in ratios] for ratios in rounds]
+    means = [fmean(each) for each in logs]
+    mean, freedom = fmean(means), len(means) - 1
+    squares = sum((each - mean) ** 2 for each in means)
+    if len(means) < _ENOUGH:
+        of_windows = max((variance(each) / len(each) for each in logs if len(each) > 1), default=0.0)
+        squares += _PRIOR_ROUNDS * (2 * max(spread, _LEAST_SPREAD) ** 2 + of_windows)
+        freedom += _PRIOR_ROUNDS
+    half = _T_95[freedom] * math.sqrt(squares / freedom / len(means))
+    return math.exp(mean), math.exp(mean - half), math.exp(mean + half)
+
+
+def least_confirmable(rounds: float, spread: float) -> float:
+    """The gain that the last look's interval would just show. With time to spare for more, any gain is worth a try."""
+    last = _LOOKS[-1]
+    half = _T_95[last - 1] * math.sqrt(2 / last) * max(spread, _LEAST_SPREAD)
+    return LEAST_GAIN if rounds >= last else min(LARGE_GAIN, math.exp(half))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    speedup: float
+    interval: tuple[float, float]
+    pairs: int
+
+
+def judge(rounds: Sequence[Round], epochs: int, spread: float = _LEAST_SPREAD, may_win: bool = True) -> Comparison:
+    """Faster epochs must also repay their set-up."""
+    of_epochs = [[(a.epoch_seconds or 0) / (b.epoch_seconds or 1) for a, b in pairs] for pairs in rounds]
+    speedup, low, high = interval(of_epochs, spread)
+    whole = interval([[a.job_seconds(epochs) / b.job_seconds(epochs) for a, b in pairs] for pairs in rounds])[0]
+    verdict: Verdict = "unconfirmed" if whole >= LEAST_GAIN and len(rounds) < _LOOKS[-1] else "noisy"
+    if low > 1 and may_win:
+        verdict = "faster" if whole >= LEAST_GAIN else "keep"
+    elif high < LEAST_GAIN:
+        verdict = "keep"
+    return Comparison(verdict, speedup, (low, high), sum(map(len, rounds)))
+
+
+class Confirmation:
+    """`expected` has each finalist's predicted gain, in order of importance. They share the baseline's trials."""
+
+    def __init__(self, ledger: Ledger, baseline: Settings, expected: Mapping[Settings, float]) -> None:
+        self._ledger, self._baseline, self._expected = ledger, baseline, expected
+        self._rounds: dict[Settings, list[Round]] = {settings: [] for settings in expected}
+        self._done = 0
+
+    def _side_by_side(self, finalists: Sequence[Settings]) -> bool:
+        return footprint.fit_together(self._ledger.context, [self._baseline, *finalists], self._ledger.trials)
+
+    def _process(self, settings: Settings, number: int) -> int:
+        """A finalist's first is that of its stress test. Against a large gain, screening's will do for the baseline."""
+        prices, large = self._ledger.prices, max(self._expected.values()) >= LARGE_GAIN
+        saved = prices.burst(settings, number) - prices.burst(settings, WARM)
+        borrows = settings == self._baseline and number == 1 and large and saved > 2 * prices.window(settings)
+        return WARM if borrows else number
+
+    def cost(self, look: int, finalists: Sequence[Settings]) -> float:
+        """Of the rounds up to `look`, once the finalists have been stress-tested."""
+        ledger, prices, sides = self._ledger, self._ledger.prices, {self._baseline, *finalists}
+        fresh = sum(prices.burst(settings, None) for settings in sides)
+        if self._done or not self._side_by_side(finalists):
+            return (look - self._done) * fresh
+        first = sum(
+            prices.window(s)
+            + (
+                prices.burst(s, self._process(s, 1))
+                if s == self._baseline or ledger.stress_test_of(s)
+                else prices.after_stress_test(s)
+            )
+            for s in sides
+        )
+        return first + (look - 1) * fresh
+
+    def _job_seconds(self) -> float:
+        return self._ledger.timed(self._baseline)[-1].job_seconds(self._ledger.context.job.epochs)
+
+    def _alternates(self, finalists: Sequence[Settings]) -> bool:
+        """Whether each side has two windows in the next round, there and back."""
+        return not self._done and self._side_by_side(finalists)
+
+    def _stretch(self, finalists: Sequence[Settings], reserve: float) -> int:
+        """Of the next round's windows. It is fixed beforehand, so that no result chooses its own end."""
+        if not self._alternates(finalists) or max(self._expected[settings] for settings in finalists) < LARGE_GAIN:
+            return 1
+        unneeded = self._ledger.left - reserve - self.cost(_ENOUGH, finalists)
+        seconds = max(0.0, min(unneeded, _WORTH_KNOWING * self._job_seconds()))
+        there_and_back = 2 * sum(map(self._ledger.prices.timed_seconds, [self._baseline, *finalists]))
+        return min(_MOST_STRETCH, 1 + int(seconds / there_and_back))
+
+    def _run_round(self, finalists: list[Settings], reserve: float) -> list[Settings] | None:
+        """Returns the finalists that ran, or None if there can be no more rounds."""
+        alternates, stretch = self._alternates(finalists), self._stretch(finalists, reserve)
+        self._done += 1
+        order = [self._baseline, *finalists]
+        processes = {settings: self._process(settings, self._done) for settings in order}
+        pairs: dict[Settings, list[tuple[Trial, Trial]]] = {settings: [] for settings in finalists}
+        # Where only one fits in memory, begin with the last finalist, whose stress test is still alive.
+        for step in (1, -1) if alternates else (-1 if self._done % 2 else 1,):
+            trials = {}
+            for settings in [self._baseline, *pairs][::step]:
+                trials[settings] = trial = self._ledger.run(settings, "confirm", processes[settings], stretch=stretch)
+                if trial.status == "budget" or (settings == self._baseline and not trial.ok):
+                    return None
+            pairs = {s: [*earlier, (trials[self._baseline], trials[s])] for s, earlier in pairs.items() if trials[s].ok}
+            if not pairs:
+                return None
+        for settings, timed in pairs.items():
+            self._rounds[settings].append(timed)
+        return list(pairs)
+
+    def _at_stake(self, settings: Settings, so_far: Comparison) -> bool:
+        ledger, cost = self._ledger, self.cost(next((n for n in _LOOKS if n > self._done), self._done), [settings])
+        return cost < ledger.spare and self._job_seconds() * (1 - 1 / so_far.speedup) > REPAID * cost
+
+    def run(self, spread: float, reserve: float) -> dict[Settings, Comparison]:
+        """`spread` is screening's. `reserve` seconds are left unspent, unless the first finalist needs them."""
+        ledger, running, judged = self._ledger, list(self._expected), {}
+        if not running or ledger.options.max_pairs < _ENOUGH:
+            return {}
+        first = running[0]
+        if self.cost(_ENOUGH, [first]) > ledger.left - reserve:
+            reserve = 0.0
+        # Where three rounds do not fit, the earlier looks replace that one, so that false wins stay as rare.
+        pressed = self.cost(_ENOUGH, [first]) > ledger.left
+        for look in (look for look in _LOOKS if look <= ledger.options.max_pairs):
+            while running and self.cost(look, running) > ledger.left - reserve:
+                running.pop()
+            while running and self._done < look:
+                running = self._run_round(running, reserve) or []
+            for settings in running:
+                may_win = look >= _ENOUGH or pressed or self._expected[settings] >= LARGE_GAIN
+                judged[settings] = judge(self._rounds[settings], ledger.context.job.epochs, spread, may_win)
+            running = [settings for settings in running if judged[settings].verdict in {"unconfirmed", "noisy"}]
+            if first not in running:  # the rest go on alone only in spare time, and where the job repays it
+                running = [settings for settings in running if self._at_stake(settings, judged[settings])]
+        return judged

@@ -1,0 +1,236 @@
+"""Screening: finds settings that run, then moves the bottleneck's knobs for as long as a trial should pay."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from yolotune import knobs
+from yolotune.domain.settings import Settings
+from yolotune.tuning.predict import footprint
+from yolotune.tuning.search.belief import Belief
+from yolotune.tuning.search.confirm import Confirmation
+from yolotune.tuning.search.ledger import REPAID, Ledger
+from yolotune.tuning.search.moves import TIE, fitted, predicted_best, step_down
+from yolotune.tuning.search.space import Space
+
+# Chosen on the recorded grids and on simulated machines with seeds under 100.
+_LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
+_OVERTIME = 5  # and be repaid this many times more if the sweep would then end late
+_LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it, unless confirming is nearly free
+_GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
+_CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
+_MARGIN = 1.07  # on the time kept for confirmation
+_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 0.7  # of a fresh burst's seconds: for one such trial, and for all of them
+_CHEAPEST = 0.12  # the same for one that is timed even if the sweep then ends late
+_TINY_GAIN = 0.01  # only those whose patience is below this want them
+
+Offer = tuple[Settings, Settings]
+"""The settings to try, and the leader that they have to beat."""
+Leaders = Sequence[tuple[Space, Settings]]
+
+
+class Screening:
+    def __init__(self, ledger: Ledger, baseline: Settings) -> None:
+        self.ledger, self.baseline = ledger, baseline
+        self._explored = 0.0
+        self._belief: tuple[int, Belief] | None = None
+
+    def _eligible(self, space: Space) -> list[Settings]:
+        timed = dict.fromkeys(trial.requested for trial in self.ledger.timings)
+        return [settings for settings in timed if space.allows(settings) and not self.ledger.obstacle(settings)]
+
+    def belief(self) -> Belief:
+        if not self._belief or self._belief[0] != len(self.ledger.trials):
+            self._belief = (
+                len(self.ledger.trials),
+                Belief(self.ledger.context, self.ledger.timings, self.ledger.drift()),
+            )
+        return self._belief[1]
+
+    def best(self, space: Space) -> Settings | None:
+        return self._best_of(self._eligible(space))
+
+    def _best_of(self, eligible: Sequence[Settings]) -> Settings | None:
+        """The fastest. A tie goes to the fewest changes, and then to the least memory."""
+        if not eligible:
+            return None
+        belief, context = self.belief(), self.ledger.context
+        fastest = min(map(belief.log_time, eligible))
+        tied = [settings for settings in eligible if belief.log_time(settings) <= fastest + TIE]
+        return min(tied, key=lambda s: (len(s.differences(self.baseline)), footprint.project(context, s).ram_bytes))
+
+    def try_first_guess(self, space: Space) -> None:
+        """Where nothing that has run is allowed or fits, enter the space at its predicted best."""
+        ledger = self.ledger
+        if self._eligible(space) or not ledger.timings:
+            return
+        if start := step_down(space, space.enter(self.baseline), ledger.obstacle):
+            belief = self.belief()
+            settings = predicted_best(space, start, belief.rates, ledger.obstacle, belief.log_time)
+            gain = 1 - math.exp(belief.log_time(settings) - belief.log_time(start))
+            if gain > ledger.options.patience and 2 * ledger.cost(settings) < ledger.left:
+                ledger.run(settings)
+
+    def try_hint(self, space: Space, hint: Settings) -> None:
+        """What sped up the device for another job on this machine, with the loader that this job then calls for."""
+        ledger, settings = self.ledger, self.best(space)
+        if not settings or hint.device != settings.device:
+            return
+        for knob in sorted(knobs.KNOBS, key=lambda knob: knob.name != "ranks"):  # the ranks bring others along
+            if knob.part == "device" and (value := hint.get(knob.name)) in space.values(knob.name, settings):
+                moved = space.move(settings, knob.name, value)
+                quick = knob.setup_seconds(space.context, moved) <= knob.setup_seconds(space.context, settings)
+                settings = moved if quick and space.allows(moved) else settings
+        settings = fitted(space, settings, self.belief().rates, ledger.obstacle)
+        if not (ledger.timed(settings) or ledger.obstacle(settings)) and 4 * ledger.cost(settings) < ledger.left:
+            ledger.run(settings)
+
+    def find_settings_that_run(self, space: Space, start: Settings) -> bool:
+        """Step down from `start` until something in the space runs."""
+        while not self._eligible(space):
+            settings = step_down(space, start, self.ledger.obstacle)
+            if settings is None or self.ledger.cost(settings) >= self.ledger.left:
+                return False
+            if self.ledger.run(settings).status == "budget":
+                return False
+        return True
+
+    def _moves(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
+        rates, obstacle = belief.rates, self.ledger.obstacle
+        eligible = self._eligible(space)
+        # The runner-up may have another bottleneck, and so a way forward that the leader lacks.
+        for start in (best, *sorted((s for s in eligible if s != best), key=belief.log_time)[:1]):
+            yield predicted_best(space, start, rates, obstacle, belief.log_time)
+        yield from eligible
+        for knob, moved in space.neighbours(best):
+            for settings in dict.fromkeys((moved, fitted(space, moved, rates, obstacle))):
+                limiting = knob.part == "device" and not rates.loader_limited(best)
+                ratio = rates.job_seconds(settings) / rates.job_seconds(best)
+                # Where workers and compute threads share cores, the rate model is at its weakest.
+                shares_cores = best.kind == "cpu" and settings.workers != best.workers and settings.workers <= 2
+                if limiting or shares_cores or ratio < 1 - TIE:
+                    yield settings
+
+    def _owed(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
+        """Trials that are due whatever they promise: values that the user listed, and comparisons that we report."""
+        tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
+        for knob, moved in space.neighbours(best):
+            asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
+            reported = knob.always_compared(best)
+            if (asked or reported) and all(other.get(knob.name) != moved.get(knob.name) for other in tried):
+                # One GPU with one rank's share of the workers would starve, and flatter the many.
+                yield fitted(space, moved, belief.rates, self.ledger.obstacle) if reported else moved
+
+    def _confirming(self, finalists: Sequence[Settings], belief: Belief, room: float) -> float:
+        """The seconds to confirm every finalist, or failing that the last one. If nothing fits, screening gets all."""
+        ledger = self.ledger
+        if not finalists or ledger.options.max_pairs < 3:
+            return 0.0
+
+        gains = {s: math.exp(belief.log_time(self.baseline) - belief.log_time(s)) for s in reversed(finalists)}
+        plan, confirmation = finalists[-1], Confirmation(ledger, self.baseline, gains)
+        rounds = next(count for count, least in _GAINS_BY_ROUNDS.items() if gains[plan] >= least)
+        fallback = 0.0 if self.baseline in finalists or rounds < 3 else ledger.stress_test_cost([self.baseline])
+        costs = [confirmation.cost(rounds, finalists) + fallback, confirmation.cost(rounds, [plan])]
+        return next((_MARGIN * cost for cost in costs if _MARGIN * cost <= room), 0.0)
+
+    def _least_gain(self, settings: Settings, leader: Settings, belief: Belief, to_finish: float) -> float:
+        """What a trial must promise, as a share of the job. One that needs no new process may promise less."""
+        ledger, options = self.ledger, self.ledger.options
+        least, fresh, cost = max(1e-4, options.patience), ledger.fresh_cost(leader), ledger.cost(settings)
+        repaying = REPAID * fresh / math.exp(belief.log_time(leader))
+        if cost + to_finish > ledger.spare:
+            least, cost = max(least, min(_LARGE_GAIN, _OVERTIME * repaying)), max(cost, _NEARLY_FREE * fresh)
+        elif ledger.spent > options.screen_share * options.budget:
+            least = min(_LATE_PATIENCE * least, max(least, repaying))
+        # A repeat in the same process says nothing of how processes differ, and so gets no discount.
+        return least * max(cost / fresh, 1.0 if ledger.timed(settings) else min(1.0, options.patience))
+
+    def _nearly_free(self, leaders: Leaders, belief: Belief, to_finish: float) -> Offer | None:
+        """Where starting is most of a burst, the leaders' neighbours are timed even against the rate model's word."""
+        ledger, tried = self.ledger, {trial.requested for trial in self.ledger.trials}
+        fresh = ledger.fresh_cost(leaders[-1][1])
+        if ledger.prices.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
+            return None
+        in_time = max(ledger.spare - to_finish, min(_CHEAPEST * fresh, ledger.left - to_finish))
+        most = min(_NEARLY_FREE * fresh, in_time, _ALL_NEARLY_FREE * fresh - self._explored)
+        untried = [
+            (moved, best)
+            for space, best in leaders
+            for knob, moved in space.neighbours(best)
+            if knob.part != "validation" and moved not in tried and ledger.cost(moved) < most
+        ]
+        offers = (offer for offer in untried if not ledger.obstacle(offer[0]))
+        if offer := max(offers, key=lambda offer: belief.expected_gain(*offer), default=None):
+            self._explored += ledger.cost(offer[0])
+        return offer
+
+    def _next(self, spaces: Sequence[Space]) -> Offer | None:
+        ledger, belief = self.ledger, self.belief()
+        leaders = [(space, best) for space in spaces if (best := self.best(space))]
+        finalists = [best for _, best in leaders]
+        stress_tests = ledger.stress_test_cost(finalists)
+        room = ledger.left - stress_tests
+        reserve = self._confirming(finalists, belief, room)
+
+        def affordable(settings: Settings, reserve: float) -> bool:
+            return not ledger.obstacle(settings) and ledger.cost(settings) + reserve <= room
+
+        offers = []
+        for space, best in leaders:
+            for settings in dict.fromkeys(self._moves(space, best, belief)):
+                gain = belief.expected_gain(settings, best) * (_CONFIG_WEIGHT if space.stock and len(spaces) > 1 else 1)
+                outweighs = gain >= _LARGE_GAIN and reserve > _NEARLY_FREE * ledger.cost(settings)
+                if settings != best and affordable(settings, 0 if outweighs else reserve):
+                    least = self._least_gain(settings, finalists[-1], belief, stress_tests + reserve)
+                    offers.append(((1 - math.exp(-gain)) / least, gain, (settings, best)))
+        # A large gain comes first, unless it needs a new process: the small ones are best looked for around it.
+        _, gain, offer = max(
+            (each for each in offers if each[0] > 1),
+            key=lambda each: (each[1] * (each[1] > _LARGE_GAIN), each[0]),
+            default=(0.0, 0.0, None),
+        )
+        owed = ((s, best) for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0))
+        if not leaders:
+            return None
+        if offer and gain > _LARGE_GAIN:
+            restarts = knobs.scope(ledger.context, offer[1], offer[0]) == "process"
+            return (
+                restarts and self._nearly_free(leaders, belief, stress_tests + reserve + ledger.cost(offer[0]))
+            ) or offer
+        if due := next(owed, None):
+            return due
+        if offer and ledger.cost(offer[0]) < _NEARLY_FREE * ledger.fresh_cost(finalists[-1]):
+            return offer
+        return self._nearly_free(leaders, belief, stress_tests + reserve) or offer
+
+    def screen(self, spaces: Sequence[Space]) -> None:
+        while self.ledger.timings and (offer := self._next(spaces)):
+            if self.ledger.run(offer[0], rival=offer[1]).status == "budget":
+                return
+
+    def advisable(self, space: Space) -> Settings | None:
+        """The best, leaving out what was not seen to beat the baseline, where the user may keep that."""
+        eligible = self._eligible(space)
+        if self.baseline in eligible:
+            faster = [s for s in eligible if min(self.ledger.speedups(s, self.baseline) or (0,)) > 1]
+            eligible = [self.baseline, *faster]
+        return self._best_of(eligible)
+
+    def stress_tested_best(self, space: Space) -> Settings | None:
+        """The best settings that pass their stress test, or that the budget leaves no time to stress test."""
+        ledger, last = self.ledger, space.enter(self.baseline)
+        while self.find_settings_that_run(space, last):
+            best = self.advisable(space)
+            assert best
+            ledger.stress_test(best)
+            if not ledger.obstacle(best):
+                return best
+            last = best
+            lighter = step_down(space, best, ledger.obstacle)
+            if (
+                lighter
+                and not ledger.timed(lighter)
+                and ledger.cost(lighter) + ledger.stress_test_cost([lighter]) < ledger.left
+            ):
+                ledger.run(lighter)
+        return None
