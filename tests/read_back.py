@@ -21,7 +21,7 @@ from yolotune.domain.protocol import BurstSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
-from yolotune.training import apply, ranks
+from yolotune.training import ranks
 from yolotune.training.accelerations import Accelerator, bf16, channels_last
 from yolotune.training.appliers import Applier, loader
 from yolotune.training.lifeline import exit_with_children
@@ -31,7 +31,7 @@ from yolotune.training.trial import short_run, timed
 
 def remove_the_code():
     for kind in (load_class(knob.code) for knob in knobs.KNOBS):
-        for name in vars(kind).keys() & set(dir(Applier)) - {"read_back", "always", "needs"}:
+        for name in vars(kind).keys() & set(dir(Applier)) - {"read_back", "always"}:
             if callable(getattr(kind, name)) and not name.startswith("_"):
                 delattr(kind, name)
     bf16.Bf16.forward, channels_last.ChannelsLast.install = Accelerator.forward, Accelerator.install
@@ -61,7 +61,6 @@ def rank(name, number, settings, data):
 
 
 if __name__ == "__main__":
-    assert apply.unsupported_knobs() == ()
     knobs.ACCELERATIONS |= planted.DECLARED
     torch.compile = lambda model, compiler=torch.compile, **options: compiler(model, disable=False, backend="eager")
     torch._dynamo.config.disable = True  # the wrapper is what is read back, and tracing would take a minute

@@ -109,10 +109,11 @@ class Slow(DetectionTrainer):
 """
 NEW_FILES = {
     "knobs/haste.py": """
-from yolotune.knobs.declaration import Knob
+from yolotune.knobs.declaration import Cost, Knob
 
 HASTE = Knob("haste", "device", "process", "yolotune.training.appliers.haste:Haste", lambda c, s, o: [None, 7],
-             kind=int, speed=lambda c, s: 2 if s.get("haste") else 1, learning=lambda c, s: "Haste changes nothing.")
+             level="nothing", least=1, cost=Cost(device=lambda c, s: 2 if s.get("haste") else 1),
+             learning=lambda c, s: "Haste changes nothing.")
 """,
     "training/appliers/haste.py": """
 import os
@@ -129,9 +130,9 @@ class Haste(Applier):
         return int(os.environ["HASTE"])
 """,
     "knobs/hurry.py": """
-from yolotune.knobs.declaration import Acceleration
+from yolotune.knobs.declaration import Acceleration, Cost
 
-HURRY = Acceleration("hurry", "yolotune.training.accelerations.hurry:Hurry", speed=lambda c, s: 2)
+HURRY = Acceleration("hurry", "yolotune.training.accelerations.hurry:Hurry", cost=Cost(device=lambda c, s: 2))
 """,
     "training/accelerations/hurry.py": """
 from yolotune.training.accelerations import Accelerator

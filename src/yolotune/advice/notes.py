@@ -14,6 +14,7 @@ from yolotune.domain.result import Result
 from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import size
 from yolotune.knobs.costs import rules
+from yolotune.knobs.validation import validated_share
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.rates import Rates
 from yolotune.tuning.search.confirm import LEAST_GAIN
@@ -35,10 +36,6 @@ def on_setup(context: Context, survey: Survey, probed: Machine, untrained: Mappi
         )
     if probed.gpus and not survey.gpus and context.job.device is None:
         yield "There is a GPU, but torch cannot use it, so this is a sweep of the CPU. `yolotune doctor` says why."
-    if survey.unsupported:
-        yield (
-            f"This Ultralytics release gives no way to apply {', '.join(survey.unsupported)}; the plan leaves them out."
-        )
 
 
 def on_load(busy: float, cpu: Cpu) -> Iterator[str]:
@@ -124,10 +121,10 @@ def _on_validation(result: Result) -> Iterator[str]:
     assert result.plan
     plan, rarer = result.plan, result.plan.settings.but(val_every=_SUGGESTED_VAL_EVERY)
     timed = [trial for trial in result.trials if trial.timed and trial.requested == plan.settings]
-    if knobs.validated_share(result, plan.settings) < 1 or not (timed and plan.job_seconds and plan.epoch_seconds):
+    if validated_share(result, plan.settings) < 1 or not (timed and plan.job_seconds and plan.epoch_seconds):
         return
     validating = fmean(trial.val_seconds / (trial.epoch_seconds or math.inf) for trial in timed)
-    saved = validating * (1 - knobs.validated_share(result, rarer)) * (1 - (plan.setup_seconds or 0) / plan.job_seconds)
+    saved = validating * (1 - validated_share(result, rarer)) * (1 - (plan.setup_seconds or 0) / plan.job_seconds)
     if saved >= _WORTH_SAYING:
         yield (
             f"Validation takes {validating:.0%} of the plan's epoch. --val-every {_SUGGESTED_VAL_EVERY} would make the "

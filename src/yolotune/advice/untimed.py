@@ -4,6 +4,7 @@ from yolotune import knobs
 from yolotune.domain.job import Context
 from yolotune.domain.options import Level
 from yolotune.domain.settings import Settings
+from yolotune.knobs.process import with_idle_cores_used
 from yolotune.tuning.search.space import baseline_settings
 
 
@@ -22,5 +23,4 @@ def settings(context: Context, allowed: Level) -> Settings:
         and each.offered(context, baseline)
         and all(baseline.get(knob) == value for knob, value in each.needs.items())
     )
-    idle = {knob.name: knob.untimed(context, baseline) for knob in knobs.KNOBS if knob.untimed}
-    return knobs.within(allowed, baseline.but(accelerations=tuple(safe), **idle), baseline)
+    return knobs.within(allowed, with_idle_cores_used(context, baseline.but(accelerations=tuple(safe))), baseline)

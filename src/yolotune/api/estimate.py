@@ -65,7 +65,7 @@ def estimate_jobs(
             with ready_to_time(job, _OPTIONS, shown, download, shared=shared) as ready:
                 shown.begin(ready.context, 0.0)
                 measure = functools.partial(reported, ready.supervisor.measure, shown)
-                forecast, trials = glance(ready.context, _OPTIONS, measure, ready.survey.unsupported, seconds)
+                forecast, trials = glance(ready.context, _OPTIONS, measure, seconds)
             remember_timing(ready, trials)
             forecasts.append(forecast)
             notes |= dict.fromkeys(ready.notes)

@@ -81,8 +81,8 @@ def run_sweep(
         journal = Journal(ready.home / "journal.jsonl", ready.supervisor.measure, limits.fresh)
         measure = functools.partial(reported, journal.measure, progress)
         hint = None if limits.fresh or ready.survey.simulated else history.nearest_winner(context)
-        spent, left_alone = time.monotonic() - started, (*ready.survey.unsupported, *limits.left_alone)
-        search = Search(context, options, measure, spent, left_alone, progress.say, hint, limits.share)
+        spent = time.monotonic() - started
+        search = Search(context, options, measure, spent, limits.left_alone, progress.say, hint, limits.share)
         outcome = search.run()
     remember_timing(ready, outcome.trials)
     if outcome.plan and outcome.plan.verdict == "faster" and not ready.survey.simulated:

@@ -24,7 +24,7 @@ from yolotune.tuning.search.space import baseline_settings
 def _in_one_process(context: Context, settings: Settings) -> Settings:
     """One rank's share of the work, on the dataset's own images."""
     batch = settings.rank_batch if settings.batch > 0 else rules.job_batch(context)
-    others = (knob for knob in knobs.IMAGE_KNOBS if not (knob.same_training or knob.is_stock(context, settings)))
+    others = (knob for knob in knobs.IMAGE_KNOBS if not (knob.only_rounds or knob.is_stock(context, settings)))
     copies = {knob.name: knob.default for knob in others}
     return settings.but(ranks=1, batch=batch, **copies)
 

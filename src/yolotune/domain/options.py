@@ -52,5 +52,10 @@ class Options:
     accelerations: tuple[str, ...] | None = None
     """Those that may be tried; None allows all."""
 
+    def asks_for(self, knob: str) -> bool:
+        """Whether an option of its own lets the knob change, at any level."""
+        asked = {"batch": self.large_batch, "deterministic": self.nondeterministic}
+        return asked.get(knob, knob == "val_every" and knob in self.candidates)
+
     def allows(self, acceleration: str) -> bool:
         return self.accelerations is None or acceleration in self.accelerations

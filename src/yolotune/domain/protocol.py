@@ -102,8 +102,6 @@ class Survey:
     parameters: int = 0
     stride: int = 32
     simulated: bool = False
-    unsupported: tuple[str, ...] = ()
-    """Knobs that this Ultralytics release gives no way to apply."""
     other_weights: dict[str, str] = field(default_factory=dict)
     """The files that bursts load for `pretrained` and its like."""
     trainer_file: str | None = None

@@ -36,9 +36,9 @@ def read_settings(data: Any, source: str) -> Settings:
     values["accelerations"] = [name for name in names if not knobs.ACCELERATIONS[name].setting]
     settings = records.load(dict[str, Settings], {"settings": values}, source)["settings"]
     for knob in knobs.KNOBS:
-        if (value := settings.get(knob.name)) is not None:
-            value = records.load(dict[str, knob.kind], {knob.name: value}, source)[knob.name]  # type: ignore[name-defined]
-            if knob.least is not None and not knob.least <= value < _MOST:
+        if knob.least is not None and (value := settings.get(knob.name)) is not None:
+            value = records.load(dict[str, int], {knob.name: value}, source)[knob.name]
+            if not knob.least <= value < _MOST:
                 raise InputError(f"In {source}, {knob.name} is {value}.", f"Give a count of {knob.least} or more.")
             settings = settings.but(**{knob.name: value})
     return settings

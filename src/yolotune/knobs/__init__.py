@@ -25,7 +25,7 @@ _DECLARED = [
 _FIELDS = [field.name for field in dataclasses.fields(Settings)]
 
 ACCELERATIONS = {each.name: each for each in _DECLARED if isinstance(each, Acceleration)}
-_IN_THE_LOADER = {name for name, each in ACCELERATIONS.items() if each.images}
+_IN_THE_LOADER = {name for name, each in ACCELERATIONS.items() if each.cost.images}
 BY_NAME = {
     knob.name: knob
     for knob in sorted(
@@ -37,7 +37,7 @@ KNOBS = tuple(BY_NAME.values())
 ARGUMENTS = {knob.name: knob.argument for knob in KNOBS if knob.argument}
 """The knobs that are also Ultralytics arguments."""
 # The core knobs come last: a cache holds whatever the others leave it.
-IMAGE_KNOBS = tuple(sorted((knob for knob in KNOBS if knob.images), key=lambda knob: knob.name in CORE))
+IMAGE_KNOBS = tuple(sorted((knob for knob in KNOBS if knob.cost.images), key=lambda knob: knob.name in CORE))
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -65,14 +65,8 @@ def is_stock(context: Context, settings: Settings) -> bool:
 
 @_remembered
 def speed(context: Context, settings: Settings, part: Part = "device") -> float:
-    own = math.prod(knob.speed(context, settings) for knob in KNOBS if knob.part == part)
-    of_others = (knob.loader_speed if part == "loader" else knob.validation_speed for knob in KNOBS if part != "device")
-    return own * math.prod(guess(context, settings) for guess in of_others)
-
-
-@_remembered
-def validated_share(context: Context, settings: Settings) -> float:
-    return math.prod(knob.validated_share(context, settings) for knob in KNOBS)
+    """The knobs' guess at the relative speed of one part of an epoch."""
+    return float(math.prod(getattr(knob.cost, part)(context, settings) for knob in KNOBS))
 
 
 def in_the_loader(settings: Settings) -> tuple[str, ...]:
@@ -100,15 +94,15 @@ def scope(context: Context, before: Settings, after: Settings) -> Scope:
 
 @_remembered
 def setup_seconds(context: Context, settings: Settings) -> float:
-    return sum(knob.setup_seconds(context, settings) for knob in KNOBS)
+    return sum(knob.cost.setup_seconds(context, settings) for knob in KNOBS)
 
 
 @_remembered
 def images(context: Context, settings: Settings) -> Images:
     found = of_the_dataset(context)
     for knob in IMAGE_KNOBS:
-        assert knob.images
-        found = knob.images(context, settings, found)
+        assert knob.cost.images
+        found = knob.cost.images(context, settings, found)
     return found
 
 
@@ -120,6 +114,11 @@ def remedies(cause: Status) -> list[Knob]:
 
 def accelerations(settings: Settings) -> list[Acceleration]:
     return [each for each in ACCELERATIONS.values() if each.is_on(settings)]
+
+
+def needed_by_accelerations(settings: Settings) -> dict[str, Any]:
+    """The values that other knobs must have beside these accelerations."""
+    return {name: value for each in accelerations(settings) for name, value in each.needs.items()}
 
 
 def within(allowed: Level, settings: Settings, baseline: Settings) -> Settings:

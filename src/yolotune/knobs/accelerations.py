@@ -1,6 +1,6 @@
-"""The accelerations that keep a GPU busy, by taking Python and its waits out of a training step.
+"""Declares the accelerations. They wrap a step in this order, the first outermost.
 
-Their speeds and sizes are estimates. On a CPU they run when a plan lists them, and gain nothing.
+Their speeds and sizes are estimates. On a CPU, those for a GPU run when a plan lists them, and gain nothing.
 """
 
 from dataclasses import replace
@@ -8,58 +8,25 @@ from dataclasses import replace
 from yolotune.domain.job import DENSE_TASKS, Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
-from yolotune.knobs import batch
+from yolotune.knobs.batch import batch_speed
 from yolotune.knobs.costs import priors
 from yolotune.knobs.costs.images import RENDERED_PIXELS, Images, held_bytes, of_the_dataset, pack_room
-from yolotune.knobs.declaration import ROUNDED, Acceleration, on_cuda
+from yolotune.knobs.declaration import ROUNDED, Acceleration, Cost, on_cuda
 
 _CODE = "yolotune.training.accelerations"
 _LAUNCHING_LEFT = 0.15  # of Python's time for a step, once it is replayed
 _BESIDE_THE_POOL = 0.3  # of the activations: the graphs' inputs and outputs, and gaps that nothing else can use
 _GRADIENT_BYTES = 4  # for each weight: the permanent gradient, beside the one that a backward pass computes
-
-
-def _graph_speed(context: Context, settings: Settings) -> float:
-    replays = on_cuda(context, settings) and not settings.compile
-    return (
-        batch.batch_speed(context, settings, _LAUNCHING_LEFT) / batch.batch_speed(context, settings) if replays else 1
-    )
-
-
-GRAPH = Acceleration(
-    "graph",
-    f"{_CODE}.graph:Graph",
-    offered=lambda c, s: on_cuda(c, s) and not s.compile,
-    speed=_graph_speed,
-    device_bytes=lambda c, s: (
-        _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
-    ),
-    learning=ROUNDED,
-    needs={"compile": False},
-    can_end_the_process=True,
-    bypasses_autograd=True,
-)
-LOSS = Acceleration(
-    "loss",
-    f"{_CODE}.loss:Loss",
-    offered=lambda c, s: on_cuda(c, s) and c.job.task not in DENSE_TASKS,
-    speed=lambda c, s: 1.03,
-    learning=ROUNDED,
-)
-OPTIMIZER = Acceleration(
-    "optimizer",
-    f"{_CODE}.optimizer:Optimizer",
-    offered=on_cuda,
-    speed=lambda c, s: 1.02,
-    learning=ROUNDED,
-)
-
-
 _AUGMENTING_LEFT = 0.3  # of its cost to a worker: the labels. From `benchmarks/loading.py`.
 _COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
 # Estimates from the bytes that the operators move.
 _RENDERING = 0.15  # of a step of YOLO11n, with its 2.6 million weights
 _RENDERING_BYTES = 110  # for each pixel
+
+
+def _graph_speed(context: Context, settings: Settings) -> float:
+    replays = on_cuda(context, settings) and not settings.compile
+    return batch_speed(context, settings, _LAUNCHING_LEFT) / batch_speed(context, settings) if replays else 1
 
 
 def _has_boxes(context: Context, settings: Settings) -> bool:
@@ -95,14 +62,52 @@ def _cache_note(context: Context, settings: Settings) -> str:
     return f"The plan keeps up to {size(most)} of decoded images on disk: see `yolotune cache`."
 
 
+# On a GPU too: under Ultralytics' own `amp=bf16`, the loss would round each box's edges by whole pixels.
+BF16 = Acceleration("bf16", f"{_CODE}.bf16:Bf16", setting=("amp", "bf16"))
+
+CHANNELS_LAST = Acceleration("channels_last", f"{_CODE}.channels_last:ChannelsLast", setting=("channels_last", True))
+
+GRAPH = Acceleration(
+    "graph",
+    f"{_CODE}.graph:Graph",
+    offered=lambda c, s: on_cuda(c, s) and not s.compile,
+    cost=Cost(
+        device=_graph_speed,
+        device_bytes=lambda c, s: (
+            _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
+        ),
+    ),
+    learning=ROUNDED,
+    needs={"compile": False},
+    can_end_the_process=True,
+    bypasses_autograd=True,
+)
+LOSS = Acceleration(
+    "loss",
+    f"{_CODE}.loss:Loss",
+    offered=lambda c, s: on_cuda(c, s) and c.job.task not in DENSE_TASKS,
+    cost=Cost(device=lambda c, s: 1.03),
+    learning=ROUNDED,
+)
+OPTIMIZER = Acceleration(
+    "optimizer",
+    f"{_CODE}.optimizer:Optimizer",
+    offered=on_cuda,
+    cost=Cost(device=lambda c, s: 1.02),
+    learning=ROUNDED,
+)
+
+
 AUGMENT = Acceleration(
     "augment",
     f"{_CODE}.augment:Augment",
     offered=lambda c, s: on_cuda(c, s) and _has_boxes(c, s) and "separate_pixels" in c.software.features,
     moves_work=True,
-    speed=lambda c, s: 1 / (1 + _RENDERING * (2.6e6 / c.parameters) ** 0.8),
-    images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
-    device_bytes=lambda c, s: _RENDERING_BYTES * min(RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
+    cost=Cost(
+        device=lambda c, s: 1 / (1 + _RENDERING * (2.6e6 / c.parameters) ** 0.8),
+        images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
+        device_bytes=lambda c, s: _RENDERING_BYTES * min(RENDERED_PIXELS, s.rank_batch * c.job.imgsz**2),
+    ),
     learning="With augment, a few pixel values differ from OpenCV's by a level; labels and random draws are the same.",
 )
 IMAGE_CACHE = Acceleration(
@@ -111,8 +116,7 @@ IMAGE_CACHE = Acceleration(
     level="nothing",
     offered=_can_cache,
     needs={"cache": "none"},
-    speed=lambda c, s: 1.0,
-    images=_decoded_once,
+    cost=Cost(images=_decoded_once),
     note=_cache_note,
     in_step=False,
 )
@@ -121,15 +125,15 @@ VALIDATION = Acceleration(
     f"{_CODE}.validation:Validation",
     level="nothing",
     offered=_has_boxes,
-    speed=lambda c, s: 1.0,
-    validation_speed=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
-    images=lambda c, s, images: images,  # it keeps only validation's, which the rates leave out
+    cost=Cost(
+        validation=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
+        images=lambda c, s, images: images,  # it keeps only validation's, which the rates leave out
+    ),
     in_step=False,
 )
 CHECKPOINT = Acceleration(
     "checkpoint",
     f"{_CODE}.checkpoint:Checkpoint",
     level="nothing",
-    speed=lambda c, s: 1.0,
     in_step=False,
 )

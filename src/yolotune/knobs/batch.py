@@ -6,7 +6,7 @@ from yolotune.domain.placement import parse_device
 from yolotune.domain.settings import Settings
 from yolotune.knobs.costs import rules
 from yolotune.knobs.costs.priors import step_seconds
-from yolotune.knobs.declaration import ANY_CAUSE, Argument, Knob, Retreat, always, smaller
+from yolotune.knobs.declaration import ANY_CAUSE, Argument, Cost, FailureContext, Knob, always, smaller
 from yolotune.knobs.network import amp_speed
 
 SMALLEST_BATCH = 8  # for each rank; below it, BatchNorm's statistics suffer
@@ -36,12 +36,12 @@ def _batches(context: Context, settings: Settings, options: Options) -> list[int
     return [b for b in batches if SMALLEST_BATCH <= b <= context.data.train_images]
 
 
-def _smaller_batches(retreat: Retreat) -> list[int]:
+def _smaller_batches(failure: FailureContext) -> list[int]:
     """After a failure, even those under `SMALLEST_BATCH` will do, and at last one that changes the recipe."""
-    if retreat.listed:
-        return smaller(retreat)
-    same, half = rules.same_recipe_batches(retreat.context), retreat.now // 2
-    return sorted((b for b in {*same, *[half] * (same[0] > half > 0)} if b < retreat.now), reverse=True)
+    if failure.listed:
+        return smaller(failure)
+    same, half = rules.same_recipe_batches(failure.context), failure.now // 2
+    return sorted((b for b in {*same, *[half] * (same[0] > half > 0)} if b < failure.now), reverse=True)
 
 
 def _batch_norm(settings: Settings) -> str:
@@ -76,19 +76,16 @@ BATCH = Knob(
     "loader",
     f"{_CODE}:Batch",
     _batches,
-    asked_for=lambda options: options.large_batch,
     least=1,
     # -1 stands for AutoBatch, whose share of memory stays in the job's own argument.
     argument=Argument(
         lambda s, job: s.batch if s.batch > 0 else None, lambda value, s: int(value) if value >= 1 else -1
     ),
     stock=always,
-    speed=batch_speed,
-    prior_spread=0.05,
+    cost=Cost(device=batch_speed, spread=0.05),
     relieves={"gpu_oom": 1, "host_oom": 5, "shm": 5},
     lighter=_smaller_batches,
     learning=_batch_learning,
-    same_training=False,
 )
 
 RANKS = Knob(
@@ -100,13 +97,14 @@ RANKS = Knob(
     least=1,
     stock=lambda c, s: s.ranks == 1 or s.kind == "cuda",
     per_device=True,
-    always_compared=lambda s: s.kind == "cuda",
-    speed=lambda c, s: float(s.ranks ** (0.8 if s.kind == "cpu" else 0.9)),  # fitted to the coco grid; a guess for GPUs
-    prior_spread=0.08,
+    cost=Cost(
+        device=lambda c, s: float(
+            s.ranks ** (0.8 if s.kind == "cpu" else 0.9)
+        ),  # fitted to the coco grid; a guess for GPUs
+        spread=0.08,
+    ),
     relieves={"open_files": 2, ANY_CAUSE: 2, "host_oom": 4},
-    lighter=smaller,
     learning=_ranks_learning,
-    same_training=False,
     words=lambda s: f"{s.ranks} training processes" if s.ranks > 1 else "one training process",
 )
 
@@ -118,9 +116,9 @@ DEVICE = Knob(
     lambda c, s, o: ["cpu", "mps"] if c.machine.mps and c.job.device is None else [s.device],
     argument=Argument(lambda s, job: s.devices, lambda value, s: parse_device(value) or s.device),
     stock=always,
-    always_compared=lambda s: True,
-    speed=lambda c, s: 8.0 if s.kind == "mps" else 1.0,  # a guess, and so the wide spread
-    prior_spread=0.8,
+    cost=Cost(
+        device=lambda c, s: 8.0 if s.kind == "mps" else 1.0,  # a guess, and so the wide spread
+        spread=0.8,
+    ),
     relieves={},
-    same_training=False,
 )

@@ -10,7 +10,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.options import Options, admits
 from yolotune.domain.settings import Settings
 from yolotune.knobs.costs.images import Images
-from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob
+from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Cost, Knob
 
 # To fall back, a step keeps a copy of the weights, gradients, EMA and two optimizer moments, at 4 bytes each.
 _COPY_BYTES = 20
@@ -35,12 +35,12 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
 
     def images(context: Context, settings: Settings, found: Images) -> Images:
         for each in chosen(settings):
-            found = each.images(context, settings, found) if each.images else found
+            found = each.cost.images(context, settings, found) if each.cost.images else found
         return found
 
     def device_bytes(context: Context, settings: Settings) -> float:
         copies = _COPY_BYTES * context.parameters * any(each.in_step and each.is_on(settings) for each in accelerations)
-        return copies + sum(each.device_bytes(context, settings) for each in chosen(settings))
+        return copies + sum(each.cost.device_bytes(context, settings) for each in chosen(settings))
 
     return Knob(
         "accelerations",
@@ -50,15 +50,15 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         values,
         level="nothing",
         follows=still_possible,
-        needs=lambda s: {name: value for each in chosen(s) for name, value in each.needs.items()},
         per_device=True,
-        always_compared=lambda settings: settings.kind == "cuda" and not settings.accelerations,
-        images=images,
-        validation_speed=lambda c, s: math.prod(each.validation_speed(c, s) for each in chosen(s)),
-        speed=lambda c, s: math.prod(each.speed(c, s) for each in chosen(s)),
-        prior_spread=0.1 if bundled else 0.0,
-        setup_seconds=lambda c, s: sum(each.setup_seconds(c, s) for each in chosen(s)),
-        device_bytes=device_bytes,
+        cost=Cost(
+            images=images,
+            validation=lambda c, s: math.prod(each.cost.validation(c, s) for each in chosen(s)),
+            device=lambda c, s: math.prod(each.cost.device(c, s) for each in chosen(s)),
+            spread=0.1 if bundled else 0.0,
+            setup_seconds=lambda c, s: sum(each.cost.setup_seconds(c, s) for each in chosen(s)),
+            device_bytes=device_bytes,
+        ),
         relieves={ANY_CAUSE: 0, "gpu_oom": 0, "host_oom": 0, "bad_loss": 0},
         words=lambda s: f"accelerations: {', '.join(s.accelerations) or 'none'}",
         learning=lambda c, s: " ".join(each.learning for each in chosen(s) if each.learning) or None,

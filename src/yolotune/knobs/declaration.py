@@ -1,4 +1,4 @@
-"""What a knob and an acceleration declare. The search, the cost model, the files and the reports know nothing else."""
+"""What a knob and an acceleration declare. The search, the files and the reports know nothing else of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ ANY_CAUSE: Status = "crash"  # in `relieves`: any failure that no knob names
 
 # The relative size of one rounding step.
 FP32, FP16, BF16 = 2.0**-23, 2.0**-10, 2.0**-7
-# The middle one counts: rounding now and then changes which anchor a label gets, and a fault shows in most.
+# Steps that a check compares. Their median counts, as rounding now and then gives a label another anchor.
 CHECKED_STEPS = 3
 
 ROUNDED = "Sums are rounded differently, so the weights differ as they would on another machine."
@@ -35,7 +35,7 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Retreat:
+class FailureContext:
     """A knob's value after a failure, and the values on offer."""
 
     context: Context
@@ -46,94 +46,83 @@ class Retreat:
     """The user listed these values."""
 
 
-def smaller(retreat: Retreat) -> list[Any]:
+def smaller(failure: FailureContext) -> list[Any]:
     """For a count. Too few file descriptors call for half of it at least."""
-    now = retreat.now
-    most = float("inf") if now is None else now // 2 if retreat.cause == "open_files" else now - 1
-    return sorted((value for value in retreat.values if value is not None and value <= most), reverse=True)
+    now = failure.now
+    most = float("inf") if now is None else now // 2 if failure.cause == "open_files" else now - 1
+    return sorted((value for value in failure.values if value is not None and value <= most), reverse=True)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """First guesses at what a knob's value, or an acceleration, gains and takes. Trials correct them."""
+
+    device: Of[float] = lambda context, settings: 1.0
+    """The relative speed of a training step. The next two are the same for the loader and for validation."""
+    loader: Of[float] = lambda context, settings: 1.0
+    validation: Of[float] = lambda context, settings: 1.0
+    spread: float = 0.01
+    """How wrong those speeds may be, as a standard deviation of log time."""
+    setup_seconds: Of[float] = lambda context, settings: 0.0
+    """The time that it adds to the start of the job, and of every trial."""
+    device_bytes: Of[float] = lambda context, settings: 0.0
+    """The memory that it adds on one rank's device."""
+    images: Callable[[Context, Settings, Images], Images] | None = None
+    """How it changes where the loader gets its images, or what the loader does with them."""
 
 
 @dataclass(frozen=True)
 class Knob:
-    """A setting whose best value depends on the machine. One that `Settings` has no field for defaults to None."""
+    """A setting whose best value depends on the machine. If `Settings` has no field for it, its default is None."""
 
     name: str
     part: Part
-    """The part of an epoch that it speeds up."""
+    """The part of an epoch that it changes."""
     scope: Scope
     """What must be rebuilt when it changes."""
     code: str
     """The `Applier` that applies it and reads it back, as `module:Class`."""
     values: Callable[[Context, Settings, Options], Sequence[Any]]
-    """What to try here, beside the other knobs' present values."""
+    """The values to try on this machine, beside the other knobs' present values."""
     level: Level = "settings"
     """The lowest `--allow` that lets it change."""
-    asked_for: Callable[[Options], bool] = lambda options: False
-    """Whether an option of its own lets it change, at any level."""
-    kind: Any = Any
-    """The type of its values, where `Settings` has no field that says so."""
+    cost: Cost = Cost()
     least: int | None = None
+    """The smallest value, for a knob that is a count."""
 
-    # Plain Ultralytics
     argument: Argument | None = None
     stock: Of[bool] | None = None
     """Whether plain Ultralytics can apply the value. Without this, it can apply only the default."""
-
-    # What it needs and conflicts with
     follows: Callable[[Context, Settings, str], Any] | None = None
-    """Its value once the named knob has moved."""
-    needs: Callable[[Settings], Mapping[str, Any]] = lambda settings: {}
-    """The values that other knobs must take when this one has moved."""
-    untimed: Callable[[Context, Settings], Any] | None = None
-    """A value that needs no timing, because it only puts to work what stands still."""
-    in_a_script: bool = True
-    """False where the script's own code might not bear another value than the default."""
+    """Its new value after the named knob has changed."""
     per_device: bool = False
-    """It goes back to its default on another device."""
-    always_compared: Callable[[Settings], bool] = lambda settings: False
-    """Every value gets a trial, because the verdict compares them."""
+    """Whether it goes back to its default on another kind of device."""
 
-    # Cost
-    speed: Of[float] = lambda context, settings: 1.0
-    """A first guess at the relative speed of its part. Trials correct it."""
-    loader_speed: Of[float] = lambda context, settings: 1.0
-    """The same for the loader, from a knob of another part."""
-    validation_speed: Of[float] = lambda context, settings: 1.0
-    validated_share: Of[float] = lambda context, settings: 1.0
-    """Of the epochs."""
-    prior_spread: float = 0.01
-    """How wrong that guess may be, as a standard deviation of log time."""
-    setup_seconds: Of[float] = lambda context, settings: 0.0
-    """What it adds to the start of the job, and of every burst."""
-    device_bytes: Of[float] = lambda context, settings: 0.0
-    """What it adds to one rank's memory on the training device."""
-    hoards_ram: Callable[[Settings], bool] = lambda settings: False
-    """It uses more RAM, by an amount that cannot be projected."""
-    images: Callable[[Context, Settings, Images], Images] | None = None
-
-    # Failures
     relieves: Mapping[Status, int] = field(default_factory=lambda: {ANY_CAUSE: 0})
     """The failures that a lighter value can cure. Lower numbers are tried first, as they cost less speed."""
-    lighter: Callable[[Retreat], Sequence[Any]] | None = None
-    """The values to step down to, nearest first. Without this, the default."""
+    lighter: Callable[[FailureContext], Sequence[Any]] | None = None
+    """The values to try after a failure, nearest first. Without this, smaller counts, or else the default."""
 
-    # What the user is told
     words: Callable[[Settings], str] | None = None
     """Its value in a few plain words, where `name=value` does not say it."""
     learning: Of[str | None] = lambda context, settings: None
     """A sentence on what a change to this value can do to what is learned."""
     note: Of[str | None] = lambda context, settings: None
-    """Anything else that training with this value does."""
-    rounding: Callable[[Settings], float] = lambda settings: FP32
-    same_training: bool = True
-    """False where it changes the batches or the arithmetic by design, so that `verify` cannot compare it."""
+    """A sentence on anything else that training with this value does."""
+    rounding: Callable[[Settings], float] | None = None
+    """The relative size of its rounding errors, which `verify` allows for."""
 
     @property
     def default(self) -> Any:
         return Settings().get(self.name)
 
+    @property
+    def only_rounds(self) -> bool:
+        """Whether it changes no more than rounding, so that `verify` can compare it with its default."""
+        return self.level != "settings" or self.rounding is not None
+
     def may_change(self, options: Options) -> bool:
-        return admits(options.allow, self.level) or self.asked_for(options)
+        return admits(options.allow, self.level) or options.asks_for(self.name)
 
     def in_words(self, settings: Settings) -> str:
         return self.words(settings) if self.words else f"{self.name}={settings.get(self.name)}"
@@ -141,10 +130,10 @@ class Knob:
     def is_stock(self, context: Context, settings: Settings) -> bool:
         return self.stock(context, settings) if self.stock else settings.get(self.name) == self.default
 
-    def steps_down(self, retreat: Retreat) -> Sequence[Any]:
-        if self.lighter:
-            return self.lighter(retreat)
-        return [self.default] if retreat.now != self.default and self.default in retreat.values else []
+    def steps_down(self, failure: FailureContext) -> Sequence[Any]:
+        if self.lighter or self.least is not None:
+            return (self.lighter or smaller)(failure)
+        return [self.default] if failure.now != self.default and self.default in failure.values else []
 
 
 @dataclass(frozen=True)
@@ -164,13 +153,7 @@ class Acceleration:
     """The values that other knobs must have beside it."""
     moves_work: bool = False
     """From the loader to the device, so the bundle is also offered without it."""
-    speed: Of[float] = lambda context, settings: 1.1
-    """A first guess, for the device in a training step."""
-    validation_speed: Of[float] = lambda context, settings: 1.0
-    images: Callable[[Context, Settings, Images], Images] | None = None
-    """For one that changes what a loader does."""
-    setup_seconds: Of[float] = lambda context, settings: 0.0
-    device_bytes: Of[float] = lambda context, settings: 0.0
+    cost: Cost = Cost()
     learning: str | None = None
     note: Of[str | None] = lambda context, settings: None
     in_step: bool = True

@@ -8,7 +8,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
 from yolotune.knobs.costs import priors
 from yolotune.knobs.costs.images import Images, held_bytes
-from yolotune.knobs.declaration import ANY_CAUSE, Argument, Knob, always
+from yolotune.knobs.declaration import ANY_CAUSE, Argument, Cost, Knob, always
 
 _CODE = "yolotune.training.appliers.loader"
 # From the staging benchmark: a JPEG at quality 95 has 0.8 bytes a pixel and takes twice as long a pixel to decode as a
@@ -95,11 +95,10 @@ CACHE = Knob(
     _caches,
     argument=Argument(lambda s, job: s.cache != "none" and s.cache, lambda value, s: _cache_mode(value)),
     stock=always,
-    images=_from_a_cache,
+    cost=Cost(images=_from_a_cache),
     relieves={"host_oom": 1, "worker_killed": 1, "disk_full": 1, ANY_CAUSE: 6},
     learning=lambda c, s: "Mosaic mixes any images, and not only recent ones." if s.cache == "ram" else None,
     note=_npy_note,
-    same_training=False,
     words=lambda s: {"none": "no cache", "ram": "images cached in RAM", "disk": "images cached on disk"}[s.cache],
 )
 
@@ -109,13 +108,11 @@ STAGED = Knob(
     "loader",
     f"{_CODE}:Staged",
     lambda c, s, o: [False, True] if _worth_staging(c, s) else [False],
-    in_a_script=False,
-    images=_from_a_copy,
+    cost=Cost(images=_from_a_copy),
     relieves={"disk_full": 2, ANY_CAUSE: 5},
     learning=lambda c, s: "Resized images are stored as JPEG at quality 95." if c.staged_share < 1 else None,
     note=lambda c, s: (
         f"The plan stages about {size(_staged_bytes(c))} in {c.staging.path} on first use." if s.staged else None
     ),
-    same_training=False,
     words=lambda s: "a local copy of the dataset, at the training size",
 )

@@ -4,7 +4,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.knobs.costs import rules
-from yolotune.knobs.declaration import ANY_CAUSE, Argument, Knob, smaller
+from yolotune.knobs.declaration import ANY_CAUSE, Argument, Cost, Knob
 
 _CODE = "yolotune.training.appliers.loader"
 _TIGHT_SHM = 6000  # bytes for each pixel of an image: about what Ultralytics' default queues need
@@ -32,9 +32,7 @@ WORKERS = Knob(
     argument=Argument(lambda s, job: s.workers),
     stock=lambda c, s: s.workers <= rules.stock_workers(c, s),
     relieves={"open_files": 1, "worker_killed": 2, "host_oom": 3, "shm": 4, ANY_CAUSE: 8},
-    lighter=smaller,
     learning=lambda c, s: "Random augmentations differ, as with another seed.",
-    same_training=False,
     words=lambda s: f"{s.workers} loader worker{'s' * (s.workers != 1)}",
 )
 
@@ -47,7 +45,6 @@ PREFETCH = Knob(
     least=1,
     follows=lambda c, s, moved: s.prefetch if s.workers else None,
     relieves={"shm": 1},
-    lighter=smaller,
 )
 
 VAL_WORKERS = Knob(
@@ -59,7 +56,6 @@ VAL_WORKERS = Knob(
     least=0,
     follows=lambda c, s, moved: s.val_workers if s.workers else None,
     relieves={"shm": 3},
-    lighter=smaller,
 )
 
 VAL_BATCH = Knob(
@@ -70,9 +66,9 @@ VAL_BATCH = Knob(
     lambda c, s, o: [None, s.rank_batch] if s.but(val_batch=None).val_pool(c.job.task)[1] > s.rank_batch else [None],
     least=1,
     follows=lambda c, s, moved: s.rank_batch if s.val_batch and moved in {"batch", "ranks"} else s.val_batch,
-    speed=lambda c, s: 1 / 1.03 if s.val_batch and s.kind == "cuda" else 1.0,  # a guess
+    cost=Cost(
+        validation=lambda c, s: 1 / 1.03 if s.val_batch and s.kind == "cuda" else 1.0,  # a guess
+    ),
     relieves={"shm": 2},
-    lighter=smaller,
     learning=lambda c, s: "Validation pads its images differently, which can move its metrics slightly.",
-    same_training=False,
 )

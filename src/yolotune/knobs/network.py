@@ -6,17 +6,21 @@ Speeds on a CPU were fitted to the coco grid. Those on a GPU are guesses.
 from yolotune.domain.job import Context, Job
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import ANY_CAUSE, FP16, FP32, ROUNDED, Acceleration, Argument, Knob, Retreat, always
+from yolotune.knobs.declaration import (
+    ANY_CAUSE,
+    FP16,
+    FP32,
+    ROUNDED,
+    Argument,
+    Cost,
+    FailureContext,
+    Knob,
+    always,
+)
 
 _MODEL, _PROCESS = "yolotune.training.appliers.model", "yolotune.training.appliers.process"
 _COMPILE_SECONDS = {"cpu": 250.0, "mps": 250.0, "cuda": 120.0}  # measured once on two cores; the others are guesses
 _NOT_REPEATABLE = "Two runs with one seed no longer give the same weights."
-
-# On a GPU too: under Ultralytics' own `amp=bf16`, the loss would round each box's edges by whole pixels.
-BF16_NETWORK = Acceleration("bf16", "yolotune.training.accelerations.bf16:Bf16", setting=("amp", "bf16"))
-CHANNELS_LAST_LAYOUT = Acceleration(
-    "channels_last", "yolotune.training.accelerations.channels_last:ChannelsLast", setting=("channels_last", True)
-)
 
 
 def amp_speed(context: Context, settings: Settings) -> float:
@@ -30,7 +34,7 @@ def possible_precisions(context: Context, settings: Settings, options: Options) 
     return [
         "off",
         *["fp16"] * fp16,
-        *["bf16"] * (bf16 and (options.allows(BF16_NETWORK.name) or _asks_for_bf16(context.job))),
+        *["bf16"] * (bf16 and (options.allows("bf16") or _asks_for_bf16(context.job))),
     ]
 
 
@@ -55,17 +59,17 @@ def _read_amp(value: object, settings: Settings) -> str:
     return "bf16" if word == "bf16" else "off"
 
 
-def _other_precisions(retreat: Retreat) -> list[str]:
+def _other_precisions(failure: FailureContext) -> list[str]:
     """Half precision saves memory, and full precision cures everything else."""
-    others = [value for value in reversed(retreat.values) if value != retreat.now]
-    return [value for value in others if (value if retreat.cause == "gpu_oom" else retreat.now) != "off"]
+    others = [value for value in reversed(failure.values) if value != failure.now]
+    return [value for value in others if (value if failure.cause == "gpu_oom" else failure.now) != "off"]
 
 
 def _layouts(context: Context, settings: Settings, options: Options) -> list[bool | None]:
     """Ultralytics' own choice, and the other one."""
     if settings.kind == "cuda" and "channels_last" in context.software.features:
         return [None, context.machine.system == "Windows"]
-    return [None, True] if settings.kind != "mps" and options.allows(CHANNELS_LAST_LAYOUT.name) else [None]
+    return [None, True] if settings.kind != "mps" and options.allows("channels_last") else [None]
 
 
 AMP = Knob(
@@ -77,12 +81,10 @@ AMP = Knob(
     argument=Argument(_write_amp, _read_amp),
     stock=lambda c, s: s.amp == "off" or bool(_write_amp(s, c.job)),
     per_device=True,
-    speed=amp_speed,
-    prior_spread=0.1,
+    cost=Cost(device=amp_speed, spread=0.1),
     relieves={"bad_loss": 1, "gpu_oom": 2, ANY_CAUSE: 7},
     lighter=_other_precisions,
     learning=lambda c, s: "The network's arithmetic is rounded differently.",
-    same_training=False,
     words=lambda s: "full precision" if s.amp == "off" else f"mixed precision ({s.amp})",
 )
 
@@ -97,8 +99,7 @@ CHANNELS_LAST = Knob(
     argument=Argument(lambda s, job: s.channels_last if s.kind == "cuda" else None),
     stock=lambda c, s: s.channels_last is None or (s.kind == "cuda" and "channels_last" in c.software.features),
     per_device=True,
-    speed=lambda c, s: {None: 1.0, True: 1.2, False: 0.9}[s.channels_last],
-    prior_spread=0.06,
+    cost=Cost(device=lambda c, s: {None: 1.0, True: 1.2, False: 0.9}[s.channels_last], spread=0.06),
     relieves={"bad_loss": 3, ANY_CAUSE: 4},
     rounding=lambda s: FP16 if s.kind == "cuda" else FP32,  # cuDNN picks other TF32 kernels
     words=lambda s: f"channels-last memory layout{'' if s.channels_last else ' off'}",
@@ -112,12 +113,13 @@ COMPILE = Knob(
     lambda c, s, o: [True] if c.job.arg("compile") else [False, True],
     argument=Argument(lambda s, job: s.compile, lambda value, s: bool(value), always=False),
     stock=always,
-    speed=lambda c, s: 1.15 if s.compile and s.kind == "cuda" else 1.0,
-    prior_spread=0.06,
-    setup_seconds=lambda c, s: _COMPILE_SECONDS[s.kind] * s.compile,
+    cost=Cost(
+        device=lambda c, s: 1.15 if s.compile and s.kind == "cuda" else 1.0,
+        spread=0.06,
+        setup_seconds=lambda c, s: _COMPILE_SECONDS[s.kind] * s.compile,
+    ),
     relieves={ANY_CAUSE: 1, "bad_loss": 2},
     learning=lambda c, s: "Each epoch's last, partial batch is dropped.",
-    same_training=False,
     words=lambda s: "torch.compile" if s.compile else "no torch.compile",
 )
 
@@ -130,8 +132,7 @@ CUDNN_BENCHMARK = Knob(
     level="rounding",
     follows=lambda c, s, moved: s.cudnn_benchmark and not (s.deterministic and moved == "deterministic"),
     learning=lambda c, s: _NOT_REPEATABLE,
-    speed=lambda c, s: 1.03 if s.cudnn_benchmark else 1.0,
-    prior_spread=0.04,
+    cost=Cost(device=lambda c, s: 1.03 if s.cudnn_benchmark else 1.0, spread=0.04),
     relieves={},
     rounding=lambda s: FP16,  # other TF32 kernels, which keep as many bits as fp16
     words=lambda s: "cuDNN times its kernels and takes the fastest",
@@ -143,8 +144,7 @@ TF32 = Knob(
     "nothing",
     f"{_PROCESS}:Tf32",
     lambda c, s, o: [False, True] if s.amp == "off" and any(gpu.bf16 for gpu in c.gpus(s.devices)) else [False],
-    speed=lambda c, s: 1.02 if s.tf32 else 1.0,
-    prior_spread=0.02,
+    cost=Cost(device=lambda c, s: 1.02 if s.tf32 else 1.0, spread=0.02),
     relieves={},
     learning=lambda c, s: "Matrix products keep 10 bits of mantissa, as convolutions already do.",
     rounding=lambda s: FP16,
@@ -157,12 +157,9 @@ DETERMINISTIC = Knob(
     "model",
     f"{_PROCESS}:Deterministic",
     lambda c, s, o: [True, False] if o.nondeterministic and s.kind == "cuda" else [c.job.arg("deterministic")],
-    asked_for=lambda options: options.nondeterministic,
     argument=Argument(lambda s, job: s.deterministic, always=False),
     stock=always,
-    speed=lambda c, s: 1.0 if s.deterministic else 1.05,
-    prior_spread=0.04,
+    cost=Cost(device=lambda c, s: 1.0 if s.deterministic else 1.05, spread=0.04),
     relieves={},
     learning=lambda c, s: _NOT_REPEATABLE,
-    same_training=False,
 )

@@ -4,7 +4,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.knobs.costs import rules
-from yolotune.knobs.declaration import ANY_CAUSE, FP32, ROUNDED, Knob
+from yolotune.knobs.declaration import ANY_CAUSE, FP32, ROUNDED, Cost, Knob
 
 _CODE = "yolotune.training.appliers.process"
 _FEW_CORES = 8  # Ultralytics takes so many threads at most. More have not been timed, and may not pay.
@@ -37,13 +37,16 @@ def _threads_after(context: Context, settings: Settings, moved: str) -> int | No
     )
 
 
-def _all_of_a_few_cores(context: Context, settings: Settings) -> int | None:
+def with_idle_cores_used(context: Context, settings: Settings) -> Settings:
+    """Give a small CPU a thread on every core. That needs no timing, as it only uses what stands idle."""
     cpu = context.machine.cpu
-    return (
-        cpu.usable_physical
-        if settings.kind == "cpu" and cpu.stock_threads < cpu.usable_physical <= _FEW_CORES
-        else None
-    )
+    is_idle = settings.kind == "cpu" and cpu.stock_threads < cpu.usable_physical <= _FEW_CORES
+    return settings.but(threads=cpu.usable_physical if is_idle else None)
+
+
+def keeps_freed_memory(settings: Settings) -> bool:
+    """Whether it uses more RAM, by an amount that cannot be projected."""
+    return settings.allocator == "glibc"
 
 
 def _allocators(context: Context, settings: Settings, options: Options) -> list[str]:
@@ -69,10 +72,8 @@ THREADS = Knob(
     level="rounding",
     learning=lambda c, s: ROUNDED,
     follows=_threads_after,
-    untimed=_all_of_a_few_cores,
     per_device=True,
-    speed=thread_speed,
-    prior_spread=0.1,
+    cost=Cost(device=thread_speed, spread=0.1),
     relieves={},
     rounding=lambda s: 8 * FP32,  # sums are split in other places
     words=lambda s: f"{s.threads} compute thread{'s' * (s.threads != 1)}" if s.threads else "the usual compute threads",
@@ -86,11 +87,12 @@ ALLOCATOR = Knob(
     _allocators,
     level="nothing",
     per_device=True,
-    speed=lambda c, s: 1.08 if (s.allocator, s.kind) == ("glibc", "cpu") else 1.0,  # fitted to the coco grid
-    # A guess. A worker's images are large blocks too, and a page fault costs most in a sandbox or a virtual machine.
-    loader_speed=lambda c, s: 1.2 if (s.allocator, s.kind) == ("glibc", "cuda") else 1.0,
-    prior_spread=0.04,
-    hoards_ram=lambda s: s.allocator == "glibc",
+    cost=Cost(
+        device=lambda c, s: 1.08 if (s.allocator, s.kind) == ("glibc", "cpu") else 1.0,  # fitted to the coco grid
+        # A guess. A worker's images are large blocks too, and page faults cost most in a virtual machine.
+        loader=lambda c, s: 1.2 if (s.allocator, s.kind) == ("glibc", "cuda") else 1.0,
+        spread=0.04,
+    ),
     relieves={"host_oom": 2, ANY_CAUSE: 3},
     words=lambda s: "freed memory is kept for reuse" if s.allocator == "glibc" else f"{s.allocator} GPU memory",
 )
@@ -103,8 +105,10 @@ PIN = Knob(
     lambda c, s, o: [False, True] if _can_pin(c, s) else [False],
     level="nothing",
     per_device=True,
-    speed=lambda c, s: 1.05 if s.pin else 1.0,  # a guess
-    prior_spread=0.04,
+    cost=Cost(
+        device=lambda c, s: 1.05 if s.pin else 1.0,  # a guess
+        spread=0.04,
+    ),
     relieves={},
     words=lambda s: "each process keeps to its own cores",
 )
@@ -113,5 +117,5 @@ PIN = Knob(
 def cost_of_page_faults(context: Context, settings: Settings) -> float:
     """glibc keeps a small step's memory by itself. A full batch's blocks it hands back, unless it is told not to."""
     allocators = _allocators(context, settings, Options())
-    best = max(ALLOCATOR.speed(context, settings.but(allocator=each)) for each in allocators)
-    return best / ALLOCATOR.speed(context, settings)
+    best = max(ALLOCATOR.cost.device(context, settings.but(allocator=each)) for each in allocators)
+    return best / ALLOCATOR.cost.device(context, settings)

@@ -4,11 +4,11 @@ import math
 
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import Knob
+from yolotune.knobs.declaration import Cost, Knob
 
 
-def _validated_share(context: Context, settings: Settings) -> float:
-    """The first epoch and the last are validated too."""
+def validated_share(context: Context, settings: Settings) -> float:
+    """The share of the epochs that are validated. The first and the last always are."""
     every, epochs = settings.get("val_every") or 1, context.job.epochs
     return min(1.0, (1 + math.ceil(epochs / every)) / epochs) if every > 1 else 1.0
 
@@ -19,11 +19,8 @@ VAL_EVERY = Knob(
     "nothing",
     "yolotune.training.appliers.schedule:ValEvery",
     lambda c, s, o: [None],  # it changes what the user gets, so only they can ask for it
-    asked_for=lambda options: "val_every" in options.candidates,
-    kind=int,
     least=1,
-    validated_share=_validated_share,
-    prior_spread=0.0,
+    cost=Cost(spread=0.0),
     relieves={},
     learning=lambda c, s: (
         f"The weights learn the same, but best.pt and early stopping see only the first epoch, the last, and one in "

@@ -52,7 +52,7 @@ def _worth(result: Result) -> str:
 def _learning(result: Result) -> tuple[str, ...]:
     assert result.baseline and result.plan
     before, after = result.baseline.settings, result.plan.settings
-    only_rounding = after != before and all(knobs.BY_NAME[name].same_training for name in after.differences(before))
+    only_rounding = after != before and all(knobs.BY_NAME[name].only_rounds for name in after.differences(before))
     return knobs.effects_on_learning(result, before, after) or ("Only rounding can differ.",) * only_rounding
 
 

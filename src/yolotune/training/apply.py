@@ -18,11 +18,6 @@ from yolotune.training.ranks import Group, membership
 from yolotune.training.trainer import Hook, hooked, load_class
 
 
-def unsupported_knobs() -> tuple[str, ...]:
-    """Those whose code leans on something that this release lacks."""
-    return tuple(knob.name for knob in knobs.KNOBS if not environment.has_all(load_class(knob.code).needs))
-
-
 class Applied:
     """With `stock`, or without settings, nothing of ours is applied: Ultralytics' own arguments do it all."""
 

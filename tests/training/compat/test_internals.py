@@ -9,7 +9,6 @@ from ultralytics.cfg import get_cfg
 from ultralytics.data import build
 from ultralytics.data.utils import IMG_FORMATS, check_det_dataset
 from ultralytics.engine import trainer
-from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.utils import DEFAULT_CFG_DICT, NUM_THREADS, SETTINGS, downloads
 
 from yolotune.domain.errors import InputError
@@ -48,12 +47,6 @@ def test_versions_are_read_without_importing():
 def test_a_models_size_is_known_from_its_name():
     real = sum(p.numel() for p in ultralytics.YOLO("yolo11s.yaml").model.parameters())
     assert models.estimate_parameters("yolo11s.pt") == pytest.approx(real, rel=0.02)
-
-
-def test_a_knob_whose_hook_is_gone_is_dropped(monkeypatch):
-    assert apply.unsupported_knobs() == ()
-    monkeypatch.delattr(BaseTrainer, "_setup_ddp")
-    assert apply.unsupported_knobs() == ("ranks",)
 
 
 def test_the_amp_check_in_a_burst_leaves_no_weights_folder(monkeypatch, tmp_path):

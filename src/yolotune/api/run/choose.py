@@ -26,6 +26,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.units import duration
 from yolotune.inputs.presets import load_preset
 from yolotune.knobs import added_processes
+from yolotune.knobs.image_source import STAGED
 from yolotune.report import changes, files, words
 from yolotune.report.notebook import brief_progress
 from yolotune.store import plans
@@ -36,7 +37,6 @@ from yolotune.tuning.search.space import baseline_settings, tied_down
 
 SHARE = 0.05  # of the job's time, which tuning may take unless there is a budget
 _SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about that to stress-test one other setting
-_NOT_IN_A_SCRIPT = [knob for knob in knobs.KNOBS if not knob.in_a_script]
 _MORE = "A larger --budget would tell."
 Say = Callable[[str], None]
 
@@ -54,10 +54,9 @@ def _fitted(context: Context, values: dict[str, Any], say: Say) -> Settings:
     """The baseline with another job's values, as far as this call can run them."""
     baseline = baseline_settings(context)
     settings = baseline.but(**values)
-    for knob in _NOT_IN_A_SCRIPT:
-        if settings.get(knob.name) != knob.default:
-            say(f"Not applied: {knob.in_words(settings)}, because your script's code may depend on the files.")
-            settings = settings.but(**{knob.name: knob.default})
+    if settings.get(STAGED.name):
+        say(f"Not applied: {STAGED.in_words(settings)}, because your script's code may depend on the files.")
+        settings = settings.but(**{STAGED.name: False})
     if context.job.asks_for_fp32 and settings.amp != "off":
         say(f"Not applied: amp={settings.amp}, because this call asks for full precision.")
         settings = settings.but(amp="off")
@@ -150,7 +149,7 @@ def _found(call: Call, context: Context, code: str, wishes: Wishes, runs: int, s
         short = f"the job takes an estimated {duration(seconds)}, and {SHARE:.0%} of that is too short to time it."
         return _untimed(context, allowed, f"{short} A budget, such as 3m, would.", say)
     say(f"Timing this job for at most {duration(budget)}. Training starts after that.")
-    left_alone = (*(knob.name for knob in _NOT_IN_A_SCRIPT), *["ranks"] * (not wishes.cpu_ranks))
+    left_alone = (STAGED.name, *["ranks"] * (not wishes.cpu_ranks))
     limits = Limits(wishes.fresh, left_alone=left_alone, share=None if wishes.budget else runs * SHARE / GRACE)
     shelf.put(result := _tuned(call, context, dataclasses.replace(options, budget=budget, allow=allowed), limits))
     return _from(result, context, allowed, say)

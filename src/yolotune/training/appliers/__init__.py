@@ -15,8 +15,6 @@ class Applier(Hook, abc.ABC):
 
     always = False
     """It is applied and read back even at its default, which Ultralytics may not keep."""
-    needs: tuple[str, ...] = ()
-    """What it leans on in Ultralytics, as `module:attribute`. Without that, the knob is left out with a note."""
 
     def __init__(self, settings: Settings, cores: Sequence[int], guard: Guard) -> None:
         self.settings, self.cores, self.guard = settings, cores, guard

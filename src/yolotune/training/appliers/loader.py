@@ -12,7 +12,7 @@ from yolotune.training.trainer import Hook, Plain
 
 
 class Workers(Applier):
-    always, needs = True, loaders.NEEDS
+    always = True
 
     def created(self, trainer: Any) -> None:
         trainer.args.workers = self.settings.workers  # the constructor sets 0 off CUDA
@@ -25,8 +25,6 @@ class Workers(Applier):
 
 
 class Prefetch(Applier):
-    needs = loaders.NEEDS
-
     def loader_options(self, mode: str) -> dict[str, Any]:
         return {"prefetch_factor": self.settings.prefetch}
 
@@ -37,8 +35,6 @@ class Prefetch(Applier):
 
 
 class ValWorkers(Applier):
-    needs = loaders.NEEDS
-
     def loader_options(self, mode: str) -> dict[str, Any]:
         return {} if mode == "train" else {"num_workers": self.settings.val_workers}
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from yolotune.training import ranks
 from yolotune.training.appliers import Applier
-from yolotune.training.compat import distributed, models
+from yolotune.training.compat import models
 
 
 class Batch(Applier):
@@ -15,7 +15,7 @@ class Batch(Applier):
 
 
 class Ranks(Applier):
-    always, needs = True, distributed.NEEDS
+    always = True
 
     def read_back(self, trainer: Any) -> Any:
         return ranks.size()

@@ -14,7 +14,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from yolotune.domain.errors import YolotuneError
-from yolotune.training.compat import environment, loaders, state
+from yolotune.training.compat import loaders, state
 from yolotune.training.trainer import Hook, Plain, is_piece
 from yolotune.training.usercode import carry, workers
 
@@ -117,8 +117,6 @@ class Loaders(Hook):
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         chosen = os.environ.get("YOLOTUNE_START_METHOD") or multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
-        if not environment.has_all(loaders.NEEDS):
-            return plain(path, batch, rank, mode)
         options = self._options(mode)
         if method != "fork":
             options["multiprocessing_context"] = side_by_side(method, self._preparations(trainer))

@@ -8,8 +8,6 @@ import torch.distributed as dist
 
 from yolotune.training.seams import diverted
 
-NEEDS = tuple(f"ultralytics.engine.trainer:BaseTrainer.{name}" for name in ("_setup_ddp", "_setup_train", "final_eval"))
-
 
 def ddp_on(device: Any) -> contextlib.AbstractContextManager[None]:
     """Ultralytics wraps the model for a GPU whose index it guesses. Name the real device instead."""

@@ -1,11 +1,8 @@
 """Ultralytics' global state: its constants, settings, integrations and accepted arguments."""
 
-import functools
-import importlib
 import multiprocessing.util
 import sys
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +14,6 @@ from yolotune.domain.errors import InputError
 from yolotune.inputs import features
 from yolotune.probe.storage import holds_sockets
 from yolotune.training.seams import diverted
-
-
-def has_all(names: Iterable[str]) -> bool:
-    """Each is written as `module:attribute.attribute`."""
-    try:
-        for module, _, path in (name.partition(":") for name in names):
-            functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError):
-        return False
-    return True
 
 
 def _set_constants(**constants: Any) -> None:

@@ -12,8 +12,6 @@ from yolotune.inputs import features
 from yolotune.training.seams import replaced
 from yolotune.training.usercode.origin import is_upstream
 
-NEEDS = ("ultralytics.data.build:InfiniteDataLoader",)
-
 
 class _OnFirstUse:
     """A loader's iterator, whose workers start when it is first asked for a batch."""

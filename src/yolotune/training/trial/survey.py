@@ -14,7 +14,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.job import TASKS, Job
 from yolotune.domain.protocol import Survey
 from yolotune.inputs import upstream
-from yolotune.training import apply, device
+from yolotune.training import device
 from yolotune.training.compat import environment, models
 from yolotune.training.usercode import carry, data, origin, patches
 
@@ -71,7 +71,6 @@ def survey(job: Job, weights: dict[str, str]) -> Survey:
         parameters=sum(parameter.numel() for parameter in model.model.parameters()),
         stride=max(32, int(max(getattr(model.model, "stride", [32])))),
         simulated=bool(getattr(trainer, "simulated", False)),
-        unsupported=apply.unsupported_knobs(),
         other_weights={key: _as_checkpoint(f) if f.endswith(".yaml") else f for key, f in others.items()},
         trainer_file=inspect.getsourcefile(trainer) if job.trainer and not carry.has_received() else None,
         own_code=bool(custom or upstream.is_changed()) or any(origin.is_outside(each.value) for each in found),

@@ -85,14 +85,15 @@ class _Recorded(Piece):
 def _without_our_changes(settings: Settings) -> Settings:
     """What changes the batches or the arithmetic by design stays, so that both sides have it."""
     switches = {each.setting[0] for each in knobs.accelerations(settings) if each.setting}
-    return settings.but(**{k.name: k.default for k in knobs.KNOBS if k.same_training or k.name in switches})
+    return settings.but(**{k.name: k.default for k in knobs.KNOBS if k.only_rounds or k.name in switches})
 
 
 def _rounding(settings: Settings, plain: _Recorded) -> float:
     changed = settings.differences(_without_our_changes(settings))
     accelerators = [load_class(each.code)(plain.trainer) for each in knobs.accelerations(settings)]
     of_accelerations = (each.rounding(plain.images) for each in accelerators if not each.unavailable())
-    return max([FP32, *of_accelerations, *(knobs.BY_NAME[name].rounding(settings) for name in changed)])
+    of_knobs = (knob.rounding(settings) for knob in knobs.KNOBS if knob.rounding and knob.name in changed)
+    return max([FP32, *of_accelerations, *of_knobs])
 
 
 def verify(spec: BurstSpec, folder: Path, beat: Callable[[], None]) -> list[Check]:

@@ -8,6 +8,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.protocol import BurstReport, Window
 from yolotune.domain.trial import Costs, Request, Trial
 from yolotune.knobs.costs import priors, rules
+from yolotune.knobs.validation import validated_share
 
 _VAL_SHAPES = 8  # the most that validation's rectangular batches have; a guess from COCO's aspect ratios
 
@@ -51,7 +52,7 @@ def _validation(context: Context, request: Request, report: BurstReport, new_sha
     )
     batches = math.ceil(images / settings.val_pool(context.job.task)[1])
     shapes = min(batches, 2 if context.job.task == "classify" else _VAL_SHAPES)
-    return each * knobs.validated_share(context, settings), each + 2 * shapes * new_shape
+    return each * validated_share(context, settings), each + 2 * shapes * new_shape
 
 
 def projected(

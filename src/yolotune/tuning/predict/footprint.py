@@ -31,7 +31,7 @@ _BYTES_PER_IMAGE, _BYTES_PER_BOX, _BYTES_PER_POLYGON = 1200, 24, 400  # of label
 
 def _model(context: Context, settings: Settings) -> float:
     """What one rank holds on its device."""
-    declared = sum(knob.device_bytes(context, settings) for knob in knobs.KNOBS)
+    declared = sum(knob.cost.device_bytes(context, settings) for knob in knobs.KNOBS)
     return (
         _BYTES_PER_WEIGHT * context.parameters
         + settings.rank_batch * priors.activation_bytes(context, settings)

@@ -13,6 +13,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Trial
 from yolotune.knobs.costs import priors, rules
+from yolotune.knobs.validation import validated_share
 
 _VAL_SHARE = 0.4  # a validation image's cost on the device, against a training image's; fitted to the coco grid
 _START_SECONDS = 3  # of any job; a guess, which only keeps very short jobs from showing large gains
@@ -119,7 +120,7 @@ class Rates:
         loader = self._images(settings).load_seconds / min(context.machine.cpu.usable, max(1, workers) * settings.ranks)
         return (
             bool(context.job.arg("val"))
-            * knobs.validated_share(context, settings)
+            * validated_share(context, settings)
             * context.data.val_images
             * float(max(device, loader) if workers else device + loader)
         )

@@ -19,12 +19,12 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
 from yolotune.tuning.predict.rates import Rates
 
-# These, and each knob's `prior_spread`, were chosen on the recorded grids and on simulated machines 0 to 99.
+# These, and each knob's `Cost.spread`, were chosen on the recorded grids and on simulated machines 0 to 99.
 _INTERACTION = 0.035  # what no single knob explains, as a standard deviation of log time
 _NOISE, _NOISE_WEIGHT = 0.05, 2  # of one process, and the number of repeats that this guess is worth
-# On some machines all first guesses are far worse than `prior_spread` says: so many times, with these log odds.
+# On some machines all first guesses are far worse than `Cost.spread` says: so many times, with these log odds.
 _WIDENINGS = {1: 0.0, 2: -1.0, 4: -2.5}
-_VARIANCES = [knob.prior_spread**2 for knob in knobs.KNOBS]
+_VARIANCES = [knob.cost.spread**2 for knob in knobs.KNOBS]
 _NORMAL = NormalDist()
 
 

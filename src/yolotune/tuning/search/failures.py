@@ -7,7 +7,8 @@ from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, Status, Trial
 from yolotune.knobs.costs import priors, rules
-from yolotune.knobs.declaration import Retreat
+from yolotune.knobs.declaration import FailureContext
+from yolotune.knobs.process import keeps_freed_memory
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.space import Space
 
@@ -15,7 +16,7 @@ _LABELS_TO_BLAME = 0.25  # of the projected RAM; a guess. Ordinary datasets stay
 
 
 def _as_large(context: Context, settings: Settings, other: Settings) -> bool:
-    if any(knob.device_bytes(context, settings) < knob.device_bytes(context, other) for knob in knobs.KNOBS):
+    if any(knob.cost.device_bytes(context, settings) < knob.cost.device_bytes(context, other) for knob in knobs.KNOBS):
         return False
     as_precise = settings.amp == "off" or other.amp != "off"
     return settings.kind == other.kind and settings.rank_batch >= other.rank_batch and as_precise
@@ -43,7 +44,7 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         if labels > _LABELS_TO_BLAME * needed and settings.batch >= bad.batch:
             return True
         heavier = footprint.project(context, settings).ram_bytes >= needed
-        return heavier and all(knob.hoards_ram(settings) for knob in knobs.KNOBS if knob.hoards_ram(bad))
+        return heavier and (keeps_freed_memory(settings) or not keeps_freed_memory(bad))
     if failed.status == "bad_loss" and bad.amp != "off" and all(other.amp != bad.amp for other in others):
         return settings.amp == bad.amp
     if failed.status == "altered" and failed.effective:
@@ -77,6 +78,6 @@ def casts_doubt(failed: Trial, settings: Settings, baseline: Settings) -> bool:
 def steps_down(space: Space, settings: Settings, cause: Status) -> Iterator[Settings]:
     for knob in (knob for knob in knobs.remedies(cause) if knob.may_change(space.options)):
         values, listed = space.values(knob.name, settings), bool(space.listed(knob.name, settings))
-        for value in knob.steps_down(Retreat(space.context, cause, settings.get(knob.name), values, listed)):
+        for value in knob.steps_down(FailureContext(space.context, cause, settings.get(knob.name), values, listed)):
             if (lighter := space.move(settings, knob.name, value)) != settings and space.allows(lighter):
                 yield lighter

@@ -76,7 +76,11 @@ def predicted_best(
     best, context = start, space.context
     for _ in range(2 * len(knobs.KNOBS)):
         # A knob with a slow start must earn a trial of its own.
-        quick = (s for k, s in space.neighbours(best) if k.setup_seconds(context, s) <= k.setup_seconds(context, best))
+        quick = (
+            s
+            for k, s in space.neighbours(best)
+            if k.cost.setup_seconds(context, s) <= k.cost.setup_seconds(context, best)
+        )
         moves = (fitted(space, s, rates, obstacle) for s in quick)
         step = min((s for s in moves if not obstacle(s)), key=time, default=best)
         if time(step) > time(best) - 2 * TIE:

@@ -83,9 +83,9 @@ def _projection(search: Search, settings: Settings, deadline: float | None) -> P
 
 
 def glance(
-    context: Context, options: Options, measure: Measure, unsupported: tuple[str, ...], deadline: float | None
+    context: Context, options: Options, measure: Measure, deadline: float | None
 ) -> tuple[JobForecast, tuple[Trial, ...]]:
-    search = Search(context, options, in_short_steps(context, once_settled(measure)), unsupported=unsupported)
+    search = Search(context, options, in_short_steps(context, once_settled(measure)))
     ledger, screening, space = search.ledger, search.screening, search.plan
     search.time_baseline()
     status = ledger.trials[-1].status

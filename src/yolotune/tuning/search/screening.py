@@ -28,6 +28,12 @@ Offer = tuple[Settings, Settings]
 Leaders = Sequence[tuple[Space, Settings]]
 
 
+def _is_always_compared(knob: str, best: Settings) -> bool:
+    """Whether each of the knob's values gets a trial, because the verdict compares them."""
+    on_a_gpu = knob == "ranks" or (knob == "accelerations" and not best.accelerations)
+    return knob == "device" or (best.kind == "cuda" and on_a_gpu)
+
+
 class Screening:
     def __init__(self, ledger: Ledger, baseline: Settings) -> None:
         self.ledger, self.baseline = ledger, baseline
@@ -78,7 +84,9 @@ class Screening:
         for knob in sorted(knobs.KNOBS, key=lambda knob: knob.name != "ranks"):  # the ranks bring others along
             if knob.part == "device" and (value := hint.get(knob.name)) in space.values(knob.name, settings):
                 moved = space.move(settings, knob.name, value)
-                quick = knob.setup_seconds(space.context, moved) <= knob.setup_seconds(space.context, settings)
+                quick = knob.cost.setup_seconds(space.context, moved) <= knob.cost.setup_seconds(
+                    space.context, settings
+                )
                 settings = moved if quick and space.allows(moved) else settings
         settings = fitted(space, settings, self.belief().rates, ledger.obstacle)
         if not (ledger.timed(settings) or ledger.obstacle(settings)) and 4 * ledger.cost(settings) < ledger.left:
@@ -115,7 +123,7 @@ class Screening:
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
             asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
-            reported = knob.always_compared(best)
+            reported = _is_always_compared(knob.name, best)
             if (asked or reported) and all(other.get(knob.name) != moved.get(knob.name) for other in tried):
                 # One GPU with one rank's share of the workers would starve, and flatter the many.
                 yield fitted(space, moved, belief.rates, self.ledger.obstacle) if reported else moved

@@ -90,13 +90,13 @@ class Space:
     context: Context
     options: Options
     stock: bool
-    unsupported: tuple[str, ...] = ()
+    left_alone: tuple[str, ...] = ()
 
     def _applicable(self, knob: Knob, settings: Settings) -> bool:
         return not self._restricted(knob) or knob.is_stock(self.context, settings)
 
     def _restricted(self, knob: Knob) -> bool:
-        return self.stock or knob.name in self.unsupported
+        return self.stock or knob.name in self.left_alone
 
     def listed(self, name: str, settings: Settings) -> list[Any]:
         """The user's values for a knob, as far as this space can honour them."""
@@ -127,7 +127,7 @@ class Space:
     def move(self, settings: Settings, name: str, value: Any) -> Settings:
         """Change one knob, and bring along those that depend on it."""
         moved = settings.but(**{name: value})
-        needed = BY_NAME[name].needs(moved).items()
+        needed = knobs.needed_by_accelerations(moved).items() if name == "accelerations" else ()
         moved = moved.but(**{other: v for other, v in needed if self._may_take(other, v, moved)})
         if name == "ranks":
             even = [batch for batch in self.values("batch", moved) if batch % value == 0]

@@ -35,7 +35,7 @@ class Search:
         options: Options,
         measure: Measure,
         spent: float = 0.0,
-        unsupported: tuple[str, ...] = (),
+        left_alone: tuple[str, ...] = (),
         say: Callable[[str], None] = lambda message: None,
         hint: Settings | None = None,
         share: float | None = None,
@@ -45,7 +45,7 @@ class Search:
         self.ledger, self.say = Ledger(context, options, measure, spent), say
         self.screening = Screening(self.ledger, baseline_settings(context))
         self.config = Space(context, options, stock=True)
-        self.plan = self.config if options.stock_only else Space(context, options, False, unsupported)
+        self.plan = self.config if options.stock_only else Space(context, options, False, left_alone)
         self.spaces = [self.config] if options.stock_only else [self.config, self.plan]
         self.judged: dict[Settings, Comparison] = {}
 
