@@ -16,28 +16,28 @@ from yolotune.training.compat import state
 
 
 class Harmless(Accelerator):
-    def forward(self, plain, inputs):
+    def forward(self, trainer, plain, inputs):
         return plain(inputs)
 
 
 class ScaledGradient(Accelerator):
-    def optimizer_step(self, plain):
-        for weight in self.trainer.model.parameters():
+    def optimizer_step(self, trainer, plain):
+        for weight in trainer.model.parameters():
             if weight.grad is not None:
                 weight.grad.mul_(1.01)
         return plain()
 
 
 class DroppedLabel(Accelerator):
-    def preprocess_batch(self, plain, batch):
+    def preprocess_batch(self, trainer, plain, batch):
         return plain(batch | {key: batch[key][:-1] for key in ("cls", "bboxes", "batch_idx")})
 
 
 class FrozenStatistics(Accelerator):
-    def forward(self, plain, inputs):
-        before = [buffer.clone() for buffer in self.trainer.model.buffers()]
+    def forward(self, trainer, plain, inputs):
+        before = [buffer.clone() for buffer in trainer.model.buffers()]
         result = plain(inputs)
-        for buffer, value in zip(self.trainer.model.buffers(), before, strict=True):
+        for buffer, value in zip(trainer.model.buffers(), before, strict=True):
             buffer.data.copy_(value)
         return result
 
@@ -45,8 +45,8 @@ class FrozenStatistics(Accelerator):
 class StaleRate(Accelerator):
     rates = None
 
-    def optimizer_step(self, plain):
-        groups = self.trainer.optimizer.param_groups
+    def optimizer_step(self, trainer, plain):
+        groups = trainer.optimizer.param_groups
         self.rates = self.rates or [group["lr"] for group in groups]
         for group, rate in zip(groups, self.rates, strict=True):
             group["lr"] = rate
@@ -77,26 +77,26 @@ class Tenth(Accelerator):
 
 
 class RaisesInForward(Tenth):
-    def forward(self, plain, inputs):
+    def forward(self, trainer, plain, inputs):
         return self.after(plain(inputs))
 
 
 class RaisesInBackward(Tenth):
-    def forward(self, plain, inputs):
+    def forward(self, trainer, plain, inputs):
         def late_in_backward(module, given, output):
             output.register_hook(self.after)
 
-        with self.trainer.model.model[0].register_forward_hook(late_in_backward):
+        with trainer.model.model[0].register_forward_hook(late_in_backward):
             return plain(inputs)
 
 
 class RaisesInOptimizer(Tenth):
-    def optimizer_step(self, plain):
+    def optimizer_step(self, trainer, plain):
         return self.after(plain())
 
 
 class RaisesInPreprocessing(Tenth):
-    def preprocess_batch(self, plain, batch):
+    def preprocess_batch(self, trainer, plain, batch):
         return self.after(plain(batch))
 
 
@@ -105,8 +105,8 @@ class Factor(Accelerator):
 
     factor = 1.0
 
-    def optimizer_step(self, plain):
-        torch._foreach_mul_(state.gradients(self.trainer), self.factor)
+    def optimizer_step(self, trainer, plain):
+        torch._foreach_mul_(state.gradients(trainer), self.factor)
         return plain()
 
 

@@ -279,7 +279,7 @@ def fail(*args, **options):
         "yolotune.training.run.pace_warning.Pace.saw",
         "yolotune.store.run_record.fingerprint",
         "yolotune.training.accelerations.guard.checked",
-        "yolotune.training.accelerations.guard.Guard._end_step",
+        "yolotune.training.accelerations.guard.Guard._pass_on",
         "yolotune.training.accelerations.image_cache.ImageCache.before_callbacks",
         "yolotune.training.accelerations.guard.Snapshot",
         "yolotune.training.compat.decoding.PackedLoading.load",

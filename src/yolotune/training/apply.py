@@ -53,14 +53,17 @@ class Applied:
         changed = self._settings.differences(Settings())
         return [name for name, applier in self._appliers.items() if name in changed or applier.always]
 
-    def _line_up(self) -> None:
-        """Outermost first: the caller's hooks, the ranks, the knobs in their order, the accelerations, the trainer.
-
-        So a timer sees all that a step costs, and gradients are exchanged before a step that may be taken again.
-        """
+    def _apply_in_order(self) -> None:
+        """Line up every speed-up around the trainer, the outermost first."""
         once_a_step = any(each.bypasses_autograd for each in knobs.accelerations(self._settings))
         ranks = [RankHook(self._group, once_a_step)] if self._group else []
-        self._hooks[:] = [*self._outer, *ranks, self._loaders, *self._active, self.guard]
+        self._hooks[:] = [
+            *self._outer,  # the caller's, so that a timer sees all that a step costs
+            *ranks,  # which exchange gradients before a step that may be taken again
+            self._loaders,  # their options, and how their workers start
+            *self._active,  # the knobs, in the order of the fields of `Settings`
+            self.guard,  # the accelerations, in the order of `knobs/accelerations.py`
+        ]
 
     @contextlib.contextmanager
     def process(self) -> Iterator[None]:
@@ -78,7 +81,7 @@ class Applied:
     def trainer(self, base: Any, *outer: Hook, on_fault: Callable[[str], None] | None = None) -> Any:
         """With `on_fault`, training goes on after a fault in a hook that it can do without."""
         self._outer = outer
-        self._line_up()
+        self._apply_in_order()
         return hooked(base, self._hooks, on_fault)
 
     def change(self, trainer: Any, settings: Settings, stock: bool) -> None:
@@ -88,7 +91,7 @@ class Applied:
                 workspace.of(trainer).forget_recordings()
             self._undo.close()
             self._choose(settings, stock)
-            self._line_up()
+            self._apply_in_order()
             for applier in self._active:
                 applier.change_process(self._undo)
                 applier.created(trainer)

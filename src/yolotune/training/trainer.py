@@ -9,17 +9,39 @@ from yolotune.domain.errors import YolotuneError
 
 Plain = Callable[..., Any]
 """The rest of the chain: the later hooks, and then the trainer's own method."""
+TRIAL_MARK = "_yolotune_trial"
+# Hooks see no arguments of these methods. Each point is named as its method, without a leading underscore.
+_WITHOUT_ARGUMENTS = (
+    "_do_train", "_setup_ddp", "_setup_train", "optimizer_step", "validate", "save_model", "final_eval",
+)  # fmt: skip
 _STOCK_ARGUMENTS: dict[str, dict[str, Any]] = {
     "get_dataloader": {"dataset_path": None, "batch_size": 16, "rank": 0, "mode": "train"},
     "build_dataset": {"img_path": None, "mode": "train", "batch": None},
 }
 
 
+class CaptureFailed(Exception):
+    """CUDA refused a capture that a trial run had allowed. This process's CUDA state can no longer be trusted."""
+
+    @classmethod
+    def behind(cls, error: BaseException | None) -> "CaptureFailed | None":
+        """Cleaning up after one may raise further errors."""
+        while error is not None and not isinstance(error, cls):
+            error = error.__context__
+        return error
+
+
 class Hook:
-    """Override what you need. The methods with a `plain` are named after the trainer's, and wrap them."""
+    """The one way to change training: for knobs, accelerations, trials and a real run's records.
+
+    Override what you need. A method with a `plain` wraps the trainer's method of the same name.
+    """
 
     dispensable = False
     """True where training is right without it. After a fault in its own code, it is then left out."""
+
+    def wraps(self, point: str) -> bool:
+        return getattr(type(self), point) is not getattr(Hook, point)
 
     def give_up(self, error: Exception) -> None:
         """That has happened."""
@@ -61,6 +83,19 @@ class Hook:
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         return plain(batch)
 
+    # Ultralytics' loop has no method for the next three. The guard opens them, for accelerations only.
+
+    def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
+        """Wrap the model's call. `inputs` is the batch, or its images where the trainer computes the loss apart."""
+        return plain(inputs)
+
+    def loss(self, trainer: Any, plain: Plain, batch: Any, predictions: Any = None) -> Any:
+        """Wrap the model's `loss`. Without predictions, that runs the network first."""
+        return plain(batch, predictions)
+
+    def before_backward(self, trainer: Any) -> None:
+        """Called once the trainer has taken note of the step's losses."""
+
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
         return plain()
 
@@ -72,6 +107,23 @@ class Hook:
 
     def final_eval(self, trainer: Any, plain: Plain) -> Any:
         return plain()
+
+
+def _call(hook: Hook, point: str, trainer: Any, plain: Plain, /, *args: Any, **options: Any) -> Any:
+    return getattr(hook, point)(trainer, plain, *args, **options)
+
+
+def chain(hooks: Sequence[Hook], point: str, trainer: Any, plain: Plain, call: Plain = _call) -> Plain:
+    """Return `plain` wrapped in each hook that overrides the point. The first hook is the outermost."""
+    for hook in reversed(hooks):
+        if hook.wraps(point):
+            plain = functools.partial(call, hook, point, trainer, plain)
+    return plain
+
+
+def is_trial(trainer: Any) -> bool:
+    """Whether it trains for a trial or for `verify`, and not the real job."""
+    return hasattr(trainer, TRIAL_MARK)
 
 
 def load_class(code: str) -> Any:
@@ -121,12 +173,18 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
     shield = _Shield(say)
 
     def through(trainer: Any, point: str, plain: Plain) -> Plain:
-        for hook in reversed(hooks):
-            if getattr(type(hook), point) is not getattr(Hook, point):
-                plain = functools.partial(shield.call, hook, point, trainer, plain)
-        return plain
+        return chain(hooks, point, trainer, plain, shield.call)
 
-    def as_called(trainer: Any, point: str, method: Plain, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def wrapped(name: str) -> Plain:
+        def method(self: Any, *args: Any, **options: Any) -> Any:
+            own = functools.partial(getattr(super(Trainer, self), name), *args, **options)
+            return through(self, name.removeprefix("_"), own)()
+
+        return method
+
+    def with_own_arguments(
+        trainer: Any, point: str, method: Plain, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
         """Hooks see Ultralytics' own arguments. The user's method may have more, or fewer, and is called as it was."""
         stock = _STOCK_ARGUMENTS[point]
         seen = {name: options.get(name, default) for name, default in stock.items()} | dict(
@@ -156,20 +214,11 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
         def check_resume(self, overrides: Any) -> Any:
             return through(self, "check_resume", super().check_resume)(overrides)
 
-        def _do_train(self, *more: Any, **options: Any) -> Any:
-            return through(self, "do_train", functools.partial(super()._do_train, *more, **options))()
-
-        def _setup_ddp(self, *more: Any, **options: Any) -> Any:
-            return through(self, "setup_ddp", functools.partial(super()._setup_ddp, *more, **options))()
-
-        def _setup_train(self, *more: Any, **options: Any) -> Any:
-            return through(self, "setup_train", functools.partial(super()._setup_train, *more, **options))()
-
         def get_dataloader(self, *args: Any, **options: Any) -> Any:
-            return as_called(self, "get_dataloader", super().get_dataloader, args, options)
+            return with_own_arguments(self, "get_dataloader", super().get_dataloader, args, options)
 
         def build_dataset(self, *args: Any, **options: Any) -> Any:
-            return as_called(self, "build_dataset", super().build_dataset, args, options)
+            return with_own_arguments(self, "build_dataset", super().build_dataset, args, options)
 
         def build_optimizer(self, *args: Any, **options: Any) -> Any:
             return through(self, "build_optimizer", super().build_optimizer)(*args, **options)
@@ -178,40 +227,7 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
             method = super().preprocess_batch
             return through(self, "preprocess_batch", lambda batch: method(batch, *more, **options))(batch)
 
-        def optimizer_step(self, *more: Any, **options: Any) -> Any:
-            return through(self, "optimizer_step", functools.partial(super().optimizer_step, *more, **options))()
-
-        def validate(self, *more: Any, **options: Any) -> Any:
-            return through(self, "validate", functools.partial(super().validate, *more, **options))()
-
-        def save_model(self, *more: Any, **options: Any) -> Any:
-            return through(self, "save_model", functools.partial(super().save_model, *more, **options))()
-
-        def final_eval(self, *more: Any, **options: Any) -> Any:
-            return through(self, "final_eval", functools.partial(super().final_eval, *more, **options))()
-
+    for name in _WITHOUT_ARGUMENTS:
+        setattr(Trainer, name, wrapped(name))
     Trainer.__name__ = base.__name__  # which scripts and trackers show
     return Trainer
-
-
-class CaptureFailed(Exception):
-    """CUDA refused a capture that a trial run had allowed. This process's CUDA state can no longer be trusted."""
-
-    @classmethod
-    def behind(cls, error: BaseException | None) -> "CaptureFailed | None":
-        """Cleaning up after one may raise further errors."""
-        while error is not None and not isinstance(error, cls):
-            error = error.__context__
-        return error
-
-
-_PIECE = "_yolotune_piece"
-
-
-def mark_as_piece(trainer: Any) -> None:
-    setattr(trainer, _PIECE, True)
-
-
-def is_piece(trainer: Any) -> bool:
-    """Whether it trains a burst or for `verify`, and not the real job."""
-    return hasattr(trainer, _PIECE)

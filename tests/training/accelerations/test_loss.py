@@ -157,8 +157,13 @@ def batch_of(count):
 @pytest.mark.parametrize("change", [{}, {"batch_idx": torch.tensor([1.0, 0, 1])}], ids=["no labels", "out of order"])
 def test_unusual_labels_are_left_to_ultralytics(change):
     (ours, network), batch = accelerator(), batch_of(3 * len(change)) | change
-    assert torch.equal(ours.loss(network.loss, batch)[0], network.loss(batch)[0]) and ours.aside is not None
-    assert torch.allclose(ours.loss(None, batch := batch_of(3))[0], network.loss(batch)[0]) and ours.aside is None
+    assert (
+        torch.equal(ours.loss(ours.trainer, network.loss, batch)[0], network.loss(batch)[0]) and ours.aside is not None
+    )
+    assert (
+        torch.allclose(ours.loss(ours.trainer, None, batch := batch_of(3))[0], network.loss(batch)[0])
+        and ours.aside is None
+    )
 
 
 class Focal(installed.v8DetectionLoss):
@@ -179,14 +184,14 @@ class Focal(installed.v8DetectionLoss):
 def test_it_steps_aside_for_a_users_loss_at_the_start_and_later(monkeypatch, change, said):
     ours, network = accelerator()
     assert ours.unavailable() is None and not hasattr(network, "criterion")
-    ours.loss(None, batch_of(3))
+    ours.loss(ours.trainer, None, batch_of(3))
     change(network, monkeypatch)
     if "is not" in said:  # which the guard asks before each step
         assert said in ours.dependencies.reason()
         return
-    assert ours.loss(lambda *given: "plain", batch_of(3)) == "plain"
+    assert ours.loss(ours.trainer, lambda *given: "plain", batch_of(3)) == "plain"
     with pytest.raises(Unavailable, match=said):
-        ours.end_step()
+        ours.after_callbacks(ours.trainer, "on_train_batch_end")
 
 
 def test_it_steps_aside_for_a_release_with_another_formula(monkeypatch):
@@ -195,16 +200,16 @@ def test_it_steps_aside_for_a_release_with_another_formula(monkeypatch):
     monkeypatch.setattr(installed.BboxLoss, "forward", lambda *given: tuple(1.1 * each for each in forward(*given)))
     monkeypatch.setattr(ours.dependencies, "reason", lambda: None)
     assert ours.unavailable() is None
-    assert ours.loss(lambda *given: "plain", batch_of(3)) == "plain"
+    assert ours.loss(ours.trainer, lambda *given: "plain", batch_of(3)) == "plain"
     with pytest.raises(Unavailable, match="computes something else"):
-        ours.end_step()
+        ours.after_callbacks(ours.trainer, "on_train_batch_end")
 
 
 @pytest.mark.parametrize("seed", [0, 18, 33])  # the last two have boxes that releases widen differently
 def test_a_changed_assigner_is_followed(seed):
     torch.manual_seed(seed)
     (ours, network), batch = accelerator(), batch_of(3)
-    before = ours.loss(None, batch)[0]
+    before = ours.loss(ours.trainer, None, batch)[0]
     network.criterion.assigner.topk = network.criterion.assigner.topk2 = 2
-    after = ours.loss(None, batch)[0]
+    after = ours.loss(ours.trainer, None, batch)[0]
     assert torch.allclose(after, network.loss(batch)[0]) and not torch.allclose(after, before)

@@ -1,6 +1,5 @@
 """Faster ways to do the same training, each in a module of its own, behind one interface."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from yolotune.training.accelerations.recording import NotRecordable
 from yolotune.training.compat import models
 from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import Plain
+from yolotune.training.trainer import Hook, Plain, chain
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
 AS_PLANNED = ""
@@ -30,11 +29,11 @@ def described(error: Exception) -> str:
     return f"it raised {type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
 
 
-class Accelerator:
-    """The code of one acceleration. Override what it changes; `guard.py` checks it, counts it and falls back.
+class Accelerator(Hook):
+    """The code of one acceleration: a hook that `guard.py` checks, counts and can take out again.
 
-    The methods with a `plain` wrap one part of training. Whatever they do to the weights, the optimizer or the random
-    state before they raise is put back, and that part is then run again without them.
+    If a method that wraps a part of training raises, the weights, the optimizer and the random state are put back, and
+    that part runs again without it. `after_callbacks` may raise `Differs` or `Unavailable` to turn it off.
     """
 
     rehearsed = True
@@ -85,61 +84,18 @@ class Accelerator:
     def undo(self) -> None:
         """Must also work after `install` has raised."""
 
-    def review(self) -> None:
-        """The user's code has run, and may have changed anything."""
-
-    def end_step(self) -> None:
-        """A step has ended. It may raise `Differs` or `Unavailable`."""
-
     def finish(self) -> None:
         """Training has ended, in whatever way."""
 
     def in_effect(self) -> bool:
         return True
 
-    def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
-        return plain(batch)
-
     def plain_batch(self, batch: Any) -> Any:
         """As plain Ultralytics has it. Workers may have prepared one for it before it was turned off."""
         return batch
 
-    def forward(self, plain: Plain, inputs: Any) -> Any:
-        """`inputs` is the batch, or only its images where the trainer computes the loss apart."""
-        return plain(inputs)
-
-    def loss(self, plain: Plain, batch: Any, predictions: Any = None) -> Any:
-        """The model's own `loss`. Without predictions, it runs the network first."""
-        return plain(batch, predictions)
-
-    def before_backward(self) -> None:
-        """The trainer has taken note of the step's losses."""
-
-    def before_callbacks(self, event: str) -> None:
-        """The user's code is about to see the trainer."""
-
-    def optimizer_step(self, plain: Plain) -> Any:
-        return plain()
-
-    def validate(self, plain: Plain) -> Any:
-        return plain()
-
-    def save_model(self, plain: Plain) -> Any:
-        return plain()
-
-    def wraps(self, point: str) -> bool:
-        return getattr(type(self), point) is not getattr(Accelerator, point)
-
-
-def chain(accelerators: Sequence[Accelerator], point: str, plain: Plain) -> Plain:
-    """`plain` inside the accelerators. The first is the outermost."""
-    for accelerator in reversed(accelerators):
-        if accelerator.wraps(point):
-            plain = functools.partial(getattr(accelerator, point), plain)
-    return plain
-
 
 def accelerated(trainer: Any, accelerators: Sequence[Accelerator], forward: Plain, loss: Plain, inputs: Any) -> Any:
     """The model's `forward` inside the accelerators, and the `loss` that it calls."""
-    with shadowed(models.network(trainer), "loss", chain(accelerators, "loss", loss)):
-        return chain(accelerators, "forward", forward)(inputs)
+    with shadowed(models.network(trainer), "loss", chain(accelerators, "loss", trainer, loss)):
+        return chain(accelerators, "forward", trainer, forward)(inputs)

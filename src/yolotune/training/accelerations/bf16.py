@@ -39,9 +39,9 @@ class Bf16(Accelerator):
         with torch.autocast(self.trainer.device.type, dtype=torch.bfloat16):
             return self._to_float(self._plain_predict(*args, **kwargs))
 
-    def forward(self, plain: Plain, inputs: Any) -> Any:
+    def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
         """Every task's loss reaches the network through `predict`."""
-        network = models.network(self.trainer)
+        network = models.network(trainer)
         self._plain_predict = network.predict
         with shadowed(network, "predict", self._predict):
             return plain(inputs)

@@ -41,18 +41,18 @@ class ChannelsLast(Accelerator):
     def undo(self) -> None:
         self._lay_out(torch.contiguous_format)
 
-    def optimizer_step(self, plain: Plain) -> Any:
+    def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
         """On releases without channels-last, MuSGD takes a `view` of each gradient, which must then be contiguous."""
-        if not features.has_channels_last() and type(self.trainer.optimizer).__name__ == "MuSGD":
-            for weight in self.trainer.model.parameters():
+        if not features.has_channels_last() and type(trainer.optimizer).__name__ == "MuSGD":
+            for weight in trainer.model.parameters():
                 if weight.grad is not None:
                     weight.grad = weight.grad.contiguous()
         return plain()
 
-    def save_model(self, plain: Plain) -> Any:
+    def save_model(self, trainer: Any, plain: Plain) -> Any:
         """Those releases also save the weights as they are, and cannot fuse channels-last ones after loading them."""
         if features.has_channels_last():
             return plain()
-        ema = self.trainer.ema
+        ema = trainer.ema
         with replaced(ema, "ema", copy.deepcopy(ema.ema).to(memory_format=torch.contiguous_format)):
             return plain()

@@ -17,7 +17,7 @@ from yolotune.training import ranks
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable, described
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.compat import checkpoints
-from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.trainer import Plain, is_trial
 from yolotune.training.usercode.dependencies import Code
 
 _UNFINISHED = ".yolotune-saving"
@@ -124,23 +124,21 @@ class Checkpoint(Accelerator):
                 return Check("", "differs", reason="its checkpoint differs from plain Ultralytics'.")
         return Check("", "equal", 0.0, 0.0)
 
-    def save_model(self, plain: Plain) -> Any:
+    def save_model(self, trainer: Any, plain: Plain) -> Any:
         self.finish()
-        self._snapshot = None if self.aside else checkpoints.snapshot(self.trainer)
+        self._snapshot = None if self.aside else checkpoints.snapshot(trainer)
         self.aside = self.aside or (None if self._snapshot else AS_PLANNED)
         if not self._snapshot:
             return plain()
-        threads, self._row = ThreadPoolExecutor(1), _Row(self.trainer.csv)
-        self._writing = threads.submit(_write, self.trainer, self._snapshot, self._row)
+        threads, self._row = ThreadPoolExecutor(1), _Row(trainer.csv)
+        self._writing = threads.submit(_write, trainer, self._snapshot, self._row)
         _WRITES.add(self._writing)
         threads.shutdown(wait=False)
         return True
 
-    def before_callbacks(self, event: str) -> None:
+    def before_callbacks(self, trainer: Any, event: str) -> None:
         """A burst always waits, so that it counts the whole cost and times nothing beside it."""
-        if self._writing and (
-            self._writing.done() or checkpoints.may_be_read(self.trainer, event) or is_piece(self.trainer)
-        ):
+        if self._writing and (self._writing.done() or checkpoints.may_be_read(trainer, event) or is_trial(trainer)):
             self.finish()
 
     def finish(self) -> None:

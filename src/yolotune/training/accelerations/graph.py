@@ -70,11 +70,11 @@ class Graph(Accelerator):
         shared.recording = shared.replayed = False
         shared.forget_recordings()
 
-    def forward(self, plain: Plain, inputs: Any) -> Any:
+    def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
         """Every task's loss reaches the network through `predict`."""
-        network = models.network(self.trainer)
-        workspace.of(self.trainer).replayed, self.aside = False, "the model does not call its own `predict`."
-        if distributed.exchanges_in_backward(self.trainer):
+        network = models.network(trainer)
+        workspace.of(trainer).replayed, self.aside = False, "the model does not call its own `predict`."
+        if distributed.exchanges_in_backward(trainer):
             raise Unavailable(self.unavailable())
         self._plain_predict, self._called = network.predict, False
         with shadowed(network, "predict", self._predict):
@@ -168,7 +168,7 @@ class Graph(Accelerator):
         self.aside, shared.replayed = None, True
         return recorded(*tensors)
 
-    def validate(self, plain: Plain) -> Any:
+    def validate(self, trainer: Any, plain: Plain) -> Any:
         self._shelf.make_room()
         return plain()
 

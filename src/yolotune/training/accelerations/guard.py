@@ -12,7 +12,7 @@ from typing import Any
 from yolotune.domain.trial import Check, Usage
 from yolotune.knobs.declaration import Acceleration
 from yolotune.training import device
-from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, blame, chain, described
+from yolotune.training.accelerations import Accelerator, Unavailable, accelerated, blame, described
 from yolotune.training.accelerations.checks.audit import Differs, severity
 from yolotune.training.accelerations.checks.rehearsal import checked, failed
 from yolotune.training.accelerations.state import workspace
@@ -20,7 +20,7 @@ from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.compat import distributed, loaders, models, validation
 from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import CaptureFailed, Hook, Plain, load_class
+from yolotune.training.trainer import CaptureFailed, Hook, Plain, chain, load_class
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
 _ATTACHED = "_yolotune_attached"  # on a dataset: each acceleration's switch, or why it has none
@@ -91,7 +91,6 @@ class Guard(Hook):
     def _review(self) -> None:
         """Turns off each one that has come to depend on the user's code."""
         for entry in self._on:
-            entry.accelerator.review()
             if reason := entry.accelerator.dependencies.reason():
                 self._turn(entry, False)
                 self._retire(entry, Check(entry.name, "unavailable", reason=reason))
@@ -201,29 +200,29 @@ class Guard(Hook):
     def before_callbacks(self, trainer: Any, event: str) -> None:
         self._patches.close()  # a callback may copy or save the model
         for accelerator in self._accelerators:
-            accelerator.before_callbacks(event)
+            accelerator.before_callbacks(trainer, event)
         self._in_callbacks = True
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         self._in_callbacks = False
         if event == "on_train_start":  # the user's callbacks have had their say on the model
             self._start(trainer)
-        elif event == "on_train_batch_end":
-            self._stepped = True
+        elif event == "on_train_end":
+            if self._entries:
+                self._say(f"Accelerations: {'; '.join(map(str, self.usage()))}.")
+        elif event != "on_train_batch_start":  # the step reviews that one
             self._review()
-            self._end_step()
+            self._pass_on(trainer, event)
+        if event == "on_train_batch_end":
+            self._stepped = True
             self._count_all("steps")
             if self._on:
                 self._leash.hold(trainer.device)
-        elif event == "on_train_end" and self._entries:
-            self._say(f"Accelerations: {'; '.join(map(str, self.usage()))}.")
-        elif event != "on_train_batch_start":  # the step reviews that one
-            self._review()
 
-    def _end_step(self) -> None:
+    def _pass_on(self, trainer: Any, event: str) -> None:
         for entry in self._on:
             try:
-                entry.accelerator.end_step()
+                entry.accelerator.after_callbacks(trainer, event)
             except (Differs, Unavailable) as error:
                 self._turn(entry, False)
                 self._retire(entry, failed(entry.name, error))
@@ -267,7 +266,9 @@ class Guard(Hook):
         self._review()
         if not any(entry.in_step or entry.accelerator.wraps(point) for entry in self._on):
             return plain()
-        return self._guarded(Snapshot(trainer, everything, point), lambda: chain(self._accelerators, point, plain)())
+        return self._guarded(
+            Snapshot(trainer, everything, point), lambda: chain(self._accelerators, point, trainer, plain)()
+        )
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         plainly = functools.partial(self._plainly, plain)
@@ -276,7 +277,9 @@ class Guard(Hook):
             return plainly(batch)
         before, raw = Snapshot(trainer, name="step"), batch
         if any(accelerator.wraps("preprocess_batch") for accelerator in self._accelerators):
-            batch = self._guarded(before, lambda: chain(self._accelerators, "preprocess_batch", plainly)(dict(raw)))
+            batch = self._guarded(
+                before, lambda: chain(self._accelerators, "preprocess_batch", trainer, plainly)(dict(raw))
+            )
         else:
             batch = plainly(batch)
         self._review()
@@ -295,7 +298,7 @@ class Guard(Hook):
 
         def our_loss(*args: Any) -> Any:
             with shadowed(trainer.model, "forward", plain_forward):  # a user's loss may run the network again
-                return chain(self._accelerators, "loss", plain_loss)(*args)
+                return chain(self._accelerators, "loss", trainer, plain_loss)(*args)
 
         def whole_loss() -> Any:
             return models.loss_of(trainer, batch, our_forward, our_loss)
@@ -321,7 +324,7 @@ class Guard(Hook):
                 return plain_scale(value)
             self._patches.close()
             for accelerator in self._accelerators:
-                accelerator.before_backward()
+                accelerator.before_backward(trainer)
             if distributed.exchanges_in_backward(trainer):  # which one rank cannot repeat alone
                 return plain_scale(value)
             before.keep_gradients()
@@ -335,7 +338,7 @@ class Guard(Hook):
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
         if not self._on or distributed.validates_together(trainer):  # which one rank cannot repeat alone
-            result = chain(self._accelerators, "validate", plain)()
+            result = chain(self._accelerators, "validate", trainer, plain)()
         else:
             with validation.callbacks_called_once(trainer.validator) as start_attempt:
                 result = self._part(trainer, "validate", lambda: (start_attempt(), plain())[1])

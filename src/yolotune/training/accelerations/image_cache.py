@@ -12,7 +12,7 @@ from yolotune.training.accelerations import Accelerator, Unavailable
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.compat import datasets, decoding, loaders
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import is_piece
+from yolotune.training.trainer import is_trial
 from yolotune.training.usercode.dependencies import Code
 
 _CHECKPOINT_BYTES = 8  # for each weight: the EMA and two moments in fp16, and some to spare
@@ -84,17 +84,17 @@ class ImageCache(Accelerator):
 
     def install(self) -> None:
         loading = decoding.loading_of(self.trainer.train_loader.dataset)
-        if loading and not (loading.opened.is_read_ahead or is_piece(self.trainer)):  # whose images are few
+        if loading and not (loading.opened.is_read_ahead or is_trial(self.trainer)):  # whose images are few
             loading.opened.is_read_ahead = True
             most = PACK_RAM_SHARE * loading.opened.ram
             threading.Thread(target=loading.opened.pack.read_ahead, args=(most,), daemon=True).start()
 
-    def before_callbacks(self, event: str) -> None:
-        if event == "on_train_epoch_end" and not is_piece(self.trainer):
-            give_way_to_checkpoints(self.trainer)
+    def before_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_train_epoch_end" and not is_trial(trainer):
+            give_way_to_checkpoints(trainer)
 
-    def end_step(self) -> None:
-        if not (loading := decoding.loading_of(self.trainer.train_loader.dataset)):
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event != "on_train_batch_end" or not (loading := decoding.loading_of(trainer.train_loader.dataset)):
             return
         self._holds_any = self._holds_any or bool(loading.opened.checked.values.any())
         self.aside = None if self._holds_any else "its file has no room, or the images have .npy files."

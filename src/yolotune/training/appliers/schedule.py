@@ -5,7 +5,7 @@ from typing import Any
 from yolotune.training import ranks
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import loaders
-from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.trainer import Plain, is_trial
 
 _EVERY = "_yolotune_val_every"
 
@@ -19,7 +19,7 @@ class ValEvery(Applier):
         number = trainer.epoch + 1
         at_an_end = trainer.epoch == trainer.start_epoch or number >= trainer.epochs or trainer.stop
         diverged = not trainer.loss.isfinite()  # some releases recover from that only if the fitness shows it too
-        due = bool(at_an_end or diverged or number % getattr(trainer, _EVERY) == 0 or is_piece(trainer))
+        due = bool(at_an_end or diverged or number % getattr(trainer, _EVERY) == 0 or is_trial(trainer))
         if ranks.slowest(due)[0] if loaders.is_sharded(trainer.test_loader) else due:  # each rank has its own clock
             return plain()
         return trainer.metrics, None

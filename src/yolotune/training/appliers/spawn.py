@@ -15,7 +15,7 @@ from typing import Any
 
 from yolotune.domain.errors import YolotuneError
 from yolotune.training.compat import loaders, state
-from yolotune.training.trainer import Hook, Plain, is_piece
+from yolotune.training.trainer import Hook, Plain, is_trial
 from yolotune.training.usercode import carry, workers
 
 _PICKLING = threading.Lock()  # pickling a tensor moves it to shared memory, which two threads must not do at once
@@ -121,7 +121,7 @@ class Loaders(Hook):
         if method != "fork":
             options["multiprocessing_context"] = side_by_side(method, self._preparations(trainer))
         build = functools.partial(plain, path, batch, rank, mode)
-        if is_piece(trainer):
+        if is_trial(trainer):
             return loaders.built_with(trainer, build, mode, options, late=True)
         draws = state.host_random_state()
         try:

@@ -15,7 +15,7 @@ from yolotune.training import device
 from yolotune.training.appliers.loader import FromCopy
 from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
-from yolotune.training.trainer import Hook, Plain, mark_as_piece
+from yolotune.training.trainer import TRIAL_MARK, Hook, Plain
 from yolotune.training.usercode import carry, data
 
 
@@ -32,7 +32,7 @@ class Piece(Hook, abc.ABC):
         """Whether the optimizer steps after this batch. Ultralytics' warm-up would have it step after every one."""
 
     def created(self, trainer: Any) -> None:
-        mark_as_piece(trainer)
+        setattr(trainer, TRIAL_MARK, True)
 
     def setup_train(self, trainer: Any, plain: Plain) -> Any:
         device.limit_memory(trainer.device, self.spec.gpu_bytes)

@@ -18,7 +18,7 @@ from yolotune.training.accelerations.state import workspace as workspace
 from yolotune.training.compat import datasets, decoding, samples, state, transforms
 from yolotune.training.compat.pixel_recipe import FORMAT, Recipe, Tile
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.trainer import Plain, is_trial
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
 _CHECKED_BATCHES, _CHECKED_IMAGES = 2, 4
@@ -105,11 +105,11 @@ class Augment(Accelerator):
 
     finish = undo
 
-    def before_callbacks(self, event: str) -> None:
+    def before_callbacks(self, trainer: Any, event: str) -> None:
         """By the end of the first epoch, it is known how much memory training needs."""
         folder = self._in_the_loader.pack_folder if event == "on_fit_epoch_end" else None
-        if folder and not (self._resident or is_piece(self.trainer)):
-            self._resident = Resident(folder, room_on(self.trainer.device))
+        if folder and not (self._resident or is_trial(trainer)):
+            self._resident = Resident(folder, room_on(trainer.device))
 
     def _rendered(self, images: Any) -> Any:
         if not isinstance(images, Unrendered):
@@ -134,7 +134,7 @@ class Augment(Accelerator):
         ]
         return render(recipes, self.trainer.device)
 
-    def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
+    def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         images, rendered = batch["img"], self._rendered(batch["img"])
         self.aside = None if isinstance(images, Unrendered) else AS_PLANNED
         if self.aside is None and self.audit.is_due():

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_flatten
 
 from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import CHECKED_STEPS
-from yolotune.training.accelerations import Accelerator, Unavailable, chain, described
+from yolotune.training.accelerations import Accelerator, Unavailable, described
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.checks.audit import Differs, severity
 from yolotune.training.accelerations.recording import NotRecordable
 from yolotune.training.accelerations.state import snapshot
 from yolotune.training.compat import models, optimizers, state
+from yolotune.training.trainer import chain
 from yolotune.training.usercode.dependencies import Dependencies
 from yolotune.training.usercode.layers import LayerCode
 
@@ -69,11 +70,13 @@ class _Rehearsal:
         self._layers.restore()
         recorder.begin_step()
         with models.autocast(trainer):
-            losses = _made_up_loss(chain(accelerators, "forward", models.network(trainer))(self.images[number]))
+            losses = _made_up_loss(
+                chain(accelerators, "forward", trainer, models.network(trainer))(self.images[number])
+            )
         recorder.saw("losses", [losses])
         models.backward(trainer, losses)
         with recorder.ending_step():
-            chain(accelerators, "optimizer_step", self._optimizer_step)()
+            chain(accelerators, "optimizer_step", trainer, self._optimizer_step)()
 
     def run(self, kinds: Sequence[type[Accelerator]], recorder: compare.Recorder) -> compare.Recorder:
         accelerators = [kind(self._trainer) for kind in kinds]

@@ -78,12 +78,10 @@ class Loss(Accelerator):
     def undo(self) -> None:
         self._shelf.clear()
 
-    def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
+    def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         """Keeps the labels as the loader gave them, where preprocessing does no more than send them to the device."""
         given = {name: batch[name] for name in labels.KEYS if name in batch and batch[name].device.type == "cpu"}
-        lists = (
-            {name: tensor.numpy() for name, tensor in given.items()} if models.only_sends_labels(self.trainer) else {}
-        )
+        lists = {name: tensor.numpy() for name, tensor in given.items()} if models.only_sends_labels(trainer) else {}
         batch = plain(batch)
         self._on_the_host = {name: (batch[name], batch[name]._version, values) for name, values in lists.items()}
         return batch
@@ -190,12 +188,12 @@ class Loss(Accelerator):
         terms, logged = self._run(whole, recording)
         return terms, criterion.as_logged(logged)
 
-    def end_step(self) -> None:
-        if self._finding:
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        if event == "on_train_batch_end" and self._finding:
             raise self._finding
 
-    def loss(self, plain: Plain, batch: Any, predictions: Any = None) -> Any:
-        network = models.network(self.trainer)
+    def loss(self, trainer: Any, plain: Plain, batch: Any, predictions: Any = None) -> Any:
+        network = models.network(trainer)
         stock, self.aside = losses.criterion_of(network), None
         if losses.is_static(stock):
             return plain(batch, predictions)

@@ -114,15 +114,15 @@ class Optimizer(Accelerator):
         self._progress.hand_back()
         rules.hand_back(self.trainer.optimizer)
 
-    def preprocess_batch(self, plain: Plain, batch: Any) -> Any:
+    def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         batch = plain(batch)
         self._progress.take_over()
         return batch
 
-    def before_backward(self) -> None:
+    def before_backward(self, trainer: Any) -> None:
         self._progress.add_step()
 
-    def before_callbacks(self, event: str) -> None:
+    def before_callbacks(self, trainer: Any, event: str) -> None:
         self._progress.hand_back()
 
     def _averaged(self) -> list[tuple[optimizers.Slot, optimizers.Slot]]:
@@ -153,8 +153,8 @@ class Optimizer(Accelerator):
                     return
         step.run(numbers.to(trainer.device, non_blocking=True))
 
-    def optimizer_step(self, plain: Plain) -> Any:
-        trainer, norm = self.trainer, optimizers.clipping_norm(self.trainer)
+    def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
+        norm = optimizers.clipping_norm(trainer)
         self.aside = self.unavailable()
         if self.aside or norm is None:
             return plain()

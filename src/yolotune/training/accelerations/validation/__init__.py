@@ -17,7 +17,7 @@ from yolotune.training.accelerations.validation import matching, nms, probe
 from yolotune.training.compat import datasets, decoding, loaders, samples, transforms, validation
 from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import Plain, is_piece
+from yolotune.training.trainer import Plain, is_trial
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
 
@@ -36,7 +36,10 @@ class Validation(Accelerator):
     def depends_on(self) -> list[Code]:
         return validation.code_of_nms()
 
-    def review(self) -> None:
+    def after_callbacks(self, trainer: Any, event: str) -> None:
+        self._review_loading()
+
+    def _review_loading(self) -> None:
         """Where the user's code has come to load the images, the rest goes on without the pack."""
         if self._loading.users_code() and (loading := decoding.loading_of(self.trainer.test_loader.dataset)):
             loading.switches.get("validation", Switch()).turn(False)
@@ -111,10 +114,11 @@ class Validation(Accelerator):
                 )
             yield
 
-    def validate(self, plain: Plain) -> Any:
-        if not is_piece(self.trainer):
-            give_way_to_checkpoints(self.trainer)
-        with self._batched(self.trainer.validator):
+    def validate(self, trainer: Any, plain: Plain) -> Any:
+        self._review_loading()
+        if not is_trial(trainer):
+            give_way_to_checkpoints(trainer)
+        with self._batched(trainer.validator):
             return plain()
 
     def _suppresses_the_same(self) -> bool:
