@@ -19,7 +19,7 @@ import yolotune
 from tests import forked
 from tests.support import QUICK, ROOT, TINY, YOLOTUNE, marked, mounted, quick_sweep, run, tree, wait_for
 from tests.users import home, plan_with, tune_briefly, weights
-from yolotune.api.cache import kept
+from yolotune.api.cache import cache
 from yolotune.dataset.demo import generate
 from yolotune.report.progress import Progress
 from yolotune.store import folders, locks
@@ -160,12 +160,12 @@ def test_a_copy_that_a_script_trains_on_is_neither_staged_again_nor_cleared(larg
 def test_an_archive_is_not_cleared_under_its_sweep(own_data, tmp_path):
     class Clearing(Progress):
         def running(self, request):
-            left.extend((entry.kind, entry.removed) for entry in kept(clear=True).entries)
+            left.extend((entry.kind, entry.removed) for entry in cache(clear=True).entries)
 
     archive, left = shutil.make_archive(tmp_path / "packed", "zip", own_data.parent), []
     result = yolotune.sweep(archive, model=TINY, imgsz=64, device="cpu", preset=QUICK, progress=Clearing())
     assert result.plan.soaked and set(left) == {("unpacked", False), ("sweeps", False)}
-    assert all(entry.removed for entry in kept(clear=True).entries)
+    assert all(entry.removed for entry in cache(clear=True).entries)
 
 
 def test_edits_of_a_copy_in_our_cache_are_set_aside_outside_it(large, cli):

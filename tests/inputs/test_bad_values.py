@@ -81,7 +81,7 @@ def test_every_value_of_a_plan(tmp_path):
     def use(data):
         (file := tmp_path / "p.yaml").write_text(yaml.safe_dump(data))
         for form in export.FORMS:
-            export.export(read_plan(file), file, form)
+            export.FORMS[form](read_plan(file), file)
 
     plan = yaml.safe_load((STORED / "yolotune.plan.yaml").read_text())
     assert crashes(spoilt(plan, [None, 0, -1, 1e308, float("inf"), "", [1]]), use) == []

@@ -24,7 +24,7 @@ from yolotune.domain.units import GIB
 from yolotune.knobs.costs import priors
 from yolotune.probe import commit, probe_machine
 from yolotune.report import verdict
-from yolotune.report.export import export
+from yolotune.report.export import FORMS
 from yolotune.training import ranks
 from yolotune.training.appliers.spawn import side_by_side
 from yolotune.training.trial import peaks
@@ -62,7 +62,7 @@ def test_commands_printed_on_windows_have_no_posix_quotes_slashes_or_comments(mo
         'yolotune train "my a.plan.yaml"',
     }
     monkeypatch.setattr(platform, "system", lambda: "Windows")
-    exported = export(Plan({"data": "my d.yaml"}, trainer="mine:Trainer"), SimpleNamespace(absolute=str), "yolo")
+    exported = FORMS["yolo"](Plan({"data": "my d.yaml"}, trainer="mine:Trainer"), SimpleNamespace(absolute=str))
     assert exported.startswith("rem ") and exported.endswith('yolo train "data=my d.yaml"\n')
 
 

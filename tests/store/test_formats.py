@@ -131,7 +131,7 @@ def test_earlier_winners_and_a_torn_file_of_them(tmp_path):
 
 
 def test_this_machines_timings_and_a_torn_file_of_them(tmp_path):
-    (timing,) = history.read_timings(STORED / "timings.json")
+    (timing,) = history.TIMINGS.read(STORED / "timings.json")
     assert (timing.model, timing.device, timing.loader) == ("yolo11n.pt", 1.5, 0.8)
     (torn := tmp_path / "torn.json").write_bytes((STORED / "timings.json").read_bytes()[:50])
-    assert history.read_timings(torn) == []
+    assert history.TIMINGS.read(torn) == []

@@ -1,19 +1,18 @@
-"""Lists and clears what yolotune keeps in its cache folder. Anything else in that folder is not ours to touch."""
+"""`yolotune cache`: lists and clears what yolotune keeps. Anything else in its folder is left alone."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 from yolotune.dataset.staging.discard import discard
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import TASKS
-from yolotune.domain.result import Cache, Kept
+from yolotune.domain.result import CacheEntry, CacheListing
 from yolotune.store import folders, locks, manifest, packs
+from yolotune.store.folders import KINDS
 
 
 def _delete(path: Path) -> None:
@@ -24,39 +23,29 @@ def _delete(path: Path) -> None:
         path.unlink()
 
 
-class _Kind(NamedTuple):
-    patterns: Sequence[str]
-    signs: tuple[str, ...]
-    """The files that show a folder to be ours."""
-    remove: Callable[[Path], str | None] = _delete
+# For kinds whose names are not digests, the file that shows a folder to be ours.
+_SIGNS = {"images": packs.FILE, "staged": manifest.NAME, "demo": "complete"}
 
 
-_DIGEST = "[0-9a-f]" * 16
-KINDS = {
-    "images": _Kind(["images/*"], (packs.FILE,)),
-    "staged": _Kind(["staged/*"], (manifest.NAME,), discard),
-    "unpacked": _Kind([f"unpacked/{_DIGEST}"], ()),
-    "sweeps": _Kind([f"sweeps/{_DIGEST}"], ()),
-    "plans": _Kind([f"plans/{_DIGEST}"], ()),
-    "winners": _Kind([f"winners/{_DIGEST}.json"], ()),
-    "timings": _Kind([f"timings/{_DIGEST}.json"], ()),
-    "demo": _Kind([f"demo-{task}" for task in TASKS], ("complete",)),
-}
+def _entries(kind: str, home: Path) -> list[Path]:
+    paths = sorted(home.glob(KINDS[kind].format("*" if kind in _SIGNS else "[0-9a-f]" * 16)))
+    ours = (path for path in paths if kind not in _SIGNS or (path / _SIGNS[kind]).is_file())
+    return [path for path in ours if path.exists() and not path.is_symlink()]
 
 
-def _measured(kind: str, path: Path) -> Kept:
+def _measured(kind: str, path: Path) -> CacheEntry:
     size, changed = 0, path.stat().st_mtime
     for file in [Path(folder, name) for folder, _, names in os.walk(path) for name in names] or [path]:
         with contextlib.suppress(OSError):
             status = file.lstat()
             size += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
             changed = max(changed, status.st_mtime)
-    return Kept(kind, str(path), size, datetime.fromtimestamp(changed).astimezone().isoformat(timespec="seconds"))
+    return CacheEntry(kind, str(path), size, datetime.fromtimestamp(changed).astimezone().isoformat(timespec="seconds"))
 
 
-def _cleared(entry: Kept) -> Kept:
+def _cleared(entry: CacheEntry) -> CacheEntry:
     try:
-        reason = KINDS[entry.kind].remove(Path(entry.path))
+        reason = (discard if entry.kind == "staged" else _delete)(Path(entry.path))
     except InputError as error:
         reason = error.cause
     except OSError as error:
@@ -64,16 +53,10 @@ def _cleared(entry: Kept) -> Kept:
     return replace(entry, removed=not reason, reason=reason or "")
 
 
-def kept(kinds: Sequence[str] = (), clear: bool = False) -> Cache:
-    """Without `kinds`, all of them."""
+def cache(kinds: Sequence[str] = (), clear: bool = False) -> CacheListing:
+    """List the entries of these kinds, or of all kinds. With `clear`, delete those that no job is using."""
     for unknown in set(kinds) - KINDS.keys():
         raise InputError(f"yolotune keeps nothing called {unknown!r}.", f"Choose among {', '.join(KINDS)}.")
     home = Path(os.path.realpath(folders.cache_dir()))
-    entries = [
-        _measured(name, path)
-        for name, kind in KINDS.items()
-        if name in (kinds or KINDS)
-        for path in sorted(path for pattern in kind.patterns for path in home.glob(pattern))
-        if path.exists() and not path.is_symlink() and all((path / sign).is_file() for sign in kind.signs)
-    ]
-    return Cache(str(home), tuple(map(_cleared, entries) if clear else entries))
+    entries = [_measured(kind, path) for kind in KINDS if kind in (kinds or KINDS) for path in _entries(kind, home)]
+    return CacheListing(str(home), tuple(map(_cleared, entries) if clear else entries))

@@ -20,11 +20,11 @@ def cache(
     json: Json = False,
 ) -> None:
     """List, or clear, what yolotune keeps: decoded images, staged copies and the records of sweeps."""
-    from yolotune.api.cache import kept
+    from yolotune.api import cache as api
     from yolotune.domain.units import size
     from yolotune.report.terminal import Screen
 
-    found, screen = kept(kinds or (), clear), Screen(stderr=json)
+    found, screen = api.cache(kinds or (), clear), Screen(stderr=json)
     rows = [
         (each.kind, Path(each.path).name, size(each.bytes), each.changed[:10], each.reason and f"kept: {each.reason}")
         for each in found.entries

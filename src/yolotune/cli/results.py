@@ -16,18 +16,10 @@ def report(
     force: Force = False,
 ) -> None:
     """Write a sweep's result as one self-contained HTML page."""
-    from yolotune.report.files import Outputs
-    from yolotune.report.page import render
+    from yolotune.api import report as api
     from yolotune.report.terminal import Screen
-    from yolotune.store.results import read_result
-    from yolotune.store.writing import check_writable, write_atomically
 
-    loaded, configs = read_result(result), map(result.with_suffix, (".yaml", ".yml"))
-    config = next((each for each in configs if all(map(Path.exists, Outputs.beside(each).paths[:2]))), None)
-    page, out = render(loaded, config), out or result.with_suffix(".html")
-    check_writable(out, force, (".html", ".htm"))
-    write_atomically(out, page)
-    Screen().line(f"Wrote {out}")
+    Screen().line(f"Wrote {api.report(result, out, force)}")
 
 
 def compare(
@@ -42,9 +34,9 @@ def compare(
     json: Json = False,
 ) -> None:
     """Set results from several machines side by side."""
+    from yolotune.api import compare as api
     from yolotune.report import compare as comparison
     from yolotune.report.terminal import Screen
-    from yolotune.store.results import read_result
 
     if form not in {"table", "markdown", "csv", "json"}:
         raise InputError(f"{form!r} is not a format.", "Choose among table, markdown, csv and json.")
@@ -52,10 +44,7 @@ def compare(
         raise InputError(
             "--min-ratio needs two results and a ratio above 0.", "Write: compare stored.json new.json --min-ratio 0.9"
         )
-    loaded = [read_result(path) for path in results]
-    names = [path.stem if len({p.stem for p in results}) == len(results) else str(path) for path in results]
-    rows = comparison.rows(list(zip(names, loaded, strict=True)), comparison.hourly_prices(price or [], len(results)))
-    warnings = comparison.differences(loaded)
+    rows, warnings = api.compare(results, price or [])
     if json or form == "json":
         print_json({"results": rows, "warnings": warnings})
     elif form == "table":
@@ -81,7 +70,6 @@ def export(
     to: Annotated[str, Option(help="yolo, python, yolov5, yolov9, docker or slurm.")],
 ) -> None:
     """Print a config or a plan as a command or a script."""
-    from yolotune.report import export as forms
-    from yolotune.store.plans import read_plan
+    from yolotune.api import export as api
 
-    sys.stdout.write(forms.export(read_plan(file), file, to))
+    sys.stdout.write(api.export(file, to))

@@ -1,38 +1,16 @@
 """The sweep command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from yolotune.cli.options import Allow, Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
-from yolotune.domain.errors import InputError
 
 if TYPE_CHECKING:
     from yolotune.domain.result import Result
 
 _LISTS, _SEARCH = "Candidates (a comma list; one value fixes the knob)", "The search"
-
-
-def _demo(data: str | None, args: dict[str, Any], model: str | None) -> tuple[str, dict[str, Any]]:
-    """The generated dataset, which is kept so that the config can be trained, and a job that suits any CPU."""
-    from filelock import FileLock
-
-    from yolotune.dataset.demo import generate
-    from yolotune.inputs import models
-    from yolotune.store import folders
-
-    if data or "data" in args:
-        raise InputError("--demo brings its own dataset.", "Drop --demo, or drop the dataset.")
-    args = {"model": "yolo11n.yaml", "imgsz": 128, "epochs": 30} | args
-    task = models.guess_task(models.resolve_model(model or str(args["model"]))) or "detect"
-    folder = folders.cache_dir() / f"demo-{task}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if not (folder / "complete").exists():
-            generate(folder, task)
-            (folder / "complete").touch()
-    return str(folder), args
 
 
 def _show(result: "Result", out: Path, verbose: bool, json: bool, saved: bool = True) -> None:
@@ -113,7 +91,9 @@ def sweep(
 
     data, args = split_words(words)
     if demo:
-        data, args = _demo(data, args, model)
+        from yolotune.api.demo import demo_job
+
+        data, args = demo_job(data, args, model)
         preset = "demo" if preset == "default" else preset
     try:
         with TerminalProgress() as progress:

@@ -122,27 +122,17 @@ def stage(
     json: Json = False,
 ) -> None:
     """Write a copy of a dataset, resized to what training needs."""
-
-    from yolotune.api.start import downloads
-    from yolotune.api.start.prepare import job_arguments
-    from yolotune.dataset.layout import resolve
-    from yolotune.dataset.staging import stage as staging
-    from yolotune.inputs.arguments import build_job
-    from yolotune.probe import probe_machine
-    from yolotune.report.staging import staging_progress, staging_summary
+    from yolotune.api import stage as api
+    from yolotune.report.staging import staging_summary
     from yolotune.report.terminal import Screen
 
-    job = build_job(data, job_arguments({}, model=model, imgsz=imgsz))
-    downloads.dataset(job, download=False)
-    machine = probe_machine()
-    with staging_progress() as progress:
-        staged = staging.stage(resolve(data, job.task), job, out, machine.cpu.usable, lossless, progress)
+    job, staged = api.stage(data, out, model, imgsz, lossless)
     screen = Screen(stderr=json)
     for problem in staged.examples:
         screen.line(f"Unreadable: {problem}", "yellow")
     screen.line(staging_summary(staged, out))
     if staged.psnr:
         screen.line(f"JPEG at quality 95 measured {staged.psnr:.1f} dB (PSNR) against a --lossless copy.")
-    screen.line(f"Train with {machine.shell.command([f'data={staged.data}'])} imgsz={job.imgsz}")
+    screen.line(f"Train with {Shell(platform.system()).command([f'data={staged.data}'])} imgsz={job.imgsz}")
     if json:
         print_json(staged)

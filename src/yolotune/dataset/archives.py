@@ -30,7 +30,7 @@ def is_ndjson(data: str | Path) -> bool:
 
 def folder_for(file: Path) -> Path:
     status = file.stat()
-    return folders.cache_dir() / "unpacked" / digest(os.path.realpath(file), status.st_size, status.st_mtime_ns)
+    return folders.place("unpacked", digest(os.path.realpath(file), status.st_size, status.st_mtime_ns))
 
 
 def found(file: Path) -> Path | None:

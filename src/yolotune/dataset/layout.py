@@ -1,5 +1,6 @@
 """Resolves `data.yaml`, or a classification folder, to the places that Ultralytics would read."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.job import Job
 from yolotune.inputs import installed
 from yolotune.inputs.paths import find_data_file
-from yolotune.inputs.yaml_file import dump, is_utf16, read_bytes, read_mapping
+from yolotune.inputs.yaml_file import dump, read_bytes, read_mapping
 from yolotune.store import readers, writing
 from yolotune.store.folders import cache_dir
 
@@ -116,7 +117,7 @@ def _check_path(key: str, value: Any, file: Path) -> None:
             f"In {file}, `{key}` reads as {value!r}: inside double quotes, \\t and its like are escapes.",
             "Use forward slashes or single quotes.",
         )
-    if not value.isascii() and is_utf16(read_bytes(file)):
+    if not value.isascii() and json.detect_encoding(read_bytes(file)).startswith("utf-16"):
         raise InputError(f"{file} is UTF-16, in which Ultralytics misreads {value!r}.", "Save the file as UTF-8.")
 
 

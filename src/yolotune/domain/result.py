@@ -188,7 +188,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Kept:
+class CacheEntry:
     kind: str
     path: str
     bytes: int
@@ -199,9 +199,9 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheListing:
     """What yolotune keeps between runs."""
 
     folder: str
-    entries: tuple[Kept, ...]
+    entries: tuple[CacheEntry, ...]
     version: str = VERSION

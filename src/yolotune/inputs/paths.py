@@ -1,4 +1,4 @@
-"""Which Ultralytics arguments name files. A test fails on any text argument that is not listed here."""
+"""Finds the files that Ultralytics arguments name. A test fails on any text argument that it does not know."""
 
 import contextlib
 import os
@@ -9,7 +9,6 @@ from yolotune.domain.errors import InputError
 from yolotune.inputs import installed, models
 
 WEIGHTS = ("model", "pretrained", "distill_model")
-OTHER_INPUTS = ("data", "cfg", "resume", "source", "tracker")
 OUTPUTS = ("project", "name", "save_dir")
 NOT_PATHS = (
     "amp", "augmentations", "auto_augment", "cache", "channels_last", "classes", "compile", "conf", "copy_paste_mode",

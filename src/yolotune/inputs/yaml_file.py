@@ -1,6 +1,6 @@
 """The one reader of YAML files: any common encoding, bounded work, and errors that name the line."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,9 @@ _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
 
-def is_utf16(raw: bytes) -> bool:
-    return raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\x00" in raw[:2]
-
-
 def read_text(path: Path) -> str:
-    raw, encoding = read_bytes(path), "utf-8-sig"
-    if is_utf16(raw):
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le" if raw[1:2] == b"\x00" else "utf-16"
-    return _CONTROL.sub("", raw.decode(encoding, errors="replace"))
+    raw = read_bytes(path)
+    return _CONTROL.sub("", raw.decode(json.detect_encoding(raw), errors="replace"))
 
 
 def _too_deep(path: Path) -> InputError:

@@ -2,19 +2,16 @@
 
 import contextlib
 import csv
-import json
 import math
 import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
-from yolotune.domain import records
 from yolotune.domain.errors import InputError
 from yolotune.domain.explanation import Epoch, PastRun
-from yolotune.domain.settings import Settings
 from yolotune.inputs.yaml_file import read_mapping, read_text
-from yolotune.store.run_record import RUN_RECORD, RunRecord
+from yolotune.store.run_record import read_record
 
 _RESULTS, _ARGUMENTS, _STANDALONE_ARGUMENTS = "results.csv", "args.yaml", "opt.yaml"
 
@@ -46,12 +43,6 @@ def _used_arguments(folder: Path) -> dict[str, Any]:
         used = _PlainValuesOnly(archive.open(name)).load()["train_args"]
         return {key: value for key, value in used.items() if not isinstance(value, _Blank)}
     return {}
-
-
-def _planned_settings(folder: Path) -> Settings | None:
-    with contextlib.suppress(OSError, ValueError, InputError):
-        return records.load(RunRecord, json.loads((folder / RUN_RECORD).read_bytes())).settings
-    return None
 
 
 def _epochs(file: Path) -> tuple[Epoch, ...]:
@@ -112,6 +103,6 @@ def read_run(path: Path) -> PastRun:
         epochs=_epochs(folder / _RESULTS),
         asked=read_mapping(file) if file else {},
         used=_used_arguments(folder),
-        settings=_planned_settings(folder),
+        settings=record.settings if (record := read_record(folder)) else None,
         standalone=bool(file and file.name == _STANDALONE_ARGUMENTS),
     )

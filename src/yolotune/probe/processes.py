@@ -1,4 +1,4 @@
-"""Whether a process still runs."""
+"""Whether a process still runs, and which others belong to it."""
 
 import contextlib
 
@@ -9,3 +9,10 @@ def is_alive(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error, OSError):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def with_descendants(pid: int) -> list[psutil.Process]:
+    """Return the process and all that it has started, or nothing if it is gone."""
+    with contextlib.suppress(psutil.Error, OSError):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []

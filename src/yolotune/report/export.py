@@ -207,9 +207,3 @@ FORMS: dict[str, Callable[[Plan, Path], str]] = {
     "docker": as_docker,
     "slurm": as_slurm,
 }
-
-
-def export(plan: Plan, file: Path, form: str) -> str:
-    if form not in FORMS:
-        raise InputError(f"{form!r} is not a form to export to.", f"Choose among {', '.join(FORMS)}.")
-    return FORMS[form](plan, file.absolute()) + "\n"

@@ -254,3 +254,13 @@ def staging_commands(result: Result, config: Path) -> tuple[str, list[str]] | No
     train = ["yolo", "train", f"cfg={config}", f"data={out if job.task == 'classify' else out / 'data.yaml'}"]
     when = f"Plain Ultralytics on a staged copy (an estimated {duration(images.setup_seconds)} to make):"
     return when, [command(stage), command(train)]
+
+
+def evidence(result: Result, answer: Answer) -> list[str]:
+    """Return the comments at the top of a config or a plan."""
+    return [
+        f"{'Simulated' if result.simulated else 'Measured'} {result.created} on {result.machine.label}:",
+        f"{answer.images_per_second:.1f} images/s, limited by the {bottleneck(answer)}; {gain(answer)}.",
+        f"Projected: {duration(answer.epoch_seconds)} an epoch, {duration(answer.job_seconds)} in all.",
+        "It passed the stress test." if answer.soaked else "Not stress-tested: the time ran out.",
+    ]

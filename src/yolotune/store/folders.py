@@ -6,6 +6,19 @@ from pathlib import Path
 from yolotune.domain.job import IMAGE_CACHE_BOUND
 from yolotune.domain.units import parse_size
 
+IMAGE_CACHE_SIZE = "YOLOTUNE_IMAGE_CACHE_SIZE"
+KINDS = {
+    "images": "images/{}",
+    "staged": "staged/{}",
+    "unpacked": "unpacked/{}",
+    "sweeps": "sweeps/{}",
+    "plans": "plans/{}",
+    "winners": "winners/{}.json",
+    "timings": "timings/{}.json",
+    "demo": "demo-{}",
+}
+"""All that the cache folder holds. Each entry can be made again."""
+
 
 def cache_dir() -> Path:
     """The home of journals, logs of failed trials, staged datasets and decoded images."""
@@ -14,14 +27,16 @@ def cache_dir() -> Path:
     return Path(os.environ.get("YOLOTUNE_CACHE") or platformdirs.user_cache_dir("yolotune")).absolute()
 
 
+def place(kind: str, name: str = "") -> Path:
+    """Return where the entry of that kind and name lies. Without a name, return the folder that holds them all."""
+    return cache_dir() / KINDS[kind].format(name)
+
+
 def data_dir() -> Path:
     """The home of what is the user's, and cannot be made again."""
     import platformdirs
 
     return Path(platformdirs.user_data_dir("yolotune"))
-
-
-IMAGE_CACHE_SIZE = "YOLOTUNE_IMAGE_CACHE_SIZE"
 
 
 def image_cache_bound() -> int:

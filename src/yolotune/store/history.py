@@ -1,4 +1,4 @@
-"""A short list of records for this machine and these versions, in the cache folder."""
+"""What earlier sweeps on this machine have found: their winners, and how their timings compared with arithmetic."""
 
 import contextlib
 import json
@@ -25,10 +25,11 @@ class History(Generic[T]):
     name: str
     """Of its folder, and of the list in its files."""
     kind: type[T]
-    kept: int
+    most: int
+    """The number of records that are kept."""
 
-    def file(self, context: Context) -> Path:
-        return folders.cache_dir() / self.name / f"{digest(machine_key(context))}.json"
+    def _file(self, context: Context) -> Path:
+        return folders.place(self.name, digest(machine_key(context)))
 
     def read(self, file: Path) -> list[T]:
         """They are only hints, so a file that cannot be read holds none."""
@@ -38,8 +39,12 @@ class History(Generic[T]):
             return load(listed, stored[self.name]) if stored["schema"] == SCHEMA else []
         return []
 
-    def write(self, file: Path, records: list[T]) -> None:
-        content = {"schema": SCHEMA, self.name: records[-self.kept :]}
+    def newest_first(self, context: Context) -> list[T]:
+        return self.read(self._file(context))[::-1]
+
+    def add(self, context: Context, record: T) -> None:
+        file = self._file(context)
+        content = {"schema": SCHEMA, self.name: [*self.read(file), record][-self.most :]}
         with contextlib.suppress(YolotuneError):  # a sweep is still worth having where the cache is read-only
             writing.write_atomically(file, json.dumps(plain(content)))
 
@@ -52,7 +57,7 @@ class Winner:
     settings: Settings
 
 
-WINNERS = History("winners", Winner, kept=20)
+WINNERS = History("winners", Winner, most=20)
 
 
 def nearest_winner(context: Context) -> Settings | None:
@@ -62,20 +67,15 @@ def nearest_winner(context: Context) -> Settings | None:
         job = context.job
         return winner.task != job.task, winner.parameters != context.parameters, winner.imgsz != job.imgsz
 
-    found = min(reversed(WINNERS.read(WINNERS.file(context))), key=unlikeness, default=None)
+    found = min(WINNERS.newest_first(context), key=unlikeness, default=None)
     return found.settings if found else None
 
 
 def remember_winner(context: Context, settings: Settings) -> None:
-    winner = Winner(context.job.task, context.parameters, context.job.imgsz, settings)
-    WINNERS.write(file := WINNERS.file(context), [*WINNERS.read(file), winner])
+    WINNERS.add(context, Winner(context.job.task, context.parameters, context.job.imgsz, settings))
 
 
-TIMINGS = History("timings", Timing, kept=50)
-
-
-def read_timings(file: Path) -> list[Timing]:
-    return [each for each in TIMINGS.read(file) if min(each.device, each.loader, each.parameters, each.imgsz) > 0]
+TIMINGS = History("timings", Timing, most=50)
 
 
 def nearest_timing(context: Context, kind: str) -> Timing | None:
@@ -86,12 +86,5 @@ def nearest_timing(context: Context, kind: str) -> Timing | None:
         apart = abs(math.log(timing.parameters / context.parameters)) + 2 * abs(math.log(timing.imgsz / job.imgsz))
         return timing.task != job.task, apart, timing.model != job.model, timing.data != context.data.fingerprint
 
-    return min(
-        (each for each in reversed(read_timings(TIMINGS.file(context))) if each.kind == kind),
-        key=unlikeness,
-        default=None,
-    )
-
-
-def remember_timing(context: Context, timing: Timing) -> None:
-    TIMINGS.write(file := TIMINGS.file(context), [*read_timings(file), timing])
+    sound = (t for t in TIMINGS.newest_first(context) if min(t.device, t.loader, t.parameters, t.imgsz) > 0)
+    return min((timing for timing in sound if timing.kind == kind), key=unlikeness, default=None)

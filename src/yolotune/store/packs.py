@@ -16,7 +16,7 @@ FILE = "images.pack"
 
 
 def home() -> Path:
-    return folders.cache_dir() / "images"
+    return folders.place("images")
 
 
 def dataset_of(image: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Our own files: where they live, how they are written, and how records become JSON and back."""
+"""Pickles a job for a child process, with the classes and functions that the user's script defines."""
 
 import contextlib
 import importlib

@@ -1,4 +1,4 @@
-"""Reads back the files that yolotune writes: configs, plans and results."""
+"""Reads and writes configs and plans."""
 
 import contextlib
 import dataclasses
@@ -24,8 +24,11 @@ from yolotune.knobs import knob_args, ultralytics_args
 from yolotune.store import writing
 from yolotune.store.results import out_of_range
 
+Source = str | Path | Result | Recommendation
+"""A config or a plan, or what a function has returned in its place."""
 
-def _measured(path: Path) -> Measured:
+
+def _measured_in_comment(path: Path) -> Measured:
     """A config may hold only Ultralytics keys, so the conditions of its sweep stand in a comment."""
     comment = re.search(r"# measured: (\{[^\r\n]*\})", read_text(path))
     with contextlib.suppress(ValueError, RecursionError, InputError):
@@ -43,7 +46,7 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
             f"{path} is not a config or a plan.", "Give the yolotune.yaml or .plan.yaml that a sweep wrote."
         )
     if not data.keys() & {"schema", "settings", "train"}:
-        return Plan(train=living_args(data, path, say), measured=_measured(path))
+        return Plan(train=living_args(data, path, say), measured=_measured_in_comment(path))
     records.check_schema(data, str(path))
     known = [field.name for field in dataclasses.fields(Plan)]
     for key in data.keys() - {"schema", *known}:
@@ -58,10 +61,6 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
 def read_plan(path: Path) -> Plan:
     """What the file runs when nothing overrides it."""
     return resolve(read_stored(path), {}).plan
-
-
-Source = str | Path | Result | Recommendation
-"""A config or a plan, or what a function has returned in its place."""
 
 
 def _commented(kind: str, comments: list[str], body: str) -> str:
@@ -147,3 +146,26 @@ def write_recommendation(path: Path, advice: Recommendation) -> None:
         *(f"{k}: {v}" for k, v in advice.reasons.items()),
     ]
     writing.write_atomically(path, _commented("config", comments, _config_body(advice, advice.settings)))
+
+
+def config_text(result: Result, evidence: list[str]) -> str:
+    assert result.config
+    comments = ["Run it with `yolo train cfg=THIS_FILE`.", *evidence]
+    if result.job.trainer:
+        comments.insert(1, f"It was measured with the trainer {result.job.trainer}, which only the plan carries.")
+    comments.append(f"measured: {json.dumps(records.plain(measured(result, result.config)))}")
+    return _commented("config", comments, _config_body(result, result.config.settings))
+
+
+def plan_text(result: Result, evidence: list[str], stage_dir: str | None = None) -> str:
+    assert result.plan
+    plan = {
+        "schema": SCHEMA,
+        "train": _plan_args(result, _saved_args(result, result.plan.settings)),
+        "settings": result.plan.settings,
+        "trainer": result.job.trainer,
+        "stage_dir": stage_dir,
+        "measured": measured(result, result.plan),
+    }
+    comments = ["Run it with `yolotune train THIS_FILE`.", *evidence]
+    return _commented("plan", comments, dump({key: records.plain(value) for key, value in plan.items() if value}))

@@ -1,4 +1,4 @@
-"""What holds of every result that a sweep writes, and so what the reports may rely on."""
+"""Reads a sweep's JSON result, and refuses values that no sweep writes, so that the reports can rely on it."""
 
 import dataclasses
 import json

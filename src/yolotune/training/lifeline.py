@@ -9,12 +9,7 @@ import time
 
 import psutil
 
-
-def _alive(owner: psutil.Process) -> bool:
-    try:
-        return owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+from yolotune.probe.processes import is_alive
 
 
 def _end_children() -> None:
@@ -45,7 +40,7 @@ def die_with(pid: int) -> None:
         os._exit(1)
 
     def watch() -> None:
-        while _alive(owner):
+        while is_alive(owner):
             time.sleep(0.25)
         exit_with_children(1)
 

@@ -31,7 +31,7 @@ def unhandled(defaults, text):
         for key, default in defaults.items()
         if isinstance(default, str | None) or re.search(r"^\s*\([^)]*\b(str|Path)\b", comments.get(key, "(str)"))
     }
-    return textual - {*paths.WEIGHTS, *paths.OTHER_INPUTS, *paths.OUTPUTS, *paths.NOT_PATHS}
+    return textual - {*paths.WEIGHTS, "data", "cfg", "resume", "source", "tracker", *paths.OUTPUTS, *paths.NOT_PATHS}
 
 
 @trains

@@ -27,7 +27,7 @@ from yolotune.domain.units import duration
 from yolotune.inputs.presets import load_preset
 from yolotune.knobs import added_processes
 from yolotune.knobs.image_source import STAGED
-from yolotune.report import changes, files, words
+from yolotune.report import changes, words
 from yolotune.report.notebook import brief_progress
 from yolotune.store import plans
 from yolotune.training.usercode import carry, processes
@@ -132,7 +132,12 @@ def _from(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
     if plan.verdict not in {"faster", "rescued"}:
         return _untimed(context, allowed, f"the gain of the best settings was not confirmed in time. {_MORE}", say)
     say(words.headline(result))
-    return Choice(context, baseline.but(**changed), plans.measured(result, plan), files.plan_text(result))
+    return Choice(
+        context,
+        baseline.but(**changed),
+        plans.measured(result, plan),
+        plans.plan_text(result, words.evidence(result, plan)),
+    )
 
 
 def _found(call: Call, context: Context, code: str, wishes: Wishes, runs: int, say: Say) -> Choice:

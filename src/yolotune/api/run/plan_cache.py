@@ -38,7 +38,7 @@ class Shelf:
             (job.task, job.imgsz, job.device, args, job.data, context.data.fingerprint),
         )
         self._context = context
-        self.files = Outputs.beside(folders.cache_dir() / "plans" / key / "yolotune.yaml")
+        self.files = Outputs.beside(folders.place("plans", key) / "yolotune.yaml")
 
     def _still_fits(self, result: Result) -> bool:
         """Other jobs may have taken memory since."""

@@ -35,7 +35,7 @@ def trainer_name(trainer: str | type | None) -> str | None:
 
 
 def staging_home(named: str | Path | None = None) -> Path:
-    return Path(named).expanduser().absolute() if named else folders.cache_dir() / "staged"
+    return Path(named).expanduser().absolute() if named else folders.place("staged")
 
 
 def _image_cache_bytes() -> int:

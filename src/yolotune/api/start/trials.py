@@ -109,7 +109,7 @@ def remember_timing(ready: ReadyJob, trials: Sequence[Trial]) -> None:
     context = dataclasses.replace(ready.context, parameters=models.estimate_parameters(ready.context.job.model))
     usual = not (ready.survey.simulated or ready.survey.own_code)
     if usual and (timing := timing_of(by_arithmetic(context), trials, date.today().isoformat())):
-        history.remember_timing(context, timing)
+        history.TIMINGS.add(context, timing)
 
 
 @contextlib.contextmanager
@@ -170,7 +170,7 @@ def ready_to_time(
                 context = dataclasses.replace(context, machine=_as_torch_sees_it(probe_machine(), survey))
             own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
             loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
-            home = folders.cache_dir() / "sweeps" / journal_key(context, loaded, carried.digest if carried else "")
+            home = folders.place("sweeps", journal_key(context, loaded, carried.digest if carried else ""))
             with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
                 held.enter_context(locks.using(home, create=True))
             views = Path(held.enter_context(tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from yolotune.dataset.verify import image_size
 from yolotune.domain.job import Sizing
+from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.inputs import features
 
 # These say something about one file. Any other error number is the machine's trouble, and must not drop an image.
@@ -50,7 +51,7 @@ def read(path: str) -> tuple[bytes, tuple[int, int]]:
                 image.load()  # raises if it is cut short
             raw += _JPEG_END
     except Exception as error:  # Pillow's decoders raise many kinds
-        if isinstance(error, MemoryError) or "out of memory" in str(error):
+        if is_out_of_memory(error):
             raise MemoryError from error
         if getattr(error, "errno", None) not in _OF_THE_FILE:
             raise

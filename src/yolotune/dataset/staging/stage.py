@@ -26,6 +26,7 @@ from yolotune.dataset.view import data_yaml
 from yolotune.domain import errors
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Job
+from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.inputs.yaml_file import read_mapping
 from yolotune.store import folders, manifest, readers
 
@@ -211,7 +212,7 @@ def stage(
     except (OSError, sqlite3.Error, MemoryError) as error:
         raise _failure(out, error) from None
     except (cv2.error, RuntimeError) as error:
-        if not any(sign in str(error) for sign in ("Insufficient memory", "bad_alloc", "start new thread")):
+        if not (is_out_of_memory(error) or "start new thread" in str(error)):
             raise YolotuneError(f"Staging failed: {error}", "Check the source's images, and run it again.") from error
         raise _failure(out, error) from None
     result.seconds = time.perf_counter() - start

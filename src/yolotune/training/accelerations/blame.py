@@ -4,8 +4,7 @@ import dis
 import traceback
 from types import FrameType, TracebackType
 
-import torch
-
+from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.training.accelerations import Accelerator
 from yolotune.training.usercode import origin
 
@@ -23,7 +22,7 @@ def is_the_users(error: Exception) -> bool:
         last, step = step, step.tb_next
     if any(frame.f_code.co_name == "run_callbacks" for frame in frames):
         return True
-    if isinstance(error, torch.cuda.OutOfMemoryError):  # wherever it strikes, the memory may be ours
+    if is_out_of_memory(error):  # wherever it strikes, the memory may be ours
         return False
     for frame in reversed(frames):
         if origin.is_our_frame(frame) or isinstance(frame.f_locals.get("self"), Accelerator):

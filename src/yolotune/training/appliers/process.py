@@ -17,28 +17,15 @@ from yolotune.training.appliers.crowding import Crowding
 from yolotune.training.seams import replaced
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
+_MAPPED_BLOCKS, _FREE_BYTES = 3, 8  # `hblks` and `fordblks`, in mallinfo(3)
 _FOR_NEW_PROCESSES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # the same, for spawned workers
 _LARGE_BLOCK = 40 << 20  # above the highest size that glibc would serve from its heap by default
 
 
 class _MallInfo(ctypes.Structure):
-    """mallinfo(3)"""
+    """The ten counts that mallinfo(3) returns."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_uint)
-        for name in (
-            "arena",
-            "ordblks",
-            "smblks",
-            "hblks",
-            "hblkhd",
-            "usmblks",
-            "fsmblks",
-            "uordblks",
-            "fordblks",
-            "top",
-        )
-    )
+    _fields_ = (("counts", ctypes.c_uint * 10),)
 
 
 @functools.cache
@@ -59,8 +46,8 @@ def _large_blocks_stay_on_the_heap() -> bool:
         return False
     libc.mallinfo.restype, libc.malloc.restype = _MallInfo, ctypes.c_void_p
     before = libc.mallinfo()
-    block = libc.malloc(ctypes.c_size_t(min(before.fordblks, 1 << 30) + _LARGE_BLOCK))  # never touched
-    mapped = libc.mallinfo().hblks > before.hblks
+    block = libc.malloc(ctypes.c_size_t(min(before.counts[_FREE_BYTES], 1 << 30) + _LARGE_BLOCK))  # never touched
+    mapped = libc.mallinfo().counts[_MAPPED_BLOCKS] > before.counts[_MAPPED_BLOCKS]
     libc.free(ctypes.c_void_p(block))
     return not mapped
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 GREY = 114  # Ultralytics' colour for whatever no image covers
-STEPS = PASTE, WARP, RECOLOUR, FLIP, FORMAT = range(5)
-"""In the only order that a recipe can hold them. Only flips can come twice."""
+PASTE, WARP, RECOLOUR, FLIP, FORMAT = range(5)
+"""The steps, in the only order that a recipe can hold them. Only flips can come twice."""
 _MARGIN = 2  # pixels that interpolation and its rounding may reach beyond a corner
 
 

@@ -1,7 +1,6 @@
 """Finds the run that `resume` means, and the arguments with which it goes on."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -17,9 +16,9 @@ from yolotune.inputs import installed
 from yolotune.inputs.arguments import job_of
 from yolotune.inputs.paths import OUTPUTS, WEIGHTS, canonical
 from yolotune.inputs.resolve import Resolved, resolve
-from yolotune.inputs.yaml_file import read_bytes, read_mapping
+from yolotune.inputs.yaml_file import read_mapping
 from yolotune.knobs import ARGUMENTS, IMAGE_KNOBS
-from yolotune.store.run_record import RUN_RECORD, RunRecord, fingerprint
+from yolotune.store.run_record import RunRecord, fingerprint, read_record
 from yolotune.training.compat import runs as compat
 from yolotune.training.run.run_folder import ADJUSTABLE
 
@@ -62,13 +61,10 @@ class Earlier:
 
     @classmethod
     def beside(cls, checkpoint: Path) -> "Earlier":
-        args, record, folder = {}, None, checkpoint.parent.parent
+        args, folder = {}, checkpoint.parent.parent
         with contextlib.suppress(InputError):
             args = read_mapping(folder / "args.yaml")
-        with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
-            records.check_schema(data := json.loads(read_bytes(folder / RUN_RECORD)), RUN_RECORD)
-            record = records.load(RunRecord, data)
-        return cls(checkpoint, args, record if checkpoint.parent.name == "weights" else None)
+        return cls(checkpoint, args, read_record(folder) if checkpoint.parent.name == "weights" else None)
 
     def loaded(self) -> "Earlier":
         """The checkpoint has the last word: another job may have reused the folder."""

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from yolotune.domain import records
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.inputs.installed import default_args
-from yolotune.store import locks, readers, writing
-from yolotune.store.run_record import RUN_RECORD, RunRecord, fingerprint
+from yolotune.store import locks, readers
+from yolotune.store.run_record import RunRecord, fingerprint, write_record
 from yolotune.training.trainer import Hook, Plain
 
 # What a resumed run may change. Any other argument that comes with `resume=True` says which run is meant.
@@ -62,7 +61,7 @@ class Identity(Hook):
             record = replace(self._record, keys=keys, trained_as=trained_as, turned_off=self._turned_off())
             with contextlib.suppress(YolotuneError):  # the checkpoint matters more
                 if record != self._written:
-                    writing.write_atomically(Path(trainer.save_dir) / RUN_RECORD, records.to_json(record))
+                    write_record(Path(trainer.save_dir), record)
                     self._written = record
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 
+from yolotune.domain.out_of_memory import ON_THE_DEVICE, ON_THE_HOST
 from yolotune.domain.trial import Status
 
 # In order. Running out of open files also mentions shared memory, and a full /dev/shm also says "No space left".
@@ -9,13 +10,8 @@ _SIGNS: tuple[tuple[Status, str], ...] = (
     ("open_files", r"Too many open files|received 0 items of ancdata"),
     ("shm", r"unable to allocate shared memory|insufficient shared memory|Bus error|unable to \w+ (to )?file </torch_"),
     ("disk_full", r"No space left on device|Disk quota exceeded|not enough space on the disk"),
-    ("host_oom", r"DefaultCPUAllocator|\bMemoryError|Cannot allocate memory|bad_alloc|paging file is too small"),
-    (
-        "host_oom",
-        r"Unable to allocate [\d.]+ \w+ for an array|\(-4:Insufficient memory\)|Couldn't open shared file map",
-    ),
-    # AutoBatch logs the bare message of each failure that it provokes, so only an exception's name counts.
-    ("gpu_oom", r"BatchHalved|OutOfMemoryError|Error: .*(out of memory|CUBLAS_STATUS_ALLOC_FAILED)"),
+    ("host_oom", ON_THE_HOST.pattern),
+    ("gpu_oom", ON_THE_DEVICE.pattern),
     ("worker_killed", r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"),
     ("bad_loss", r"BadLoss"),
     ("crash", r"AF_UNIX path too long"),

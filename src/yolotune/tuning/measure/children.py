@@ -17,7 +17,7 @@ import psutil
 from yolotune.domain import records
 from yolotune.domain.protocol import Order
 from yolotune.inputs import installed
-from yolotune.probe.processes import is_alive
+from yolotune.probe.processes import is_alive, with_descendants
 from yolotune.probe.storage import holds_sockets
 from yolotune.store import folders, pickles
 from yolotune.store.scratch import scratch_folder
@@ -36,12 +36,6 @@ def sealed_environment(scratch: Path) -> dict[str, str]:
     return installed.for_a_child(env)
 
 
-def _family(pid: int) -> list[psutil.Process]:
-    with contextlib.suppress(psutil.Error, OSError):
-        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    return []
-
-
 def _cleans_up(process: psutil.Process) -> bool:
     """These free semaphores and, on macOS, queued batches once the others have gone. Then they leave."""
     with contextlib.suppress(psutil.Error, OSError):
@@ -50,7 +44,7 @@ def _cleans_up(process: psutil.Process) -> bool:
 
 
 def _end(pid: int) -> None:
-    family = _family(pid)
+    family = with_descendants(pid)
     for process in family:
         with contextlib.suppress(psutil.Error, OSError):
             if not _cleans_up(process):
@@ -118,7 +112,7 @@ class Child:
         """Over its processes and their workers, or over the host while that still imports torch. None is unknown."""
         pids = [state["pid"] for state in self.states if "pid" in state] or [each.pid for each in self._processes]
         try:
-            return sum(reading(process) for pid in pids for process in _family(pid) if is_alive(process))
+            return sum(reading(process) for pid in pids for process in with_descendants(pid) if is_alive(process))
         except (psutil.Error, OSError):
             return None
 

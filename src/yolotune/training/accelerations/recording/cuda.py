@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.training.accelerations.recording import NotRecordable, Replay, T
 from yolotune.training.trainer import CaptureFailed
 
@@ -81,9 +82,9 @@ class GraphPool:
                 # Only this thread counts: the loader's goes on pinning memory, which a capture otherwise forbids.
                 with torch.cuda.graph(graph, self._handle, stream, capture_error_mode="thread_local"):
                     result = work()
-            except torch.cuda.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 raise CaptureFailed(str(error)) from error
         self._bytes += torch.cuda.memory_reserved(self._device) - before
         return result, graph.replay

@@ -1,0 +1,15 @@
+"""What running out of memory looks like, in an exception or in a log."""
+
+import re
+
+ON_THE_HOST = re.compile(
+    r"\bMemoryError|DefaultCPUAllocator|Cannot allocate memory|bad_alloc|Unable to allocate [\d.]+ \w+ for an array"
+    r"|\(-4:Insufficient memory\)|paging file is too small|Couldn't open shared file map"
+)
+# AutoBatch logs the bare message of each failure that it provokes, so only one behind an exception's name counts.
+ON_THE_DEVICE = re.compile(r"BatchHalved|OutOfMemoryError|Error: .*(out of memory|CUBLAS_STATUS_ALLOC_FAILED)")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    described = f"{type(error).__name__}: {error}"
+    return bool(ON_THE_HOST.search(described) or ON_THE_DEVICE.search(described))
