@@ -450,7 +450,7 @@ def test_batches_keep_the_recipe_unless_large_ones_are_asked_for():
     )
 
 
-def test_a_knob_that_this_release_cannot_apply_is_left_out():
+def test_a_knob_that_is_left_alone_keeps_its_value():
     context = healthy(machine__gpus=(), job__imgsz=160)
     outcome = Search(context, Options(), Synthetic(1, context=context).measure, left_alone=("ranks",)).run()
     assert {trial.requested.ranks for trial in outcome.trials} == {1}

@@ -44,13 +44,6 @@ def interval(rounds: Sequence[Sequence[float]], spread: float = _LEAST_SPREAD) -
     return math.exp(mean), math.exp(mean - half), math.exp(mean + half)
 
 
-def least_confirmable(rounds: float, spread: float) -> float:
-    """The gain that the last look's interval would just show. With time to spare for more, any gain is worth a try."""
-    last = _LOOKS[-1]
-    half = _T_95[last - 1] * math.sqrt(2 / last) * max(spread, _LEAST_SPREAD)
-    return LEAST_GAIN if rounds >= last else min(LARGE_GAIN, math.exp(half))
-
-
 @dataclass(frozen=True)
 class Comparison:
     verdict: Verdict

@@ -12,7 +12,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, STRESS_TEST, Measure, Trial
 from yolotune.knobs.costs import rules
 from yolotune.tuning.search.answer import summarise
-from yolotune.tuning.search.confirm import LARGE_GAIN, LEAST_GAIN, Comparison, Confirmation, least_confirmable
+from yolotune.tuning.search.confirm import LEAST_GAIN, Comparison, Confirmation
 from yolotune.tuning.search.ledger import Ledger, needed_minutes
 from yolotune.tuning.search.screening import Screening
 from yolotune.tuning.search.space import Space, baseline_settings
@@ -97,20 +97,10 @@ class Search:
         belief = self.screening.belief()
         return math.exp(belief.log_time(over) - belief.log_time(settings))
 
-    def _least_config_gain(self, plan: Settings | None) -> float:
-        """Beside a plan that wins in one round, a small gain would need all the later rounds for itself."""
-        ledger = self.ledger
-        alone = plan and not self.config.allows(plan) and ledger.timed(self.baseline)
-        if plan and alone and self._gain(plan, self.baseline) >= LARGE_GAIN:
-            return least_confirmable(
-                ledger.spare / (2 * ledger.fresh_cost(self.baseline)), self.screening.belief().noise
-            )
-        return LEAST_GAIN
-
-    def _finalist(self, space: Space, least_gain: float = LEAST_GAIN) -> Settings | None:
+    def _finalist(self, space: Space) -> Settings | None:
         """A gain too small to confirm is not worth a stress test either."""
         best, ledger = self.screening.advisable(space), self.ledger
-        if best and self._may_keep(space) and self._gain(best, self.baseline) < least_gain:
+        if best and self._may_keep(space) and self._gain(best, self.baseline) < LEAST_GAIN:
             ledger.stress_test(self.baseline)
             if self._may_keep(space):
                 return self.baseline
@@ -193,7 +183,7 @@ class Search:
         screening.screen(self.spaces)
         while True:
             plan = self._finalist(self.plan)
-            config = self._finalist(self.config, self._least_config_gain(plan))
+            config = self._finalist(self.config)
             if not (config and plan):
                 return self._conclude(config, plan)
             if self.plan.allows(config) and self._gain(plan, config) < LEAST_GAIN:
