@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.synthetic import Flat
-from yolotune.api.start.trials import ready_to_time
+from yolotune.api.start.trials import set_up_trials
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
@@ -25,7 +25,7 @@ def declares_a_win(seed):
 def against_itself(count):
     with tempfile.TemporaryDirectory() as folder:
         job = build_job(generate(Path(folder)), {"model": "yolo11n.yaml", "imgsz": 96, "device": "cpu"})
-        with ready_to_time(job, Options(), Progress()) as ready:
+        with set_up_trials(job, Options(), Progress()) as ready:
             request = Request(baseline_settings(ready.context), True, "confirm", window_seconds=1.2)
             for _ in range(count):
                 pairs = [

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from benchmarks import jobs
 from benchmarks.synthetic import lengthening
 from yolotune import knobs
-from yolotune.api.start.trials import ready_to_time
+from yolotune.api.start.trials import set_up_trials
 from yolotune.domain import records
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Software, Storage
@@ -130,7 +130,7 @@ def _rounds(name, ready, grid, count):
 
 def record(name, reference, leader_rounds):
     """The best of many settings timed twice is mostly the luckiest, so the leaders are timed again."""
-    with ready_to_time(reference.job, Options(), Progress()) as ready:
+    with set_up_trials(reference.job, Options(), Progress()) as ready:
         grid = every_setting(ready.context, reference.grid | _KNOBS_ALONE)
         grid += [rule_of_thumb(ready.context, batch) for batch in reference.grid["batch"]]
         grid = list(dict.fromkeys(grid))

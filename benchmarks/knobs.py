@@ -1,4 +1,4 @@
-"""Each runtime change against the same tuned settings without it, in alternating rounds of bursts on the coco job.
+"""Each runtime change against the same tuned settings without it, in alternating rounds of trials on the coco job.
 
 Threads, ranks, channels-last and the glibc allocator are in the recorded grids: `--shares` reads those.
 """
@@ -80,7 +80,7 @@ def measure_arms(job, rounds):
                 )
             child_task(
                 hosts[library], context.machine, "survey", {"job": job, "weights": {"model": job.model}}
-            )  # so that no import runs beside a burst
+            )  # so that no import runs beside a trial
         for index in range(rounds):
             for name, (_, settings, trainer, library) in list(arms.items())[:: -1 if index % 2 else 1]:
                 own = replace(context, job=replace(context.job, trainer=trainer and f"benchmarks.variants:{trainer}"))

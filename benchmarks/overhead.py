@@ -1,4 +1,4 @@
-"""How quickly the quick commands answer, and what the supervisor takes from a burst while it samples and displays."""
+"""How quickly the quick commands answer, and what the supervisor takes from a trial while it samples and displays."""
 
 import os
 import pty
@@ -19,7 +19,7 @@ def seconds(*words):
 
 
 def supervise(job, work):
-    """A smoke sweep on a terminal. Bursts share the cores with the supervisor, so its CPU time bounds their loss."""
+    """A smoke sweep on a terminal. Trials share the cores with the supervisor, so its CPU time bounds their loss."""
     ours, theirs = pty.openpty()
     threading.Thread(target=lambda: all(iter(lambda: os.read(ours, 1 << 16), b"")), daemon=True).start()
     words = [
@@ -42,12 +42,12 @@ def supervise(job, work):
     while run.status() != psutil.STATUS_ZOMBIE:
         peak = max(peak, run.memory_info().rss)
         now = (time.monotonic(), sum(run.cpu_times()[:2]), {child.pid for child in run.children(recursive=True)})
-        if before and now[2] == before[2] and len(now[2]) > 1 and now[0] - start > 5:  # one burst ran throughout
+        if before and now[2] == before[2] and len(now[2]) > 1 and now[0] - start > 5:  # one trial ran throughout
             watched, used = watched + now[0] - before[0], used + now[1] - before[1]
         before = now
         time.sleep(0.25)
     print(f"smoke sweep: exit {run.wait()} after {time.monotonic() - start:.0f} s")
-    print(f"supervisor: {used / watched:.1%} of one core during bursts, peak {peak >> 20} MiB")
+    print(f"supervisor: {used / watched:.1%} of one core during trials, peak {peak >> 20} MiB")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import jobs, real
 from yolotune import knobs
-from yolotune.api.start.trials import ready_to_time
+from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
 from yolotune.domain.trial import Request
 from yolotune.report.progress import Progress
@@ -77,7 +77,7 @@ def main():
             runs[name] = run = stack.enter_context(contextlib.closing(RunInTurns(command, work, name)))
             while not run.epoch_ends:
                 run.run(2)
-        ready = stack.enter_context(ready_to_time(job, Options(budget=86_400), Progress()))
+        ready = stack.enter_context(set_up_trials(job, Options(budget=86_400), Progress()))
         while len(runs["plain"].epoch_ends) <= given.epochs:
             turn = len(windows["plain"])
             for name in list(runs)[:: -1 if turn % 2 else 1]:

@@ -4,7 +4,7 @@ import subprocess
 from statistics import fmean
 
 from benchmarks import grids, jobs, real
-from yolotune.api.start.trials import ready_to_time
+from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
@@ -45,7 +45,7 @@ def main():
     given = parser.parse_args()
     for name, settings in CASES:
         reference, trials, runs = jobs.reference(name, given.coco, given.work), [], []
-        with ready_to_time(reference.job, Options(), Progress()) as ready:
+        with set_up_trials(reference.job, Options(), Progress()) as ready:
             steps = [
                 lambda r=ready, s=settings, into=trials: into.append(
                     r.supervisor.measure(Request(s, False)).images_per_second

@@ -101,8 +101,8 @@ class TrueMemory:
         val = val_workers * min(most / 2, s.prefetch or 2) * val_batch / s.rank_batch * 0.85
         return s.ranks * batch * (max(train, val) + overlap * min(train, val))
 
-    def burst(self, s):
-        """The RAM that a burst shows."""
+    def trial(self, s):
+        """The RAM that a trial shows."""
         on_the_host = self.model(s) * (self.hoarding if s.allocator == "glibc" else 1) * (s.kind == "cpu")
         return s.ranks * (self.process + on_the_host + s.workers * self.worker)
 
@@ -111,7 +111,7 @@ class TrueMemory:
         data, machine = self.context.data, self.context.machine
         held = data.images if s.cache == "ram" else max(1, s.workers) * min(1000, 8 * s.rank_batch)
         images = s.ranks * held * 2.25 * self.context.job.imgsz**2
-        ram = self.burst(s) + 2 * s.ranks * s.workers * self.worker + images + self._queues(s, 4)
+        ram = self.trial(s) + 2 * s.ranks * s.workers * self.worker + images + self._queues(s, 4)
         disk = data.images * (3 * data.mean_pixels * (s.cache == "disk") + 0.6 * self.context.job.imgsz**2 * s.staged)
         return {
             "gpu_oom": (self.model(s) + self.driver) / machine.gpus[0].free_bytes if s.kind == "cuda" else 0,
@@ -164,9 +164,9 @@ class Synthetic:
         self._processes, self._trials = Processes(self.context), []
 
     def failure(self, s):
-        """What a burst meets. It trains on a sample, so it cannot meet what only the whole dataset brings."""
-        burst = {"host_oom": self.memory.burst(s) / self.context.machine.memory.available_bytes, "disk_full": 0}
-        return next((status for status, share in (self.memory.shares(s) | burst).items() if share > 1), None)
+        """What a trial meets. It trains on a sample, so it cannot meet what only the whole dataset brings."""
+        trial = {"host_oom": self.memory.trial(s) / self.context.machine.memory.available_bytes, "disk_full": 0}
+        return next((status for status, share in (self.memory.shares(s) | trial).items() if share > 1), None)
 
     def fits(self, s, headroom=0.0):
         """The whole job."""
@@ -244,7 +244,7 @@ class Synthetic:
             gap_seconds=0.5,
             epoch_seconds=data.train_images * per_image + val + 0.5,
             setup_seconds=5 + one_off + 150 * s.compile,
-            peak_ram_bytes=int(self.memory.burst(s)),
+            peak_ram_bytes=int(self.memory.trial(s)),
             peak_gpu_bytes=int(self.memory.model(s)) if s.kind == "cuda" else None,
         )
 

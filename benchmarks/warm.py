@@ -5,7 +5,7 @@ from statistics import fmean, geometric_mean
 
 from benchmarks import jobs
 from yolotune import knobs
-from yolotune.api.start.trials import ready_to_time
+from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import WARM, Request
@@ -44,7 +44,7 @@ CHANGES = {
 
 def one_round(job, changes, fresh_first):
     """Yields each setting's warm and fresh trial."""
-    with ready_to_time(job, Options(), Progress()) as ready:
+    with set_up_trials(job, Options(), Progress()) as ready:
         settings = Settings()
         for index, change in enumerate(changes):
             settings, trials = settings.but(**change), {}

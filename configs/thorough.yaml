@@ -1,4 +1,4 @@
-# For a job that will run for days: longer bursts, and every value of every knob at least once.
+# For a job that will run for days: longer trials, and every value of every knob at least once.
 schema: 1
 budget: 30m
 window: 10s

@@ -110,15 +110,15 @@ def children():
 
 
 @pytest.fixture
-def bursts(children, shapes, tmp_path_factory):
-    """Starts on a job, and returns a function that runs one real burst of it, by default in a warm process."""
+def warm_trials(children, shapes, tmp_path_factory):
+    """Starts on a job, and returns a function that runs one real trial of it, by default in a warm process."""
     supervisors = []
 
     def start(data=None, trainer=None, machine=None, options=None, **args):
         options = options or Options(window=0.1)
         job = build_job(data or shapes(), {"model": TINY, "imgsz": 64} | args, trainer and f"tests.faults:{trainer}")
         context, sample = prepare(job, machine or probe_machine())
-        scratch = tmp_path_factory.mktemp("burst")
+        scratch = tmp_path_factory.mktemp("trial")
         supervisors.append(supervisor := Supervisor(context, sample, job.model, options, children, scratch, scratch))
 
         def measure(settings, stock=None, window=0.1, process=WARM, **request):
@@ -133,12 +133,12 @@ def bursts(children, shapes, tmp_path_factory):
 
 
 @pytest.fixture
-def burst(bursts):
-    """Runs one real burst in a process of its own."""
+def run_trial(warm_trials):
+    """Runs one real trial in a process of its own."""
 
     def measure(settings, data=None, trainer=None, purpose="screen", stock=None, machine=None, options=None, **args):
         window = options.window if options else 0.1
-        return bursts(data, trainer, machine, options, **args)(settings, stock, window, None, purpose=purpose)
+        return warm_trials(data, trainer, machine, options, **args)(settings, stock, window, None, purpose=purpose)
 
     return measure
 

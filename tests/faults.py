@@ -92,7 +92,7 @@ class Litters(DetectionTrainer):
 
 
 class Waits(Stepping):
-    """Hangs in any burst that has workers, so that a test can interrupt the sweep there."""
+    """Hangs in any trial that has workers, so that a test can interrupt the sweep there."""
 
     def on_step(self, batch):
         if self.train_loader.num_workers and (flag := Path(os.environ["TEST_HOLD"])).exists():

@@ -9,6 +9,7 @@ import typer
 
 import yolotune
 from yolotune.cli.app import app
+from yolotune.domain.records import key_of
 from yolotune.report.progress import Progress
 
 
@@ -30,18 +31,16 @@ def reachable(kind, found):
 
 
 def members(kind):
-    """A record's fields are its JSON keys too."""
+    """A record's JSON keys, or else a class's public methods and attributes."""
+    if dataclasses.is_dataclass(kind):
+        return {key_of(field): [] for field in dataclasses.fields(kind)}
     own = {
         name: value
         for base in kind.__mro__
         if base.__module__.startswith("yolotune.")
         for name, value in vars(base).items()
     }
-    public = {name: value for name, value in own.items() if not name.startswith("_") or name == "__init__"}
-    described = {name: parameters(value) if inspect.isfunction(value) else [] for name, value in public.items()}
-    return described | {
-        field.name: [] for field in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())
-    }
+    return {name: parameters(v) if inspect.isfunction(v) else [] for name, v in own.items() if not name.startswith("_")}
 
 
 def interface():

@@ -1,4 +1,4 @@
-"""`python -m tests.read_back VALUES` runs a burst with all these knobs, and one without the code that applies them.
+"""`python -m tests.read_back VALUES` runs a trial with all these knobs, and one without the code that applies them.
 
 Each leaves what it read back in a JSON file. The second still asks for every value.
 """
@@ -17,7 +17,7 @@ from yolotune import knobs
 from yolotune.dataset.demo import generate
 from yolotune.dataset.staging.stage import stage_sample
 from yolotune.domain import records
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
@@ -47,7 +47,7 @@ def rank(name, number, settings, data):
     if name == "removed":
         remove_the_code()
     cores = ((min(os.sched_getaffinity(0)),),) * 2
-    spec = BurstSpec(
+    spec = TrialSpec(
         Request(settings, False, window_seconds=0.01), build_job(data, {"model": TINY, "imgsz": 64}), 32, 8, cores=cores
     )
     (folder := Path(name).absolute()).mkdir(exist_ok=True)
@@ -57,7 +57,7 @@ def rank(name, number, settings, data):
             Path(f"{name}.json").write_text(json.dumps(records.plain(report.effective)))
         exit_with_children(0)
 
-    timed.run_bursts(spec, folder, number, lambda: None, exchange)
+    timed.run_trials(spec, folder, number, lambda: None, exchange)
 
 
 if __name__ == "__main__":

@@ -9,17 +9,17 @@ import yolotune
 from benchmarks.synthetic import Synthetic
 from tests.support import TINY, card, healthy, tree
 from yolotune.domain.options import Options
-from yolotune.domain.protocol import BurstReport, Validation
+from yolotune.domain.protocol import TrialReport, Validation
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import WARM, Request
 from yolotune.domain.units import GIB
 from yolotune.tuning.measure.parts import Parts
 from yolotune.tuning.predict.processes import Process
-from yolotune.tuning.search.quick_estimate import glance, in_short_steps, once_settled
+from yolotune.tuning.search.quick_estimate import in_short_steps, once_settled, quick_estimate
 
 
 def glanced(context, deadline=None):
-    return glance(context, Options(budget=900), Synthetic(1, context=context).measure, (), deadline)
+    return quick_estimate(context, Options(budget=900), Synthetic(1, context=context).measure, (), deadline)
 
 
 @pytest.mark.trainer
@@ -62,7 +62,7 @@ def test_a_large_model_on_a_cpu_is_timed_in_small_steps_and_reported_at_its_own_
         batches.append(request.settings.rank_batch)
         return Synthetic(1, context=context).measure(request)
 
-    assert glance(context, Options(budget=1e5), measure, (), None)[0].baseline.settings.batch == 16
+    assert quick_estimate(context, Options(budget=1e5), measure, (), None)[0].baseline.settings.batch == 16
     assert set(batches) == {4}
 
 
@@ -84,7 +84,7 @@ def test_small_steps_are_charged_the_page_faults_of_a_full_batch_unless_memory_i
 
 
 @pytest.mark.parametrize("seconds, gap, whole_epochs", [(3, 0.2, [False, True]), (30, 1.0, [False])])
-def test_a_quick_burst_is_repeated_for_the_pause_that_a_run_has_after_its_first(seconds, gap, whole_epochs):
+def test_a_quick_trial_is_repeated_for_the_pause_that_a_run_has_after_its_first(seconds, gap, whole_epochs):
     asked = []
 
     def measure(request):
@@ -100,7 +100,7 @@ def test_a_quick_burst_is_repeated_for_the_pause_that_a_run_has_after_its_first(
 def test_a_process_times_its_pause_again_only_on_request(whole_epoch):
     parts, process = Parts(healthy()), Process(WARM, Settings())
     request = Request(Settings(), True, process=WARM, whole_epoch=whole_epoch)
-    parts.completed(request, process, BurstReport(Settings(), validation=Validation(0.1), gap=1.0), ())
+    parts.completed(request, process, TrialReport(Settings(), validation=Validation(0.1), gap=1.0), ())
     assert parts.validates(request, process) == parts.saves(request, process) == whole_epoch
 
 

@@ -164,7 +164,7 @@ def test_an_archive_is_not_cleared_under_its_sweep(own_data, tmp_path):
 
     archive, left = shutil.make_archive(tmp_path / "packed", "zip", own_data.parent), []
     result = yolotune.sweep(archive, model=TINY, imgsz=64, device="cpu", preset=QUICK, progress=Clearing())
-    assert result.plan.soaked and set(left) == {("unpacked", False), ("sweeps", False)}
+    assert result.plan.stress_tested and set(left) == {("unpacked", False), ("sweeps", False)}
     assert all(entry.removed for entry in cache(clear=True).entries)
 
 
@@ -276,7 +276,7 @@ def fail(*args, **options):
     "where",
     [
         "yolotune.training.run.leak_warning._readings",
-        "yolotune.training.run.pace_warning.Pace.saw",
+        "yolotune.training.run.pace_warning.PaceWarning.saw",
         "yolotune.store.run_record.fingerprint",
         "yolotune.training.accelerations.guard.checked",
         "yolotune.training.accelerations.guard.Guard._pass_on",

@@ -124,7 +124,7 @@ def test_numpys_numbers_and_ranges_are_plain_values():
 
 
 @trains
-def test_an_object_reaches_every_burst_and_rank(plan, own_data, tmp_path, witness_file):
+def test_an_object_reaches_every_trial_and_rank(plan, own_data, tmp_path, witness_file):
     def call():
         with witness_file.open("a") as file:
             print(os.getpid(), file=file)

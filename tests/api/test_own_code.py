@@ -32,7 +32,7 @@ class Mine(DetectionTrainer):
 
 
 @trains
-def test_a_trainers_module_registers_layers_and_reads_its_own_keys_in_bursts_and_ranks(tmp_path):
+def test_a_trainers_module_registers_layers_and_reads_its_own_keys_in_trials_and_ranks(tmp_path):
     folder = home(tmp_path / "user")
     (folder / "mine.py").write_text(TRAINER)
     (folder / "data" / "gain.txt").write_text("0.5")

@@ -70,7 +70,7 @@ def test_estimated_speeds_are_near_the_recorded_trials(name):
 
 @pytest.mark.parametrize("name", ["coco", "photos", "gpu/nvidia-h200"])
 def test_estimated_memory_is_near_the_recorded_peaks(name):
-    """Not classify's: its RAM cache holds full-size images, of which a burst has only a sample."""
+    """Not classify's: its RAM cache holds full-size images, of which a trial has only a sample."""
     grid = grids.load(name)
     for trial in grid.trials:
         needs = footprint.project(grid.context, trial.requested)

@@ -36,8 +36,9 @@ def keys(data):
     return {(key, *rest) for key, value in inner for rest in {(), *keys(value)}}
 
 
-def test_functions_objects_and_flags():
-    old, new = json.loads((STORED / "interface.json").read_text()), interface()
+@pytest.mark.parametrize("release", ["c685a98", "a8891f4"])
+def test_functions_objects_and_flags(release):
+    old, new = json.loads((STORED / f"{release}.json").read_text()), interface()
     assert list(broken(old, new)) == []
     spoilt = copy.deepcopy(new)
     del spoilt["commands"]["sweep"]["--fresh"], spoilt["classes"]["Dataset"]["fill"]

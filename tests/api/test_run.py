@@ -64,7 +64,7 @@ def test_a_script_is_tuned_once_and_only_the_real_run_shows(tmp_path):
 
 
 @trains
-def test_bursts_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(tmp_path):
+def test_trials_read_a_dataset_in_the_scripts_own_way_and_change_nothing_in_it(tmp_path):
     folder = home(tmp_path / "user", "own_labels.py")
     before = tree(folder / "json")
     forked.yolotune(folder, "run", "--budget", "9m", "own_labels.py", first=tune_and_confirm)
@@ -86,7 +86,7 @@ def test_without_a_file_train_tunes_the_ultralytics_of_this_folder(tmp_path):
 
 
 @trains
-def test_code_that_cannot_reach_a_burst_trains_with_what_is_checked_in_place(tmp_path):
+def test_code_that_cannot_reach_a_trial_trains_with_what_is_checked_in_place(tmp_path):
     folder = home(tmp_path / "user")
     lines = (
         "import threading, yolotune; yolotune.enable(budget='9m'); LOCK = threading.Lock()",
@@ -162,7 +162,7 @@ def test_a_file_pins_only_the_settings_that_it_spells_out(text, values, tmp_path
     assert pinned_by(file, Settings(batch=4), print)[1] == values
 
 
-def test_tuning_keeps_to_its_share_of_the_job_as_the_first_burst_projects_it():
+def test_tuning_keeps_to_its_share_of_the_job_as_the_first_trial_projects_it():
     context = healthy(job__epochs=20)
     measure = Synthetic(1, context=context).measure
     free, capped = (Search(context, Options(), measure, share=share).run() for share in (None, 0.02))

@@ -50,10 +50,10 @@ def test_recommend_and_doctor_know_the_task(task, model, cli, tmp_path):
 
 @trains
 @pytest.mark.parametrize("task, model", DENSE)
-def test_it_passes_a_stress_test_with_decoded_images_and_no_trace_in_the_dataset(task, model, burst, tmp_path):
+def test_it_passes_a_stress_test_with_decoded_images_and_no_trace_in_the_dataset(task, model, run_trial, tmp_path):
     before = tree((data := generate(tmp_path / "data", task, 24, 4, 96)).parent)
     settings = Settings(batch=4, accelerations=("image_cache", "checkpoint"))
-    trial = burst(settings, data, purpose="soak", model=tiny(task, tmp_path))
+    trial = run_trial(settings, data, purpose="soak", model=tiny(task, tmp_path))
     assert trial.ok and trial.val_seconds > 0, trial.message
     assert tree(data.parent) == before
 
@@ -156,5 +156,5 @@ def test_a_model_that_takes_text_is_swept_where_its_text_model_is(name, head, ow
     torch.jit.trace(lambda tokens: torch.sin(tokens * torch.arange(1, 513)), torch.ones(2, 1)).save("mobileclip_blt.ts")
     (tmp_path / "clip.py").write_text(CLIP)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join((os.environ["PYTHONPATH"], str(tmp_path))))
-    assert yolotune.sweep(own_data, **job).plan.soaked
+    assert yolotune.sweep(own_data, **job).plan.stress_tested
     assert tree(own_data.parent) == before

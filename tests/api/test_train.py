@@ -15,7 +15,7 @@ import yolotune
 from tests.support import TINY, marked, run, tree, wait_for
 from yolotune.dataset.demo import generate
 from yolotune.domain.result import Measured
-from yolotune.training.run.pace_warning import Pace
+from yolotune.training.run.pace_warning import PaceWarning
 from yolotune.training.step_clock import Step
 
 trains = pytest.mark.trainer
@@ -141,7 +141,7 @@ def test_a_bad_plan_or_override_is_exit_2(cli, plan, change, words, cause):
 @pytest.mark.parametrize(("wait", "work", "said"), [(0.0, 0.17, []), (0.3, 0.16, ["loader"]), (0.0, 0.4, ["device"])])
 def test_a_slow_run_is_reported_once_with_its_stage(wait, work, said):
     warnings = []
-    pace = Pace(Measured(images_per_second=100, wait_share=0.0), warnings.append)
+    pace = PaceWarning(Measured(images_per_second=100, wait_share=0.0), warnings.append)
     for _ in range(500):
         pace.saw(Step(16, wait, work))
     assert [warning.split("The ")[1].split()[0] for warning in warnings] == said

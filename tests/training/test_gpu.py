@@ -40,32 +40,32 @@ def test_nvml_and_cuda_agree_on_each_gpu():
     ],
     ids=str,
 )
-def test_each_knob_takes_effect(burst, change):
+def test_each_knob_takes_effect(run_trial, change):
     if change.get("amp") == "bf16" and not (MACHINE.gpus[0].bf16 and "bf16" in probe_software().features):
         pytest.skip("no bf16 on this card or release")
-    trial = burst(replace(BASE, **change), model="yolo11n.yaml", imgsz=320)
+    trial = run_trial(replace(BASE, **change), model="yolo11n.yaml", imgsz=320)
     assert trial.ok, trial.message
     assert trial.peak_gpu_bytes > 50 << 20
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_task_soaks(burst, shapes, task, tmp_path):
+def test_each_task_passes_a_stress_test(run_trial, shapes, task, tmp_path):
     suffix = {"detect": "", "segment": "-seg", "classify": "-cls"}.get(task, f"-{task}")
     model = tiny(task, tmp_path) if task in DENSE_TASKS else f"yolo11n{suffix}.yaml"
-    trial = burst(BASE, shapes(task), purpose="soak", model=model, imgsz=128)
+    trial = run_trial(BASE, shapes(task), purpose="soak", model=model, imgsz=128)
     assert trial.ok, trial.message
     assert trial.val_seconds > 0
 
 
-def test_autobatch_reports_the_batch_that_it_chose(burst):
-    trial = burst(replace(BASE, batch=-1, workers=0), stock=True, model="yolo11n.yaml", imgsz=320, batch=-1)
+def test_autobatch_reports_the_batch_that_it_chose(run_trial):
+    trial = run_trial(replace(BASE, batch=-1, workers=0), stock=True, model="yolo11n.yaml", imgsz=320, batch=-1)
     assert trial.status == "altered", trial.message
     assert trial.effective.batch > 1
 
 
-def test_a_real_oom_is_named_and_not_halved(burst):
+def test_a_real_oom_is_named_and_not_halved(run_trial):
     cramped = replace(MACHINE, gpus=(replace(MACHINE.gpus[0], free_bytes=2 << 30),))
-    assert burst(replace(BASE, batch=32), machine=cramped, model="yolo11n.yaml", imgsz=1280).status == "gpu_oom"
+    assert run_trial(replace(BASE, batch=32), machine=cramped, model="yolo11n.yaml", imgsz=1280).status == "gpu_oom"
 
 
 @pytest.mark.parametrize("device", ["0", "0,1"])
@@ -83,8 +83,8 @@ def test_a_sweep_samples_the_gpu_and_its_plan_trains(tmp_path, device):
     )
 
 
-def test_a_warm_process_changes_precision_batch_and_workers_and_forgets_its_peak(bursts):
-    measure = bursts(model="yolo11n.yaml", imgsz=320)
+def test_a_warm_process_changes_precision_batch_and_workers_and_forgets_its_peak(warm_trials):
+    measure = warm_trials(model="yolo11n.yaml", imgsz=320)
     changes = ({"batch": 64, "amp": "off"}, {"batch": 64}, {"batch": 8}, {"batch": 8, "workers": 4})
     trials = [measure(BASE.but(**change)) for change in changes]
     assert [trial.status for trial in trials] == ["ok"] * 4 and trials[-1].rebuilt == "loader"

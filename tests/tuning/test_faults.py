@@ -31,20 +31,20 @@ pytestmark = pytest.mark.trainer
         ("GpuOom", Settings(batch=32, ranks=2, threads=1), "gpu_oom"),
     ],
 )
-def test_a_fault_is_named(burst, trainer, settings, status):
-    trial = burst(settings, trainer=trainer)
+def test_a_fault_is_named(run_trial, trainer, settings, status):
+    trial = run_trial(settings, trainer=trainer)
     assert (trial.status, trial.images_per_second) == (status, None), trial.message
     assert trial.remedy and trial.message in Path(trial.log).read_text()
 
 
-def test_a_stall_is_ended_and_a_slow_step_is_not(burst):
-    assert burst(Settings(), trainer="Stalls", options=Options(stall=1, window=0.1)).status == "timeout"
-    assert burst(Settings(), trainer="SlowStep", options=Options(stall=1, window=0.1)).status == "ok"
+def test_a_stall_is_ended_and_a_slow_step_is_not(run_trial):
+    assert run_trial(Settings(), trainer="Stalls", options=Options(stall=1, window=0.1)).status == "timeout"
+    assert run_trial(Settings(), trainer="SlowStep", options=Options(stall=1, window=0.1)).status == "ok"
 
 
-def test_the_memory_guard_ends_a_trial_before_the_limit(burst):
+def test_the_memory_guard_ends_a_trial_before_the_limit(run_trial):
     machine = probe_machine()
-    trial = burst(
+    trial = run_trial(
         Settings(), trainer="Glutton", machine=replace(machine, memory=replace(machine.memory, available_bytes=2 * GIB))
     )
     assert trial.status == "host_oom" and "Ended at" in trial.message
@@ -58,7 +58,7 @@ def test_a_baseline_that_fails_is_explained_and_rescued(shapes, tmp_path):
     assert any("not safe" in note for note in result["notes"])
 
 
-def test_a_failed_soak_steps_down(tmp_path):
+def test_a_failed_stress_test_steps_down(tmp_path):
     data = generate(tmp_path / "data", train=400, val=8, width=64)
     for index in range(16):
         rows = (f"0 {0.1 + n % 12 / 15} {0.1 + n // 12 / 15} 0.2 0.2\n" for n in range(120))
@@ -77,9 +77,9 @@ def test_when_nothing_runs_there_is_no_config_and_the_dataset_is_unchanged(own_d
     assert tree(own_data.parent) == before
 
 
-def lone_bursts(data, prefix, tmp_path, *settings):
-    """The statuses of bursts that are run whatever the footprint model says of them."""
-    command = [*prefix, sys.executable, "-m", "tests.lone_bursts", data, *settings]
+def lone_trials(data, prefix, tmp_path, *settings):
+    """The statuses of trials that are run whatever the footprint model says of them."""
+    command = [*prefix, sys.executable, "-m", "tests.lone_trials", data, *settings]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
@@ -93,7 +93,7 @@ def test_shm_too_small_for_training_or_only_for_validation(shapes, tmp_path):
         "workers=1,batch=8,val_workers=1,val_batch=24",
         "workers=1,batch=8,val_workers=0",
     )
-    assert lone_bursts(shapes(), small, tmp_path, training, validation, neither) == ["shm", "shm", "ok"]
+    assert lone_trials(shapes(), small, tmp_path, training, validation, neither) == ["shm", "shm", "ok"]
 
 
 def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tmp_path):
@@ -109,13 +109,13 @@ def test_a_pin_that_only_the_plan_can_honour_and_that_fails_is_exit_1(shapes, tm
 
 def test_a_low_open_file_limit(shapes, tmp_path):
     limited = ["sh", "-c", 'ulimit -n 24; exec "$@"', "sh"]
-    assert lone_bursts(shapes(), limited, tmp_path, "workers=4,batch=8", "workers=0,batch=8") == ["open_files", "ok"]
+    assert lone_trials(shapes(), limited, tmp_path, "workers=4,batch=8", "workers=0,batch=8") == ["open_files", "ok"]
 
 
 def test_a_full_disk(shapes, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     small = [*mounted(f"-t tmpfs -o size=900k none {scratch}"), "env", f"TMPDIR={scratch}"]
-    assert lone_bursts(shapes(), small, tmp_path, "cache=disk") == ["disk_full"]
+    assert lone_trials(shapes(), small, tmp_path, "cache=disk") == ["disk_full"]
 
 
 def test_a_read_only_dataset(own_data, tmp_path):

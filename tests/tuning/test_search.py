@@ -126,7 +126,7 @@ def test_confirmation_alternates_and_the_config_gets_no_credit_for_the_plan():
 
 
 def slow_starting(budget, step=0.1, epochs=100, **options):
-    """A GPU whose bursts take 35 s, and on which the default batch is a third as fast as the best."""
+    """A GPU whose trials take 35 s, and on which the default batch is a third as fast as the best."""
     gpus = (card(total_bytes=80 * GIB, free_bytes=80 * GIB),)
     context = healthy(machine__gpus=gpus, job__imgsz=320, job__epochs=epochs)
     machine = Synthetic(1, context=context)
@@ -171,10 +171,10 @@ def test_a_longer_window_has_more_steps_and_more_time_and_leaves_prices_alone(st
     auto, requests = Settings(batch=-1), []
     ledger = Ledger(healthy(), Options(), measure)
     ledger.run(auto, "confirm", 1)
-    price = ledger.prices.window(auto)
+    price = ledger.durations.window(auto)
     ledger.run(auto, "confirm", 1, stretch=3)
     assert requests[-1].window_seconds == window <= requests[-1].expected_seconds
-    assert ledger.prices.window(auto) == price
+    assert ledger.durations.window(auto) == price
 
 
 def test_minutes_of_compiling_do_not_take_the_seconds_that_confirmation_needs():
@@ -196,7 +196,7 @@ def test_screening_leaves_time_for_a_check_that_steps_a_slow_optimizer(seed):
         return replace(trial, wall_seconds=seconds, optimizer_seconds=7.0)
 
     plan = swept(machine.context, measure, candidates={"amp": ("off",)}).plan
-    assert (plan.settings.channels_last, plan.soaked, plan.verdict) == (True, True, "faster")
+    assert (plan.settings.channels_last, plan.stress_tested, plan.verdict) == (True, True, "faster")
 
 
 def test_a_small_gain_needs_three_processes_a_side():

@@ -1,4 +1,4 @@
-"""Bursts in a process that stays alive."""
+"""Trials in a process that stays alive."""
 
 import json
 import time
@@ -12,7 +12,7 @@ from tests.support import healthy
 from yolotune import knobs
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
-from yolotune.domain.protocol import BurstReport
+from yolotune.domain.protocol import TrialReport
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import WARM, Request, Trial
 from yolotune.domain.units import GIB, MIB
@@ -27,12 +27,12 @@ BASE = Settings(batch=8)
 
 
 @pytest.fixture
-def witnessed(bursts, tmp_path):
-    """Like `bursts`, but each trial comes with what its steps saw."""
+def witnessed(warm_trials, tmp_path):
+    """Like `warm_trials`, but each trial comes with what its steps saw."""
 
     def start(trainer="Identifies", **more):
         file = tmp_path / "seen.jsonl"
-        measure = bursts(trainer=trainer, source=str(file), **more)
+        measure = warm_trials(trainer=trainer, source=str(file), **more)
 
         def seen(settings, **request):
             file.write_text("")
@@ -103,7 +103,7 @@ def test_a_loaders_trial_claims_no_acceleration_that_the_process_kept_from_befor
     assert (trial.rebuilt, [use.name for use in trial.accelerations]) == ("loader", ["image_cache"])
 
 
-def test_workers_stand_still_between_bursts(witnessed, tmp_path):
+def test_workers_stand_still_between_trials(witnessed, tmp_path):
     """Their queue holds 4,000 images, far more than they can have loaded."""
     measure = witnessed(data=generate(tmp_path / "data", train=200, val=4, width=640))
     (worker,) = map(psutil.Process, measure(BASE.but(workers=1, prefetch=500), window=0.01)[1][-1]["workers"])
@@ -113,8 +113,8 @@ def test_workers_stand_still_between_bursts(witnessed, tmp_path):
     assert worker.io_counters().read_chars == read > 0
 
 
-def test_an_earlier_settings_peak_is_forgotten(bursts):
-    measure = bursts(trainer="Hungry")
+def test_an_earlier_settings_peak_is_forgotten(warm_trials):
+    measure = warm_trials(trainer="Hungry")
     large, small = measure(BASE.but(batch=16)), measure(BASE)
     assert small.rebuilt == "loader" and large.peak_ram_bytes - small.peak_ram_bytes > 400 * MIB
 
@@ -125,21 +125,21 @@ def test_replaced_trainers_and_loaders_are_freed(witnessed):
     assert [measure(one.but(**change), repeat=1)[1][-1]["alive"] for change in changes] == [2] * 4
 
 
-def test_a_value_that_did_not_take_effect_is_not_held_against_the_next_settings(bursts):
-    measure = bursts(trainer="NoRoomForCache")
+def test_a_value_that_did_not_take_effect_is_not_held_against_the_next_settings(warm_trials):
+    measure = warm_trials(trainer="NoRoomForCache")
     trials = [measure(settings) for settings in (BASE, BASE.but(cache="ram"), BASE.but(threads=2))]
     assert [trial.status for trial in trials] == ["ok", "altered", "ok"]
 
 
-def test_running_out_of_memory_costs_one_restart(bursts):
-    measure = bursts(trainer="GpuOom")
+def test_running_out_of_memory_costs_one_restart(warm_trials):
+    measure = warm_trials(trainer="GpuOom")
     trials = [measure(settings) for settings in (BASE, BASE.but(batch=16), BASE.but(batch=4), BASE)]
     outcomes = [(trial.status, trial.rebuilt) for trial in trials]
     assert outcomes == [("ok", "process"), ("gpu_oom", "loader"), ("ok", "process"), ("ok", "loader")]
 
 
-def test_a_trainer_that_bears_no_change_gets_fresh_processes(bursts):
-    measure = bursts(trainer="BearsNoChange")
+def test_a_trainer_that_bears_no_change_gets_fresh_processes(warm_trials):
+    measure = warm_trials(trainer="BearsNoChange")
     assert [(t.status, t.rebuilt) for t in (measure(BASE.but(batch=b)) for b in (8, 16, 4))] == [("ok", "process")] * 3
 
 
@@ -157,44 +157,44 @@ def test_a_stress_test_starts_fresh_and_then_serves_confirmation(witnessed):
 
 
 @pytest.mark.parametrize(("epochs", "mosaic"), [(3, False), (11, True)])
-def test_many_bursts_outlast_a_short_job_and_keep_its_mosaic(witnessed, epochs, mosaic):
+def test_many_trials_outlast_a_short_job_and_keep_its_mosaic(witnessed, epochs, mosaic):
     measure = witnessed(epochs=epochs, patience=1)
     steps = [step for batch in (4, 8) * 7 for step in measure(BASE.but(batch=batch), repeat=1, window=0.01)[1]]
     assert {(step["model"], step["mosaic"]) for step in steps} == {(steps[0]["model"], mosaic)}
 
 
-def test_two_ranks_change_their_loader_and_their_model(bursts):
-    measure, two = bursts(), Settings(ranks=2, threads=1)
+def test_two_ranks_change_their_loader_and_their_model(warm_trials):
+    measure, two = warm_trials(), Settings(ranks=2, threads=1)
     trials = [measure(settings) for settings in (two, two.but(batch=32, workers=1), two.but(channels_last=True))]
     assert [(t.status, t.rebuilt) for t in trials] == [("ok", "process"), ("ok", "loader"), ("ok", "model")]
 
 
 @pytest.mark.parametrize(("task", "model"), [("classify", "yolo11n-cls"), ("segment", "yolo11n-seg")])
 @pytest.mark.thorough
-def test_other_tasks_are_timed_apart_too(bursts, shapes, task, model):
-    measure = bursts(data=shapes(task), model=f"{model}.yaml", optimizer="AdamW")
+def test_other_tasks_are_timed_apart_too(warm_trials, shapes, task, model):
+    measure = warm_trials(data=shapes(task), model=f"{model}.yaml", optimizer="AdamW")
     trials = [measure(settings) for settings in (BASE, BASE.but(cache="disk"), BASE.but(cache="disk", threads=2))]
     assert [(t.status, t.timed_apart) for t in trials] == [("ok", ()), ("ok", ("loader",)), ("ok", ("device",))]
 
 
-def test_a_disk_cache_costs_its_set_up_in_every_trial(bursts):
-    measure = bursts()
+def test_a_disk_cache_costs_its_set_up_in_every_trial(warm_trials):
+    measure = warm_trials()
     first, second = (measure(BASE.but(cache="disk", batch=batch), repeat=1) for batch in (8, 16))
     assert second.setup_seconds - second.val_seconds >= first.setup_seconds - first.val_seconds - 1e-9
 
 
-def test_a_burst_that_spins_is_ended_by_its_expected_cost(bursts):
-    trial = bursts(trainer="Spins", options=Options(stall=4))(BASE, expected_seconds=0.1)
+def test_a_trial_that_spins_is_ended_by_its_expected_cost(warm_trials):
+    trial = warm_trials(trainer="Spins", options=Options(stall=4))(BASE, expected_seconds=0.1)
     assert trial.status == "timeout" and "longer than expected" in trial.message
 
 
-def test_starting_up_is_progress(bursts):
-    assert bursts(trainer="StartsSlowly", options=Options(stall=1.5))(BASE).ok
+def test_starting_up_is_progress(warm_trials):
+    assert warm_trials(trainer="StartsSlowly", options=Options(stall=1.5))(BASE).ok
 
 
-def test_readings_that_fail_end_no_burst(bursts, monkeypatch):
+def test_readings_that_fail_end_no_trial(warm_trials, monkeypatch):
     monkeypatch.setattr(Child, "_total", lambda self, reading: None)
-    assert bursts(trainer="SlowStep", options=Options(stall=1))(BASE).ok
+    assert warm_trials(trainer="SlowStep", options=Options(stall=1))(BASE).ok
 
 
 def test_an_untrained_model_is_validated_as_if_it_found_boxes(witnessed, shapes, tmp_path):
@@ -226,7 +226,7 @@ def test_a_stress_test_ends_screenings_processes_but_for_the_baselines():
 def test_a_gpus_pause_is_timed_again_with_a_checkpoint_in_the_background(device, again):
     parts, plain = Parts(healthy()), Settings(device=device)
     process = Process(WARM, plain)
-    parts.completed(Request(plain, True, process=WARM), process, BurstReport(plain, gap=1.0), ())
+    parts.completed(Request(plain, True, process=WARM), process, TrialReport(plain, gap=1.0), ())
     assert parts.saves(Request(plain.but(accelerations=("checkpoint",)), False, process=WARM), process) == again
 
 

@@ -152,7 +152,7 @@ def _on_unsafe_settings(result: Result) -> Iterator[str]:
 
 def cautions(result: Result) -> Iterator[str]:
     """The few notes that nobody should train without, the gravest first."""
-    if result.plan and not result.plan.soaked:
+    if result.plan and not result.plan.stress_tested:
         yield "Not stress-tested: the time ran out. Raise --budget."
     yield from _on_unsafe_settings(result)
     yield from (finding.message for finding in result.findings if finding.severity == "error")

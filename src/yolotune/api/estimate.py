@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.api.start.prepare import job_arguments
-from yolotune.api.start.trials import ready_to_time, remember_timing, workshop
+from yolotune.api.start.trials import remember_timing, set_up_trials, trial_pool
 from yolotune.domain.errors import InputError
 from yolotune.domain.forecast import Forecast, JobForecast
 from yolotune.domain.job import Job
@@ -16,7 +16,7 @@ from yolotune.inputs.arguments import build_job
 from yolotune.inputs.checks import parse_value
 from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress, reported
-from yolotune.tuning.search.quick_estimate import glance
+from yolotune.tuning.search.quick_estimate import quick_estimate
 
 # The budget is for one job, and only ends one that has gone wrong.
 _OPTIONS = Options(budget=900, window=2.0, max_pairs=0)
@@ -60,13 +60,13 @@ def estimate_jobs(
     jobs = _jobs(data, model, imgsz, job_arguments(args or {}, epochs=epochs, device=device))
     forecasts: list[JobForecast] = []
     notes: dict[str, None] = {}
-    with default_progress(progress) as shown, workshop() as shared:
+    with default_progress(progress) as shown, trial_pool() as shared:
         for job in jobs:
-            with ready_to_time(job, _OPTIONS, shown, download, shared=shared) as ready:
-                shown.begin(ready.context, 0.0)
-                measure = functools.partial(reported, ready.supervisor.measure, shown)
-                forecast, trials = glance(ready.context, _OPTIONS, measure, seconds)
-            remember_timing(ready, trials)
+            with set_up_trials(job, _OPTIONS, shown, download, shared=shared) as setup:
+                shown.begin(setup.context, 0.0)
+                measure = functools.partial(reported, setup.supervisor.measure, shown)
+                forecast, trials = quick_estimate(setup.context, _OPTIONS, measure, seconds)
+            remember_timing(setup, trials)
             forecasts.append(forecast)
-            notes |= dict.fromkeys(ready.notes)
-    return Forecast(ready.context.machine, tuple(forecasts), seconds, tuple(notes), ready.survey.simulated)
+            notes |= dict.fromkeys(setup.notes)
+    return Forecast(setup.context.machine, tuple(forecasts), seconds, tuple(notes), setup.survey.simulated)

@@ -11,7 +11,7 @@ from typing import Any
 
 from yolotune.advice import doctor, notes
 from yolotune.api.start.prepare import job_arguments, staging_home, trainer_name
-from yolotune.api.start.trials import carried_for, ready_to_time, remember_timing
+from yolotune.api.start.trials import carried_for, remember_timing, set_up_trials
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Carried, Job
 from yolotune.domain.options import Options, level
@@ -26,7 +26,7 @@ from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress, reported
 from yolotune.store import history
 from yolotune.store.journal import Journal
-from yolotune.tuning.search.space import tied_down, usable_candidates
+from yolotune.tuning.search.space import fixed_by_user_code, usable_candidates
 from yolotune.tuning.search.stages import Search
 
 Candidates = str | int | Sequence[str | int] | None
@@ -67,25 +67,25 @@ class Limits:
 def run_sweep(
     job: Job, options: Options, progress: Progress, started: float, limits: Limits, carried: Carried | None = None
 ) -> tuple[Result, YolotuneError | None]:
-    with ready_to_time(job, options, progress, limits.download, limits.stage_dir, carried) as ready:
-        context, started = ready.context, started + ready.waited
-        tied = tied_down(context, ready.survey.refusals)
+    with set_up_trials(job, options, progress, limits.download, limits.stage_dir, carried) as setup:
+        context, started = setup.context, started + setup.waited
+        tied = fixed_by_user_code(context, setup.survey.refusals)
         options, dropped = usable_candidates(
             context, dataclasses.replace(options, candidates=options.candidates | tied)
         )
-        dropped += (f"No {name} are added: {ready.survey.refusals[name]}." for name in tied)
+        dropped += (f"No {name} are added: {setup.survey.refusals[name]}." for name in tied)
         progress.begin(context, started + options.budget)
-        remarks = [*ready.notes, *notes.on_load(busy_cores(context.machine.cpu), context.machine.cpu), *dropped]
+        remarks = [*setup.notes, *notes.on_load(busy_cores(context.machine.cpu), context.machine.cpu), *dropped]
         for remark in remarks:
             progress.say(remark)
-        journal = Journal(ready.home / "journal.jsonl", ready.supervisor.measure, limits.fresh)
+        journal = Journal(setup.home / "journal.jsonl", setup.supervisor.measure, limits.fresh)
         measure = functools.partial(reported, journal.measure, progress)
-        hint = None if limits.fresh or ready.survey.simulated else history.nearest_winner(context)
+        hint = None if limits.fresh or setup.survey.simulated else history.nearest_winner(context)
         spent = time.monotonic() - started
         search = Search(context, options, measure, spent, limits.left_alone, progress.say, hint, limits.share)
         outcome = search.run()
-    remember_timing(ready, outcome.trials)
-    if outcome.plan and outcome.plan.verdict == "faster" and not ready.survey.simulated:
+    remember_timing(setup, outcome.trials)
+    if outcome.plan and outcome.plan.verdict == "faster" and not setup.survey.simulated:
         history.remember_winner(context, outcome.plan.settings)
     result = Result(
         **vars(context),
@@ -97,7 +97,7 @@ def run_sweep(
         allow=options.allow,
         budget_seconds=search.ledger.options.budget,
         elapsed_seconds=time.monotonic() - started,
-        simulated=ready.survey.simulated,
+        simulated=setup.survey.simulated,
         interrupted=outcome.interrupted,
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
     )

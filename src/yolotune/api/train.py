@@ -55,7 +55,7 @@ def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine
     return staged.data
 
 
-def _left_to_ultralytics(data: Path) -> bool:
+def _is_fetched_by_ultralytics(data: Path) -> bool:
     """A name such as coco8.yaml, a URL, an archive or a file with a `download:` entry, which it fetches or unpacks."""
     if data.is_file():
         return data.suffix.lower() not in {".yaml", ".yml"} or (
@@ -77,7 +77,7 @@ def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> tuple[Any
     try:
         layout = layouts.of_job(job)
     except InputError:
-        if staging or not _left_to_ultralytics(path):
+        if staging or not _is_fetched_by_ultralytics(path):
             raise
         return plan.train["data"], None
     held.enter_context(readers.reading(layout.places))
@@ -160,12 +160,10 @@ def train(
         args, model = args | {"model": str(model)}, None
     elif model is not None:
         args["model"] = str(model.ckpt_path or model.cfg)
-    return launched(file, model, trainer, stage_dir, args | {"allow": allow})
+    return launch(file, model, trainer, stage_dir, args | {"allow": allow})
 
 
-def launched(
-    source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
-) -> Any:
+def launch(source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]) -> Any:
     with _prepared(source, model, trainer, stage_dir, args) as run:
         from yolotune.training.run.launcher import run_training
 
@@ -175,10 +173,10 @@ def launched(
 def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **options: Any) -> Any:
     from yolotune.training.compat import environment, tuner
     from yolotune.training.run import model_tune
-    from yolotune.training.run.launcher import as_our_own
+    from yolotune.training.run.launcher import without_interception
 
     given = tuner.trial_arguments(options) | {"model": str(model.ckpt_path or model.cfg), "resume": False}
-    with _prepared(source, model, None, None, given) as run, as_our_own():
+    with _prepared(source, model, None, None, given) as run, without_interception():
         job = {
             key: value for key, value in environment.accepted(run.plan.train).items() if key not in {"model", "resume"}
         }

@@ -5,7 +5,7 @@ from typing import Any
 
 from yolotune import knobs
 from yolotune.api.start.prepare import job_arguments, trainer_name
-from yolotune.api.start.trials import carried_for, ready_to_time
+from yolotune.api.start.trials import carried_for, set_up_trials
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -40,11 +40,11 @@ def verify(file: Source, *, progress: Progress | None = None, **args: Any) -> Ve
         raise InputError("The file names no model or no data.", "Add model=... and data=... after it.")
     trainer = trainer or plan.trainer
     job = build_job(None, {key: value for key, value in plan.train.items() if key != "resume"}, trainer_name(trainer))
-    with ready_to_time(job, Options(), progress or Progress(), carried=carried_for(model, trainer, job)) as ready:
-        asked = plan.settings or baseline_settings(ready.context)
-        settings = _in_one_process(ready.context, asked)
-        checks = ready.supervisor.verify(settings)
-    notes += [*resolved.lines(name), *ready.notes]
+    with set_up_trials(job, Options(), progress or Progress(), carried=carried_for(model, trainer, job)) as setup:
+        asked = plan.settings or baseline_settings(setup.context)
+        settings = _in_one_process(setup.context, asked)
+        checks = setup.supervisor.verify(settings)
+    notes += [*resolved.lines(name), *setup.notes]
     if left_out := [f"{name}={value}" for name, value in asked.differences(settings).items() if name != "batch"]:
         notes.append(f"Not compared, because by design it changes what a step sees: {', '.join(left_out)}.")
     return Verification(checks, tuple(notes))

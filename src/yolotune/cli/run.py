@@ -30,7 +30,7 @@ def run(
 ) -> None:
     """Run your own training script, with each model.train(...) in it made faster."""
     from yolotune.api.run import execute, intercept
-    from yolotune.api.run.run_options import Wishes
+    from yolotune.api.run.run_options import RunOptions
 
     def pin(file: Path) -> str:
         return Shell(platform.system()).command(["yolotune", "run", "--plan", str(file), script, *(arguments or ())])
@@ -42,5 +42,5 @@ def run(
             say(f"{script} did not call model.train(...) in this process.")
 
     execute.check(script)
-    intercept.intercept(Wishes(pin, **intercept.checked(plan, budget, fresh, allow)))
+    intercept.intercept(RunOptions(pin, **intercept.checked(plan, budget, fresh, allow)))
     raise HandOver(rest)

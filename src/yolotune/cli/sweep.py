@@ -84,7 +84,7 @@ def sweep(
         bool, Option("--verbose", help="Show every trial, finding and note before the verdict.")
     ] = False,
 ) -> None:
-    """Time short bursts of real training, and write the fastest stable config and plan."""
+    """Time short trials of real training, and write the fastest stable config and plan."""
     from yolotune.api.sweep import SweepFailed, SweepInterrupted, SweepUnsaved
     from yolotune.api.sweep import sweep as run
     from yolotune.report.live import TerminalProgress

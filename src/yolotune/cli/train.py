@@ -29,12 +29,12 @@ def _train_without_graphs(error: CaptureError, words: list[str], env: dict[str, 
 def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool, allow: str | None) -> None:
     from yolotune.api.run import without_file
     from yolotune.api.run.intercept import checked
-    from yolotune.api.run.run_options import Wishes
+    from yolotune.api.run.run_options import RunOptions
 
     def pin(file: Path) -> str:
         return Shell(platform.system()).command(["yolotune", "train", str(file)])
 
-    without_file.train(args, Wishes(pin, cpu_ranks=True, **checked(None, budget, fresh, allow)))
+    without_file.train(args, RunOptions(pin, cpu_ranks=True, **checked(None, budget, fresh, allow)))
 
 
 def _is_an_argument(word: str) -> bool:

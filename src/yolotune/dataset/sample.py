@@ -15,8 +15,8 @@ from typing import Any
 from PIL import Image
 
 from yolotune.dataset import listing
+from yolotune.dataset.inspection import Item, inspect, inspect_image
 from yolotune.dataset.layout import Layout
-from yolotune.dataset.verify import Item, inspect, inspect_image
 from yolotune.domain import records
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Dataset, Job
@@ -177,7 +177,7 @@ def describe(layout: Layout, job: Job, seconds: float | None = 2.0) -> Sample:
         empty_labels=sum(item.label == "empty" for item in train),
         npy_files=sum(os.path.exists(npy_path(item.path)) for item in train),
         long_side=median(max(item.width, item.height) for item in train),
-        fill=fmean(min(item.width, item.height) / max(item.width, item.height) for item in train),
+        aspect_ratio=fmean(min(item.width, item.height) / max(item.width, item.height) for item in train),
         mean_pixels=pixels,
         mean_file_bytes=fmean(item.file_bytes for item in train),
         mean_labels=fmean(item.labels for item in train),

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from yolotune.dataset import listing
+from yolotune.dataset.inspection import Item
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.sample import Sample, npy_path
-from yolotune.dataset.verify import Item
 from yolotune.inputs.yaml_file import dump
 
 

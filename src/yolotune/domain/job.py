@@ -142,7 +142,7 @@ class Dataset:
     empty_labels: int = 0
     npy_files: int = 0
     long_side: float = 640
-    fill: float = 0.75
+    aspect_ratio: float = field(default=0.75, metadata={"alias": "fill"})
     """The short side over the long one."""
     mean_pixels: float = 640 * 480
     mean_file_bytes: float = 160_000
@@ -153,11 +153,6 @@ class Dataset:
     channels: int = 3
     shrunk_to: Sizing | None = None
     """The size to which its images were cut, if this is a staged copy."""
-
-    @property
-    def aspect_ratio(self) -> float:
-        """`fill`, which keeps that name in files and for callers."""
-        return self.fill
 
     @property
     def has_npy_files(self) -> bool:

@@ -8,7 +8,7 @@ from yolotune.domain.errors import InputError
 Level = Literal["nothing", "rounding", "settings"]
 """What yolotune may change in a training, from least to most."""
 LEVELS: tuple[Level, ...] = get_args(Level)
-HEADROOM = 0.15  # of memory and disk: a guess at what a long run adds to a burst's peak
+HEADROOM = 0.15  # of memory and disk: a guess at what a long run adds to a trial's peak
 
 
 def level(word: object, default: Level) -> Level:
@@ -29,7 +29,7 @@ class Options:
 
     budget: float = 300.0
     window: float = 2.5
-    """Seconds of steady training that a burst times, unless its rate is clear sooner."""
+    """Seconds of steady training that a trial times, unless its rate is clear sooner."""
     screen_share: float = 0.05
     """The share of the budget after which a trial must promise much, or repay its time in the job."""
     patience: float = 0.005
@@ -42,7 +42,7 @@ class Options:
     """The most rounds of confirmation."""
     headroom: float = HEADROOM
     stall: float = 60.0
-    """Seconds without progress after which a burst counts as hung."""
+    """Seconds without progress after which a trial counts as hung."""
     allow: Level = "settings"
     stock_only: bool = False
     large_batch: bool = False

@@ -9,7 +9,7 @@ from yolotune.domain.trial import Request, Scope, Usage
 
 
 @dataclass(frozen=True)
-class BurstSpec:
+class TrialSpec:
     request: Request
     job: Job
     """The job, pointed at a scratch view of the dataset unless it has `images`."""
@@ -18,7 +18,7 @@ class BurstSpec:
     cold: bool = False
     """The real dataset will not fit the page cache, so the sample must not stay in it."""
     gpu_bytes: int | None = None
-    """The most that this burst may take of a GPU."""
+    """The most that this trial may take of a GPU."""
     cores: tuple[tuple[int, ...], ...] = ()
     slow_start: bool = False
     """A knob makes the first steps slow, so that they say nothing of the later ones."""
@@ -68,7 +68,7 @@ class Validation:
 
 
 @dataclass(frozen=True)
-class BurstReport:
+class TrialReport:
     """What one rank measured. None is what was not asked for, or could not be read."""
 
     effective: Settings
@@ -98,12 +98,12 @@ class Survey:
     gpus: tuple[Gpu, ...] = ()
     task: str = "detect"
     model: str = ""
-    """The model that bursts train: the job's, or its untrained architecture."""
+    """The model that trials train: the job's, or its untrained architecture."""
     parameters: int = 0
     stride: int = 32
     simulated: bool = False
     other_weights: dict[str, str] = field(default_factory=dict)
-    """The files that bursts load for `pretrained` and its like."""
+    """The files that trials load for `pretrained` and its like."""
     trainer_file: str | None = None
     import_seconds: float | None = None
     own_code: bool = False

@@ -14,11 +14,16 @@ from yolotune.domain.settings import Settings
 T = TypeVar("T")
 
 
+def key_of(field: "dataclasses.Field[Any]") -> str:
+    """Return a field's key in files. pydantic reads the same `alias`."""
+    return str(field.metadata.get("alias", field.name))
+
+
 def _encodable(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.as_dict()
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {key_of(field): getattr(value, field.name) for field in dataclasses.fields(value)}
     return objects.as_data(value) or repr(value)
 
 

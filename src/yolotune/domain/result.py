@@ -44,8 +44,7 @@ class Answer:
     speedup: float | None = None
     interval: tuple[float, float] | None = None
     pairs: int = 0
-    soaked: bool = False
-    """It passed the stress test."""
+    stress_tested: bool = field(default=False, metadata={"alias": "soaked"})
     limit: str | None = None
     """The bottleneck: loader, device, validation or checkpoint."""
     wait_share: float | None = None

@@ -1,7 +1,7 @@
-"""A request for one burst, and its record."""
+"""A request for one trial, and its record."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from yolotune.domain.settings import Settings
@@ -27,7 +27,7 @@ REMEDIES: dict[Status, str] = {
     "worker_killed": "Something killed a loader worker, most often for memory. Use fewer workers; check `dmesg`.",
     "disk_full": "Free disk space, or point TMPDIR at a larger disk.",
     "timeout": "The run stopped making progress. Check the dataset's storage and the log, or try workers=0.",
-    "budget": "The time ran out before this burst ended. Raise --budget.",
+    "budget": "The time ran out before this trial ended. Raise --budget.",
     "bad_loss": "Turn AMP off, lower lr0, and check that the labels are not empty.",
     "altered": "Ultralytics did not run what was asked. Use the settings that took effect.",
     "crash": "Read the log. If plain `yolo train` fails in the same way, fix that first.",
@@ -46,13 +46,13 @@ class Request:
     limit_seconds: float = 600.0
     """What is left of the budget."""
     process: int | None = None
-    """`WARM`, or the number of a process that only these settings use. None starts one for this burst alone."""
+    """`WARM`, or the number of a process that only these settings use. None starts one for this trial alone."""
     expected_seconds: float | None = None
-    """A burst that takes many times as long is ended."""
+    """A trial that takes many times as long is ended."""
     rate_to_beat: float | None = None
     """Images/s. A window that is clearly slower ends early."""
     whole_epoch: bool = False
-    """Time validation and the checkpoint too, even where earlier bursts' times could stand for them."""
+    """Time validation and the checkpoint too, even where earlier trials' times could stand for them."""
 
 
 @dataclass(frozen=True)
@@ -145,8 +145,8 @@ class Trial:
     remedy: str = ""
     log: str | None = None
     reused: bool = False
-    sitting: str = ""
-    """The run of `sweep` that timed it. A machine drifts, so only trials of one sitting can be compared."""
+    sweep_id: str = field(default="", metadata={"alias": "sitting"})
+    """The run of `sweep` that timed it. A machine drifts, so only trials of one sweep can be compared."""
     accelerations: tuple[Usage, ...] = ()
     check_seconds: float = 0.0
     """What checking the accelerations took. A stress test does that, as every real run will."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.inputs import features, installed
-from yolotune.inputs.checks import DEAD_KEYS, check_args
+from yolotune.inputs.checks import REMOVED_KEYS, check_args
 from yolotune.inputs.yaml_file import read_mapping
 
 # With these, the new run would overwrite the one that the file records.
@@ -14,7 +14,7 @@ _OF_THAT_RUN = ("save_dir", "exist_ok", "resume", "cfg")
 _COMPLETE = 50  # keys; a file with more lists a release's every argument
 
 
-def _is_dead(key: Any, value: Any, complete: bool) -> bool:
+def _is_removed(key: Any, value: Any, complete: bool) -> bool:
     known = installed.default_args()
     if key == "augmentations":  # some releases record only the transforms' printed form
         return not (value and features.translates(key)) or any(isinstance(item, str) for item in value)
@@ -25,7 +25,7 @@ def _is_dead(key: Any, value: Any, complete: bool) -> bool:
     misspelt = difflib.get_close_matches(
         str(key), list(known), 1, 0.85 if complete else 0.75
     )  # a release makes no typos
-    return key in DEAD_KEYS or (not misspelt and (complete or not value))
+    return key in REMOVED_KEYS or (not misspelt and (complete or not value))
 
 
 def _as_installed(key: str, value: Any) -> Any:
@@ -36,21 +36,21 @@ def _as_installed(key: str, value: Any) -> Any:
     return value
 
 
-def living_args(data: dict[Any, Any], path: Path, say: Callable[[str], None]) -> dict[str, Any]:
+def usable_args(data: dict[Any, Any], path: Path, say: Callable[[str], None]) -> dict[str, Any]:
     of_a_run = path.name == "args.yaml" or ("save_dir" in data and len(data) > _COMPLETE)
     if not isinstance(data.get("augmentations") or [], list):
         data = data | {"augmentations": [data["augmentations"]]}
-    dead = [key for key, value in data.items() if _is_dead(key, value, of_a_run or len(data) > _COMPLETE)]
-    if lost := [str(key) for key in dead if data[key] or key not in {*DEAD_KEYS, "augmentations"}]:
+    removed = [key for key, value in data.items() if _is_removed(key, value, of_a_run or len(data) > _COMPLETE)]
+    if lost := [str(key) for key in removed if data[key] or key not in {*REMOVED_KEYS, "augmentations"}]:
         say(f"Left out of {path}, as the installed Ultralytics cannot use them: {', '.join(lost)}.")
-    dropped = {"mode", *dead, *_OF_THAT_RUN * of_a_run}
-    living = {key: _as_installed(key, value) for key, value in data.items() if key not in dropped}
+    dropped = {"mode", *removed, *_OF_THAT_RUN * of_a_run}
+    usable = {key: _as_installed(key, value) for key, value in data.items() if key not in dropped}
     # An empty value stands for "not set", where the argument needs one.
     needed = {"model", "data", "device", "task"} | {k for k, v in installed.default_args().items() if v is not None}
     return check_args(
-        {k: v for k, v in living.items() if v not in (None, "") or k not in needed - {"auto_augment"}}, f"In {path}, "
+        {k: v for k, v in usable.items() if v not in (None, "") or k not in needed - {"auto_augment"}}, f"In {path}, "
     )
 
 
 def read_cfg(path: Path, say: Callable[[str], None] = lambda message: None) -> dict[str, Any]:
-    return {key: value for key, value in living_args(read_mapping(path), path, say).items() if key != "cfg"}
+    return {key: value for key, value in usable_args(read_mapping(path), path, say).items() if key != "cfg"}

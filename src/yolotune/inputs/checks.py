@@ -12,7 +12,7 @@ from yolotune.domain.job import TASKS
 from yolotune.inputs import features, installed
 
 # Keys of earlier 8.x releases.
-DEAD_KEYS = {
+REMOVED_KEYS = {
     "boxes", "crop_fraction", "end2end", "fl_gamma", "half", "hide_conf", "hide_labels", "hydra", "image_weights",
     "int8", "keras", "label_smoothing", "line_thickness", "min_memory", "save_hybrid", "session", "v5loader",
 }  # fmt: skip
@@ -93,7 +93,7 @@ def _expected(key: str, value: Any) -> str | None:
 
 
 def _still_accepted(key: Any) -> bool:
-    return key in {*DEAD_KEYS, "save_dir", "augmentations"} and features.translates(key)
+    return key in {*REMOVED_KEYS, "save_dir", "augmentations"} and features.translates(key)
 
 
 def check_args(args: Mapping[Any, Any], source: str = "") -> dict[str, Any]:

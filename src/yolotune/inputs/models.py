@@ -55,7 +55,7 @@ def _stored_weights(model: str) -> Path | None:
 
 
 def on_this_machine(model: str) -> str:
-    """What a burst can load without a download: the weights if they are here, or else their architecture."""
+    """What a trial can load without a download: the weights if they are here, or else their architecture."""
     if not model.lower().endswith(".pt"):
         return model
     return str(_stored_weights(model) or _architecture_name(model).name)

@@ -34,7 +34,7 @@ class Resolved:
         return [*self.remarks, *[f"Overridden in {source}: {changes}."] * bool(changes)]
 
 
-def followed(settings: Settings, args: dict[str, Any]) -> Settings:
+def with_arguments(settings: Settings, args: dict[str, Any]) -> Settings:
     """The settings after these arguments."""
     moved = settings
     for key in sorted(args.keys() & ARGUMENTS.keys(), key=lambda key: key != "device"):
@@ -81,7 +81,7 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
     }
     if "model" in overridden and "task" not in given and (task := models.guess_task(canonical("model", args["model"]))):
         args["task"] = task
-    settings = settings and followed(settings, args)
+    settings = settings and with_arguments(settings, args)
     if plan.settings and settings and settings.kind != plan.settings.kind:
         remarks.append(_elsewhere(plan.settings, settings.device))
         overridden["device"] = plan.settings.devices, settings.device
@@ -107,7 +107,7 @@ def baseline_of(stored: Plan, resolved: Resolved) -> Settings | None:
     on_cuda, own = settings.kind == "cuda", _own_args(stored, resolved)
     start = Settings(device=settings.device, ranks=len(settings.device.split(",")))
     args = {key: DEFAULTS[key] for key in DEFAULTS.keys() & ARGUMENTS.keys()} | own | {"device": None}
-    baseline = followed(start, args)
+    baseline = with_arguments(start, args)
     return baseline if on_cuda else baseline.but(workers=0, **{k.name: k.default for k in KNOBS if k.per_device})
 
 
@@ -138,7 +138,7 @@ def _elsewhere(settings: Settings, device: str) -> str:
     return f"The plan is for the device {settings.device}, so on {device} only its Ultralytics keys apply."
 
 
-def _brought_along(settings: Settings, moved: str, machine: Machine) -> Settings:
+def _with_dependents(settings: Settings, moved: str, machine: Machine) -> Settings:
     context = Context(machine, Job(""))
     return settings.but(**{knob.name: knob.follows(context, settings, moved) for knob in KNOBS if knob.follows})
 
@@ -158,9 +158,9 @@ def on_machine(resolved: Resolved, machine: Machine, environ: Mapping[str, str])
             settings = settings.but(device=device)
     overridden = dict(resolved.overridden)
     if settings and "batch" in overridden:
-        settings = _brought_along(settings, "batch", machine)
+        settings = _with_dependents(settings, "batch", machine)
     if settings and args.get("rect") and settings.kind == "cpu" and settings.ranks > 1:  # ranks would turn it off
-        overridden["ranks"], settings = (settings.ranks, 1), _brought_along(settings.but(ranks=1), "ranks", machine)
+        overridden["ranks"], settings = (settings.ranks, 1), _with_dependents(settings.but(ranks=1), "ranks", machine)
     ranks = int(environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in environ else settings.ranks if settings else 1
     batch = args.get("batch", Settings.batch)
     if ranks > 1 and (batch < 1 or batch % ranks):

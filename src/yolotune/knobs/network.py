@@ -6,17 +6,7 @@ Speeds on a CPU were fitted to the coco grid. Those on a GPU are guesses.
 from yolotune.domain.job import Context, Job
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.knobs.declaration import (
-    ANY_CAUSE,
-    FP16,
-    FP32,
-    ROUNDED,
-    Argument,
-    Cost,
-    FailureContext,
-    Knob,
-    always,
-)
+from yolotune.knobs.declaration import ANY_CAUSE, FP16, FP32, ROUNDED, Argument, Cost, FailureContext, Knob, always
 
 _MODEL, _PROCESS = "yolotune.training.appliers.model", "yolotune.training.appliers.process"
 _COMPILE_SECONDS = {"cpu": 250.0, "mps": 250.0, "cuda": 120.0}  # measured once on two cores; the others are guesses

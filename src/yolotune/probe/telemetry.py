@@ -1,4 +1,4 @@
-"""Samples the GPUs while a burst runs."""
+"""Samples the GPUs while a trial runs."""
 
 import time
 from collections.abc import Callable, Sequence

@@ -14,7 +14,7 @@ class Progress:
         """The job is resolved. `deadline` is in `time.monotonic()` seconds."""
 
     def running(self, request: Request) -> None:
-        """A burst starts."""
+        """A trial starts."""
 
     def tick(self) -> None:
         """Called about ten times a second while it runs."""

@@ -97,7 +97,7 @@ class Screen:
             self.paragraph(note)
         self.line()
         self.table(words.ANSWER_COLUMNS, words.answer_rows(result))
-        self.line(f"Times are projected from bursts{', on a simulated device' * result.simulated}.", "dim")
+        self.line(f"Times are projected from trials{', on a simulated device' * result.simulated}.", "dim")
         for name, answer in words.answers(result).items():
             self.line(f"{name + ':':<10}{answer.settings}")
         for line in words.limit_lines(result):

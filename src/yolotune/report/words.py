@@ -233,14 +233,14 @@ def split_line(split: dict[str, float]) -> str:
 
 
 def stability(result: Result) -> str:
-    untested = [name for name, answer in answers(result).items() if name != "baseline" and not answer.soaked]
+    untested = [name for name, answer in answers(result).items() if name != "baseline" and not answer.stress_tested]
     fits = f"Memory and disk, projected to the full dataset, leave {result.headroom:.0%} headroom."
     if untested:
         return f"Not stress-tested: the time ran out before the {' and the '.join(untested)}. Raise --budget. {fits}"
     return (
         "Stable means that it survived the densest labels, optimizer steps, validation, "
         "a checkpoint and mosaic closing, "
-        f"with a finite loss. {fits} A burst cannot rule out a late NaN, a slow leak or another job taking the memory."
+        f"with a finite loss. {fits} A trial cannot rule out a late NaN, a slow leak or another job taking the memory."
     )
 
 
@@ -262,5 +262,5 @@ def evidence(result: Result, answer: Answer) -> list[str]:
         f"{'Simulated' if result.simulated else 'Measured'} {result.created} on {result.machine.label}:",
         f"{answer.images_per_second:.1f} images/s, limited by the {bottleneck(answer)}; {gain(answer)}.",
         f"Projected: {duration(answer.epoch_seconds)} an epoch, {duration(answer.job_seconds)} in all.",
-        "It passed the stress test." if answer.soaked else "Not stress-tested: the time ran out.",
+        "It passed the stress test." if answer.stress_tested else "Not stress-tested: the time ran out.",
     ]

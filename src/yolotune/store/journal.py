@@ -33,7 +33,7 @@ def machine_key(context: Context) -> tuple[Any, ...]:
 def journal_key(context: Context, files: Iterable[str] = (), code: str = "") -> str:
     """Changes with anything that would change a measurement, but not with what merely fluctuates.
 
-    `files` are the weights, architectures and trainer code that bursts load. `code` is a digest of what they are sent.
+    `files` are the weights, architectures and trainer code that trials load. `code` is a digest of what they are sent.
     """
     others = sorted({file for file in files if file != context.job.model and os.path.isfile(file)})
     job, model = context.job, Path(context.job.model)
@@ -57,7 +57,7 @@ class Journal:
 
     def __init__(self, path: Path, measure: Measure, fresh: bool = False) -> None:
         self._path, self._measure = path, measure
-        self._sitting = uuid.uuid4().hex[:8]
+        self._sweep_id = uuid.uuid4().hex[:8]
         self._known: dict[str, Trial] = {}
         with contextlib.suppress(OSError):
             if fresh:
@@ -67,7 +67,7 @@ class Journal:
                     record = json.loads(line)
                     trial = records.load(Trial, record["trial"])
                     if record["schema"] == SCHEMA and trial.ok and time.time() - record["time"] < MAX_AGE_SECONDS:
-                        self._known[record["key"]] = dataclasses.replace(trial, sitting=trial.sitting or "earlier")
+                        self._known[record["key"]] = dataclasses.replace(trial, sweep_id=trial.sweep_id or "earlier")
 
     def measure(self, request: Request) -> Trial:
         asked: dict[str, Any] = {name: value for name, value in records.plain(request).items() if name in _KEYED} | {
@@ -78,7 +78,7 @@ class Journal:
         key = records.digest(asked)
         if key in self._known and request.purpose != "confirm":
             return dataclasses.replace(self._known[key], reused=True)
-        trial = dataclasses.replace(self._measure(request), sitting=self._sitting)
+        trial = dataclasses.replace(self._measure(request), sweep_id=self._sweep_id)
         record = {"schema": SCHEMA, "time": time.time(), "key": key, "trial": records.plain(trial)}
         with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
             self._path.parent.mkdir(parents=True, exist_ok=True)

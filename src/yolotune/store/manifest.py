@@ -18,7 +18,7 @@ _TABLES = (
     "written (path BLOB PRIMARY KEY, size INTEGER, mtime INTEGER, hash TEXT)",
     "facts (name TEXT PRIMARY KEY, value TEXT)",
 )
-_GLANCE_SECONDS = 2  # a reader that holds the record for longer than this is training on the copy
+_LOCK_SECONDS = 2  # a reader that holds the record for longer than this is training on the copy
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Manifest:
         file = folder / NAME
         if file.exists() and file.stat().st_nlink > 1:  # after `cp -al`, two copies would write one record
             os.replace(shutil.copy(file, folder / f".{NAME}.{os.getpid()}"), file)
-        self.db = sqlite3.connect(file, timeout=_GLANCE_SECONDS, isolation_level=None)
+        self.db = sqlite3.connect(file, timeout=_LOCK_SECONDS, isolation_level=None)
         try:
             self.db.execute("BEGIN")
             self.version = version_of(self.db, folder)

@@ -77,7 +77,7 @@ def _last_used(file: Path) -> float:
 
 
 def folder_for(image: Path, imgsz: object, decoders: str) -> Path:
-    """A burst's own copies of images go with its scratch folder, and so does their pack."""
+    """A trial's own copies of images go with its scratch folder, and so does their pack."""
     dataset, scratch = dataset_of(image), os.environ.get("YOLOTUNE_SCRATCH")
     parent = Path(scratch, "images") if scratch and image.is_relative_to(scratch) else home()
     return parent / f"{dataset.name[:40]}-{imgsz}-{records.digest(str(dataset), decoders, VERSION)[:8]}"

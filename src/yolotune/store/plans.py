@@ -16,7 +16,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.result import Answer, Measured, Plan, Recommendation, Result
 from yolotune.domain.settings import Settings
 from yolotune.domain.shell import printable
-from yolotune.inputs.cfg import living_args
+from yolotune.inputs.cfg import usable_args
 from yolotune.inputs.resolve import resolve
 from yolotune.inputs.settings import read_settings
 from yolotune.inputs.yaml_file import dump, read_mapping, read_text
@@ -46,7 +46,7 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
             f"{path} is not a config or a plan.", "Give the yolotune.yaml or .plan.yaml that a sweep wrote."
         )
     if not data.keys() & {"schema", "settings", "train"}:
-        return Plan(train=living_args(data, path, say), measured=_measured_in_comment(path))
+        return Plan(train=usable_args(data, path, say), measured=_measured_in_comment(path))
     records.check_schema(data, str(path))
     known = [field.name for field in dataclasses.fields(Plan)]
     for key in data.keys() - {"schema", *known}:
@@ -55,7 +55,7 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
     plan = records.load(Plan, data | {"settings": None, "train": data.get("train") or {}}, str(path))
     if place := next(out_of_range(plan.measured, "measured"), None):
         raise InputError(f"In {path}, {place} is out of range.", "Correct or remove that value.")
-    return dataclasses.replace(plan, train=living_args(plan.train, path, say), settings=settings)
+    return dataclasses.replace(plan, train=usable_args(plan.train, path, say), settings=settings)
 
 
 def read_plan(path: Path) -> Plan:

@@ -16,7 +16,7 @@ _LARGEST, _SMALLEST = 1e19, 1e-9
 # Counts and rates that are divided by.
 _POSITIVE = {
     "images_per_second", "epoch_seconds", "job_seconds", "speedup", "ceiling", "ranks", "imgsz", "epochs", "usable",
-    "logical", "train_images", "long_side", "fill", "mean_pixels", "mean_file_bytes", "parameters", "channels",
+    "logical", "train_images", "long_side", "aspect_ratio", "mean_pixels", "mean_file_bytes", "parameters", "channels",
     "pixels", "batch",
 }  # fmt: skip
 

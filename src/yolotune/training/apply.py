@@ -1,4 +1,4 @@
-"""Applies settings to a process and its trainer, and reads them back. Bursts, real runs and `verify` all come here."""
+"""Applies settings to a process and its trainer, and reads them back. Trials, real runs and `verify` all come here."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

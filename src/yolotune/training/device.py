@@ -1,4 +1,4 @@
-"""All that differs between CPU, CUDA and MPS during a burst."""
+"""All that differs between CPU, CUDA and MPS during a trial."""
 
 import time
 from collections import deque
@@ -43,7 +43,7 @@ class Span:
         return float(start.elapsed_time(end) / 1000 if self._cuda else end - start)
 
 
-class Leash:
+class StepLimiter:
     """Where no step waits for the GPU, Python would run far ahead, and hold each batch's pinned RAM meanwhile."""
 
     _STEPS = 2  # enough that the GPU always has the next one queued
@@ -59,7 +59,7 @@ class Leash:
                 self._ends.popleft().synchronize()
 
 
-class Courier:
+class CopyStream:
     """Copies to a GPU on a stream of its own, while the GPU is still busy with the step before."""
 
     def __init__(self, device: Any) -> None:

@@ -1,4 +1,4 @@
-"""The one source of step timings, for bursts and real runs. It never waits for the device."""
+"""The one source of step timings, for trials and real runs. It never waits for the device."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Step:
     transfer: float = 0.0
     optimizer: device.Span | None = None
     load: float = 0.0
-    """What reading and decoding took in the loader. Like `augment`, it is known only in a burst."""
+    """What reading and decoding took in the loader. Like `augment`, it is known only in a trial."""
     augment: float = 0.0
 
 

@@ -131,7 +131,7 @@ def load_class(code: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-class _Shield:
+class _FaultBarrier:
     """Calls hooks. With `say`, a fault in a dispensable one costs only that hook."""
 
     def __init__(self, say: Callable[[str], None] | None) -> None:
@@ -170,10 +170,10 @@ class _Shield:
 
 def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None = None) -> Any:
     """A subclass of `base`, which may be the user's own trainer. The first hook is the outermost."""
-    shield = _Shield(say)
+    barrier = _FaultBarrier(say)
 
     def through(trainer: Any, point: str, plain: Plain) -> Plain:
-        return chain(hooks, point, trainer, plain, shield.call)
+        return chain(hooks, point, trainer, plain, barrier.call)
 
     def wrapped(name: str) -> Plain:
         def method(self: Any, *args: Any, **options: Any) -> Any:
@@ -202,14 +202,14 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             for hook in hooks:
-                shield.call(hook, "created", self, None)
+                barrier.call(hook, "created", self, None)
 
         def run_callbacks(self, event: str, *more: Any, **options: Any) -> None:
             for hook in hooks:
-                shield.call(hook, "before_callbacks", self, None, event)
+                barrier.call(hook, "before_callbacks", self, None, event)
             super().run_callbacks(event, *more, **options)
             for hook in reversed(hooks):
-                shield.call(hook, "after_callbacks", self, None, event)
+                barrier.call(hook, "after_callbacks", self, None, event)
 
         def check_resume(self, overrides: Any) -> Any:
             return through(self, "check_resume", super().check_resume)(overrides)

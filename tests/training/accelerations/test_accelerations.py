@@ -12,7 +12,7 @@ from tests import planted
 from tests.support import TINY, run, tree
 from yolotune import knobs
 from yolotune.dataset.demo import generate
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs.arguments import build_job
@@ -119,7 +119,7 @@ def test_an_error_that_plain_training_has_too_is_not_hidden(plan):
 
 def verified(data, folder, model=TINY, **settings):
     job = build_job(data, {"model": model, "imgsz": 64, "nbs": 8})
-    spec = BurstSpec(Request(Settings(batch=4, **settings), False), job, 32, 8)
+    spec = TrialSpec(Request(Settings(batch=4, **settings), False), job, 32, 8)
     return {check.name: check for check in verify.verify(spec, folder, lambda: None)}
 
 
@@ -170,9 +170,9 @@ def test_the_command_exits_1_when_a_trainer_goes_wrong_under_the_plan(plan, tmp_
     assert "does not train as plain Ultralytics does: gradients" in done.stderr and "differs" in done.stdout
 
 
-def test_a_stress_test_checks_them_and_a_timing_counts_them(burst):
+def test_a_stress_test_checks_them_and_a_timing_counts_them(run_trial):
     settings = Settings(batch=8, amp="bf16", channels_last=True)
-    timing, stress_test = burst(settings), burst(settings, purpose="soak")
+    timing, stress_test = run_trial(settings), run_trial(settings, purpose="soak")
     assert [(use.name, use.ran >= timing.steps, use.check) for use in timing.accelerations] == [
         ("bf16", True, None),
         ("channels_last", True, None),

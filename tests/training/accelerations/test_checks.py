@@ -10,7 +10,7 @@ from tests.support import TINY, needs_model
 from tests.whole_runs import ALL, apart, train
 from yolotune import knobs
 from yolotune.dataset.demo import generate
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
 from yolotune.inputs import features
@@ -92,7 +92,7 @@ def test_verify_finds_wrong_gradients_that_the_checks_have_missed(data, tmp_path
     settings = Settings(batch=4, device=device, amp=amp, channels_last=True, accelerations=("Factor",))
     job = build_job(data, {"model": "yolo11n.yaml", "imgsz": 128, "nbs": 4, "device": device})
     checks = {
-        each.name: each for each in verify.verify(BurstSpec(Request(settings, False), job, 24, 4), tmp_path, dict)
+        each.name: each for each in verify.verify(TrialSpec(Request(settings, False), job, 24, 4), tmp_path, dict)
     }
     assert checks["gradients"].passed == all(each.passed for each in checks.values()) == (factor == 1), checks
 

@@ -211,7 +211,7 @@ def test_a_finished_trainer_keeps_no_pool(data, tmp_path, pools):
 def test_nothing_is_recorded_while_much_training_is_in_no_checkpoint(plan, monkeypatch, capsys):
     from ultralytics import YOLO
 
-    monkeypatch.setattr(graph_cache, "STEPS_AT_STAKE", 3)
+    monkeypatch.setattr(graph_cache, "MOST_UNSAVED_STEPS", 3)
     model, replayed = YOLO(TINY), []
     model.add_callback("on_train_batch_start", at_step(6, CHANGES["BatchNorm's momentum"]))
     model.add_callback("on_train_batch_end", lambda trainer: replayed.append(int(workspace.of(trainer).replayed)))
@@ -249,13 +249,13 @@ def test_in_python_a_failed_capture_says_how_to_go_on(plan, tmp_path, monkeypatc
     )
 
 
-def test_a_sweeps_bursts_replay_and_survive_a_failed_capture(bursts):
+def test_a_sweeps_trials_replay_and_survive_a_failed_capture(warm_trials):
     settings = Settings(batch=8, accelerations=ALL)
-    measure = bursts()
+    measure = warm_trials()
     for trial in (measure(settings), measure(settings.but(batch=4)), measure(settings, purpose="soak", process=None)):
         assert trial.ok and trial.effective.accelerations == ALL, trial.message
         assert all(use.ran >= trial.steps - 1 for use in trial.accelerations)
-    measure = bursts(trainer="CaptureFailsAtOnce")
+    measure = warm_trials(trainer="CaptureFailsAtOnce")
     failed, next_one = measure(settings), measure(settings.but(accelerations=()))
     assert (failed.status, next_one.status, next_one.rebuilt) == ("crash", "ok", "process")
 

@@ -282,12 +282,12 @@ def test_a_full_disk_costs_only_time(data, spare):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
-def test_a_run_with_workers_ends_on_the_same_weights_and_a_burst_shares_its_pack(data, tmp_path, burst):
+def test_a_run_with_workers_ends_on_the_same_weights_and_a_trial_shares_its_pack(data, tmp_path, run_trial):
     job = {"settings": {"workers": 2}, "batch": 2, "val": True, "epochs": 2}
     plain, ours = (train(TINY, data, tmp_path, each, check=True, **job) for each in ((), ["image_cache"]))
     assert compare.identical(ours.steps, plain.steps) and ours.usage["image_cache"].ran == 24
     size = pack_file().stat().st_size
-    trial = burst(Settings(batch=2, accelerations=("image_cache",)), data)
+    trial = run_trial(Settings(batch=2, accelerations=("image_cache",)), data)
     assert trial.ok and trial.accelerations[0].ran and pack_file().stat().st_size == size
 
 

@@ -158,11 +158,12 @@ def batch_of(count):
 def test_unusual_labels_are_left_to_ultralytics(change):
     (ours, network), batch = accelerator(), batch_of(3 * len(change)) | change
     assert (
-        torch.equal(ours.loss(ours.trainer, network.loss, batch)[0], network.loss(batch)[0]) and ours.aside is not None
+        torch.equal(ours.loss(ours.trainer, network.loss, batch)[0], network.loss(batch)[0])
+        and ours.fallback_reason is not None
     )
     assert (
         torch.allclose(ours.loss(ours.trainer, None, batch := batch_of(3))[0], network.loss(batch)[0])
-        and ours.aside is None
+        and ours.fallback_reason is None
     )
 
 

@@ -1,4 +1,4 @@
-"""What we assume of Ultralytics and torch, held against the installed release. Real bursts cover the other hooks."""
+"""What we assume of Ultralytics and torch, held against the installed release. Real trials cover the other hooks."""
 
 import os
 
@@ -49,7 +49,7 @@ def test_a_models_size_is_known_from_its_name():
     assert models.estimate_parameters("yolo11s.pt") == pytest.approx(real, rel=0.02)
 
 
-def test_the_amp_check_in_a_burst_leaves_no_weights_folder(monkeypatch, tmp_path):
+def test_the_amp_check_in_a_trial_leaves_no_weights_folder(monkeypatch, tmp_path):
     monkeypatch.setattr(downloads, "safe_download", downloads.safe_download)  # so that it is put back
     environment.refuse_downloads()
     with pytest.raises(ConnectionError):  # which the check takes for being offline
@@ -67,7 +67,7 @@ def test_the_rank_reaches_every_module_that_copied_it():
 def test_a_stretched_dataset_has_the_buffer_of_a_large_one(own_data):
     train = dataset(own_data, "train", 8)
     assert train.max_buffer_length == buffer_length(32, 8)
-    datasets.stretched(train, 500, 8, own=False)
+    datasets.repeated_to_length(train, 500, 8, own=False)
     for index in range(200):
         train[index]
     assert len(train) == 500 and sum(image is not None for image in train.ims) == 63
@@ -79,7 +79,7 @@ def test_a_stretched_validation_set_still_stacks_into_batches(own_data):
     for index, image in enumerate((own_data.parent / "images" / "val").glob("*.jpg")):
         Image.new("RGB", (20 + 20 * index, 90)).save(image)
     val = dataset(own_data, "val", 3)
-    datasets.stretched(val, 30, 3, own=False)
+    datasets.repeated_to_length(val, 30, 3, own=False)
     assert [len(batch["img"]) for batch in build.build_dataloader(val, 3, 0, shuffle=False)] == [3] * 10
 
 

@@ -60,8 +60,8 @@ def test_in_doubt_the_candidates_are_listed_and_nothing_is_trained(plan, other_d
     for size in (96, 128):
         interrupt(file, imgsz=size)
     before, checkpoints = tree(tmp_path / "runs"), sorted(map(str, tmp_path.glob("runs/*/weights/last.pt")))
-    stranger = plan("Interrupted", {"data": other_data}, "b.yaml")
-    for printed in (cli("train", file, "resume"), cli("train", stranger, "resume=True")):
+    foreign = plan("Interrupted", {"data": other_data}, "b.yaml")
+    for printed in (cli("train", file, "resume"), cli("train", foreign, "resume=True")):
         assert printed.code == 2 and all(f"resume={path}" in printed.err for path in checkpoints)
     assert tree(tmp_path / "runs") == before
     assert cli("train", file, "resume=True", "imgsz=96").code == 0

@@ -1,4 +1,4 @@
-"""A burst writes only in its scratch folder, and reads what the real job would."""
+"""A trial writes only in its scratch folder, and reads what the real job would."""
 
 import json
 import os

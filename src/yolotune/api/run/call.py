@@ -14,29 +14,29 @@ from yolotune import knobs
 from yolotune.api.run import job as jobs
 from yolotune.api.run.choose import Choice, choose
 from yolotune.api.run.job import Call
-from yolotune.api.run.run_options import Wishes
+from yolotune.api.run.run_options import RunOptions
 from yolotune.domain import objects, records
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.messages import say
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
-from yolotune.inputs.resolve import followed
+from yolotune.inputs.resolve import with_arguments
 from yolotune.report import changes
 from yolotune.store import writing
 from yolotune.store.run_record import RunRecord
 from yolotune.training.compat import environment, tuner
 from yolotune.training.ranks import Group
 from yolotune.training.run import model_tune, resume
-from yolotune.training.run.launcher import Run, as_our_own, is_training, run_training
+from yolotune.training.run.launcher import Run, is_training, run_training, without_interception
 from yolotune.tuning.search.space import baseline_settings
 
 
-def _why_left_alone(call: Call, wishes: Wishes) -> str | None:
+def _why_left_alone(call: Call, options: RunOptions) -> str | None:
     if call.trainer is not None and not isinstance(call.trainer, type):
         return "trainer= is not a class."
     if isinstance(call.args.get("data"), list | tuple):
         return "data= names several datasets."
-    if Group.from_torchrun() and wishes.plan is None:
+    if Group.from_torchrun() and options.plan is None:
         return "under torchrun every rank runs the script, so none can tune it. Give it a plan."
     return None
 
@@ -50,7 +50,7 @@ def _run(choice: Choice) -> Run:
     if settings.ranks > 1 and settings.kind == "cuda":
         args["device"] = settings.devices
     plan = Plan(environment.accepted(args), None if settings == baseline else settings, measured=choice.measured)
-    return Run(plan, rank_cores(context.machine, settings), as_called=True, baseline=baseline)
+    return Run(plan, rank_cores(context.machine, settings), args_are_final=True, baseline=baseline)
 
 
 def _checkpoint(call: Call) -> str | None:
@@ -64,7 +64,7 @@ def _checkpoint(call: Call) -> str | None:
 
 def _continued(call: Call, checkpoint: str) -> Run:
     """A run keeps the settings that it last had, but for those whose arguments the script has changed since."""
-    earlier, context = resume.Earlier.beside(Path(checkpoint).absolute()).loaded(), jobs.without_its_data(call)
+    earlier, context = resume.EarlierRun.beside(Path(checkpoint).absolute()).loaded(), jobs.without_its_data(call)
     if (record := earlier.record) and record.settings:
         now = resume.comparable(call.args)
         moved = {key: call.args[key] for key in now if now[key] != record.given.get(key)}
@@ -73,19 +73,21 @@ def _continued(call: Call, checkpoint: str) -> Run:
         kept = {
             key: earlier.args[key] for key in ours.keys() & earlier.args.keys() & knobs.ARGUMENTS.keys() - {"device"}
         }
-        last = followed(record.settings, {"batch": (call.args | kept).get("batch", earlier.args["batch"])})
-        settings, baseline = followed(last, moved), baseline_settings(context)
+        last = with_arguments(record.settings, {"batch": (call.args | kept).get("batch", earlier.args["batch"])})
+        settings, baseline = with_arguments(last, moved), baseline_settings(context)
         if settings.kind == baseline.kind and not settings.batch % settings.ranks:
             say(f"Resuming with the settings that the run had: {settings}")
             args = {key: value for key, value in kept.items() if key not in moved}
             args |= {"device": settings.devices} if settings.ranks > 1 and settings.kind == "cuda" else {}
             cores = rank_cores(context.machine, settings)
-            return Run(Plan(environment.accepted(args), settings), cores, record, as_called=True, baseline=baseline)
+            return Run(
+                Plan(environment.accepted(args), settings), cores, record, args_are_final=True, baseline=baseline
+            )
     say("Training as written: a resumed run keeps its settings, and yolotune did not choose this one's.")
-    return Run(Plan({}), record=record, as_called=True)
+    return Run(Plan({}), record=record, args_are_final=True)
 
 
-def _record(call: Call, run: Run, wishes: Wishes) -> RunRecord:
+def _record(call: Call, run: Run, options: RunOptions) -> RunRecord:
     given = resume.comparable({"model": str(call.model.ckpt_path or call.model.cfg)} | call.args)
     script = getattr(sys.modules["__main__"], "__file__", "")
     return RunRecord(
@@ -96,46 +98,46 @@ def _record(call: Call, run: Run, wishes: Wishes) -> RunRecord:
         args=given | run.plan.train,
         data=resume.anchored(records.plain(call.args.get("data"))),
         settings=run.plan.settings,
-        trainer=wishes.trainer,
+        trainer=options.trainer,
         unsaved=objects.unsaved(call.args),
-        allow=wishes.allow,
+        allow=options.allow,
     )
 
 
-def _pin(text: str, wishes: Wishes, folder: Path) -> None:
+def _pin(text: str, options: RunOptions, folder: Path) -> None:
     """In the run's folder the plan is the user's, and outlasts our cache."""
     with contextlib.suppress(YolotuneError):
         writing.write_atomically(file := folder.absolute() / "yolotune.plan.yaml", text)
-        say(f"To pin this plan: {wishes.how_to_reuse(file)}")
+        say(f"To pin this plan: {options.how_to_reuse(file)}")
 
 
-def _planned(call: Call, wishes: Wishes) -> tuple[Run, Callable[[Path], None] | None]:
+def _planned(call: Call, options: RunOptions) -> tuple[Run, Callable[[Path], None] | None]:
     """And what to do once the run has a folder."""
     if checkpoint := _checkpoint(call):
         return _continued(call, checkpoint), None
-    choice = choose(call, wishes, say)
-    run = replace(run := _run(choice), record=_record(call, run, wishes))
-    return run, functools.partial(_pin, choice.plan_text, wishes) if choice.plan_text else None
+    choice = choose(call, options, say)
+    run = replace(run := _run(choice), record=_record(call, run, options))
+    return run, functools.partial(_pin, choice.plan_text, options) if choice.plan_text else None
 
 
-def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, Any], wishes: Wishes) -> Any:
+def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, Any], options: RunOptions) -> Any:
     """`plain` is Ultralytics' own method, bound to the model."""
     call = Call(model, trainer, args)
     if is_training():  # this is our own call, or one from a callback
         return plain(trainer=trainer, **args)
-    if reason := _why_left_alone(call, wishes):
+    if reason := _why_left_alone(call, options):
         say(f"Training as written: {reason}")
         return plain(trainer=trainer, **args)
     try:
-        run, started = _planned(call, wishes)
+        run, started = _planned(call, options)
     except Exception as error:  # if the call is at fault, Ultralytics will say so in its own words
         say(f"Training as written: {changes.reason(error)}")
-        run, started = Run(Plan({}), as_called=True), None
+        run, started = Run(Plan({}), args_are_final=True), None
     run, begun = replace(run, plan=replace(run.plan, train=args | run.plan.train)), []
 
-    def begin(**options: Any) -> Any:
+    def begin(**kwargs: Any) -> Any:
         begun.append(True)
-        return plain(**options)
+        return plain(**kwargs)
 
     try:
         return run_training(run, model, say, trainer, begin, started)
@@ -143,24 +145,26 @@ def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, A
         if begun or isinstance(error, YolotuneError):
             raise
         say(f"Training as written: {changes.reason(error)}")
-    with as_our_own():
+    with without_interception():
         return plain(trainer=trainer, **args)
 
 
-def tune(plain: Callable[..., Any], model: Any, args: tuple[Any, ...], options: dict[str, Any], wishes: Wishes) -> Any:
-    given = inspect.signature(plain).bind(*args, **options)
+def tune(
+    plain: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], options: RunOptions
+) -> Any:
+    given = inspect.signature(plain).bind(*args, **kwargs)
     given.apply_defaults()
-    options_by_name = given.arguments
-    call = Call(model, None, tuner.trial_arguments(options) | {"resume": False})
+    by_name = given.arguments
+    call = Call(model, None, tuner.trial_arguments(kwargs) | {"resume": False})
     if is_training():
-        return plain(*args, **options)
-    if reason := "Ray starts its own processes." if options_by_name.get("use_ray") else _why_left_alone(call, wishes):
+        return plain(*args, **kwargs)
+    if reason := "Ray starts its own processes." if by_name.get("use_ray") else _why_left_alone(call, options):
         say(f"Training as written: {reason}")
-        return plain(*args, **options)
+        return plain(*args, **kwargs)
     run = None
     try:
-        run = _run(choose(call, wishes, say, options_by_name["iterations"]))
+        run = _run(choose(call, options, say, by_name["iterations"]))
     except Exception as error:
         say(f"Training as written: {changes.reason(error)}")
-    with model_tune.trials_under(run, options.get("space") or ()) if run else contextlib.nullcontext():
-        return plain(*args, **options)
+    with model_tune.trials_under(run, kwargs.get("space") or ()) if run else contextlib.nullcontext():
+        return plain(*args, **kwargs)

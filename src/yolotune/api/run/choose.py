@@ -12,11 +12,11 @@ from yolotune import knobs
 from yolotune.advice import levels, untimed
 from yolotune.advice.recommend import estimated_rates, starting_settings
 from yolotune.api.run import job as jobs
-from yolotune.api.run.first_plan import First
+from yolotune.api.run.first_plan import FirstPlan
 from yolotune.api.run.given_plan import pinned_by
 from yolotune.api.run.job import Call
-from yolotune.api.run.plan_cache import Shelf
-from yolotune.api.run.run_options import Wishes
+from yolotune.api.run.plan_cache import PlanCache
+from yolotune.api.run.run_options import RunOptions
 from yolotune.api.sweep import Limits, run_sweep
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
@@ -33,7 +33,7 @@ from yolotune.store import plans
 from yolotune.training.usercode import carry, processes
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.ledger import GRACE
-from yolotune.tuning.search.space import baseline_settings, tied_down
+from yolotune.tuning.search.space import baseline_settings, fixed_by_user_code
 
 SHARE = 0.05  # of the job's time, which tuning may take unless there is a budget
 _SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about that to stress-test one other setting
@@ -82,7 +82,7 @@ def _size(context: Context) -> tuple[int, int, int]:
     return context.parameters, context.job.imgsz, context.data.images
 
 
-def _like_the_first(context: Context, first: First, allowed: Level, say: Say) -> Choice:
+def _from_first_plan(context: Context, first: FirstPlan, allowed: Level, say: Say) -> Choice:
     """A value in which this call differs from the first is what the script compares, and stays."""
     baseline = baseline_settings(context)
     if (baseline.kind, baseline.ranks) != (first.baseline.kind, first.baseline.ranks):
@@ -108,10 +108,10 @@ def _estimated_seconds(context: Context) -> float:
     return context.job.training_seconds or estimated_rates(context, start).job_seconds(start)
 
 
-def _tuned(call: Call, context: Context, options: Options, limits: Limits) -> Result:
+def _tuned(call: Call, context: Context, preset: Options, limits: Limits) -> Result:
     started, carried = time.monotonic(), carry.pack(call.model, call.trainer)
     with brief_progress() as progress:
-        result, error = run_sweep(context.job, options, progress, started, limits, carried)
+        result, error = run_sweep(context.job, preset, progress, started, limits, carried)
     if result.interrupted:
         raise KeyboardInterrupt
     if error:
@@ -127,7 +127,7 @@ def _from(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
             return _untimed(context, allowed, f"the time ran out before another setting was timed. {_MORE}", say)
         say(words.headline(result))
         return Choice(context, baseline)
-    if not plan.soaked:
+    if not plan.stress_tested:
         return _untimed(context, allowed, f"the time ran out before the best settings were stress-tested. {_MORE}", say)
     if plan.verdict not in {"faster", "rescued"}:
         return _untimed(context, allowed, f"the gain of the best settings was not confirmed in time. {_MORE}", say)
@@ -140,56 +140,56 @@ def _from(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
     )
 
 
-def _found(call: Call, context: Context, code: str, wishes: Wishes, runs: int, say: Say) -> Choice:
-    shelf, allowed = Shelf(context, code, wishes.cpu_ranks, wishes.allow), wishes.allow
-    result = None if wishes.fresh else shelf.take()
-    if result and result.plan and result.plan.verdict != "faster" and (wishes.budget or 0) > result.budget_seconds:
+def _found(call: Call, context: Context, code: str, options: RunOptions, runs: int, say: Say) -> Choice:
+    cache, allowed = PlanCache(context, code, options.cpu_ranks, options.allow), options.allow
+    result = None if options.fresh else cache.take()
+    if result and result.plan and result.plan.verdict != "faster" and (options.budget or 0) > result.budget_seconds:
         result = None
     if result:
         say(f"Using what was timed on {result.created[:10]} for this job and machine.")
         return _from(result, context, allowed, say)
-    options, seconds = load_preset("default"), runs * _estimated_seconds(context)
-    budget = wishes.budget or min(options.budget, SHARE * seconds / GRACE)
-    if not wishes.budget and budget < _SHORTEST_TUNING:
+    preset, seconds = load_preset("default"), runs * _estimated_seconds(context)
+    budget = options.budget or min(preset.budget, SHARE * seconds / GRACE)
+    if not options.budget and budget < _SHORTEST_TUNING:
         short = f"the job takes an estimated {duration(seconds)}, and {SHARE:.0%} of that is too short to time it."
         return _untimed(context, allowed, f"{short} A budget, such as 3m, would.", say)
     say(f"Timing this job for at most {duration(budget)}. Training starts after that.")
-    left_alone = (STAGED.name, *["ranks"] * (not wishes.cpu_ranks))
-    limits = Limits(wishes.fresh, left_alone=left_alone, share=None if wishes.budget else runs * SHARE / GRACE)
-    shelf.put(result := _tuned(call, context, dataclasses.replace(options, budget=budget, allow=allowed), limits))
+    left_alone = (STAGED.name, *["ranks"] * (not options.cpu_ranks))
+    limits = Limits(options.fresh, left_alone=left_alone, share=None if options.budget else runs * SHARE / GRACE)
+    cache.put(result := _tuned(call, context, dataclasses.replace(preset, budget=budget, allow=allowed), limits))
     return _from(result, context, allowed, say)
 
 
-def _for_the_script(call: Call, context: Context, wishes: Wishes, runs: int, say: Say) -> Choice:
+def _for_the_script(call: Call, context: Context, options: RunOptions, runs: int, say: Say) -> Choice:
     """The first call's plan is found, and the others get the same."""
-    with wishes.first.choosing:
+    with options.first.choosing:
         choice = None
         try:
             context, code = jobs.with_its_data(call, context)
-            if not wishes.first.read():
-                choice = _found(call, context, code, wishes, runs, say)
+            if not options.first.read():
+                choice = _found(call, context, code, options, runs, say)
         except Exception as error:
-            choice = None if wishes.first.read() else _untimed(context, wishes.allow, changes.reason(error), say)
-        if first := wishes.first.read():  # perhaps of another process, meanwhile
-            return _like_the_first(context, first, wishes.allow, say)
+            choice = None if options.first.read() else _untimed(context, options.allow, changes.reason(error), say)
+        if first := options.first.read():  # perhaps of another process, meanwhile
+            return _from_first_plan(context, first, options.allow, say)
         assert choice
-        wishes.first.write(First(baseline_settings(context), choice.settings, _size(context)))
+        options.first.write(FirstPlan(baseline_settings(context), choice.settings, _size(context)))
     if context.dataset and (choice.measured.train_images or _estimated_seconds(context) * SHARE >= _SHORTEST_TUNING):
-        refusals = processes.refusals(call.model, call.trainer) | ({} if wishes.cpu_ranks else {"ranks": ""})
-        if hint := levels.hint(context, wishes.allow, tied_down(context, refusals)):
+        refusals = processes.refusals(call.model, call.trainer) | ({} if options.cpu_ranks else {"ranks": ""})
+        if hint := levels.hint(context, options.allow, fixed_by_user_code(context, refusals)):
             say(hint)
     return choice
 
 
-def choose(call: Call, wishes: Wishes, say: Say, runs: int = 1) -> Choice:
+def choose(call: Call, options: RunOptions, say: Say, runs: int = 1) -> Choice:
     """`runs` is how often the job will be trained."""
     context = jobs.without_its_data(call)
-    if wishes.plan is None:
-        choice = _for_the_script(call, context, wishes, runs, say)
+    if options.plan is None:
+        choice = _for_the_script(call, context, options, runs, say)
     else:
         with contextlib.suppress(YolotuneError, OSError):  # it only decides how many workers the baseline has
             context = jobs.with_its_data(call, context)[0]
-        choice = _given(context, wishes.plan, wishes.allow, say)
+        choice = _given(context, options.plan, options.allow, say)
     settings, baseline = choice.settings, baseline_settings(choice.context)
     if added_processes.would_differ(settings, baseline):
         settings, refused = added_processes.without_refused(

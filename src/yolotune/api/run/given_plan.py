@@ -6,7 +6,7 @@ from typing import Any
 
 from yolotune.domain.result import Measured, Plan
 from yolotune.domain.settings import Settings
-from yolotune.inputs.resolve import followed
+from yolotune.inputs.resolve import with_arguments
 from yolotune.inputs.yaml_file import read_mapping
 from yolotune.knobs import ACCELERATIONS, ARGUMENTS
 from yolotune.store.plans import read_stored
@@ -31,7 +31,7 @@ def pinned_by(
     arguments = {key: value for key, value in plan.train.items() if key in ARGUMENTS}
     if not plan.settings and baseline.kind != "cuda":  # where plain Ultralytics ignores them
         arguments.pop("workers", None)
-    settings = followed(baseline.but(**values), arguments)
+    settings = with_arguments(baseline.but(**values), arguments)
     kind = settings.kind if "device" in {*values, *arguments} else None
     fixed = ("device", "ranks") if baseline.kind == "cuda" else ("device",)
     return kind, {k: v for k, v in settings.differences(baseline).items() if k not in fixed}, plan.measured

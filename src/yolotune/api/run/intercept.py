@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from yolotune.api.run.run_options import Wishes
+from yolotune.api.run.run_options import RunOptions
 from yolotune.domain.errors import InputError
 from yolotune.domain.messages import say
 from yolotune.domain.options import level
@@ -15,7 +15,7 @@ from yolotune.domain.result import Result
 from yolotune.domain.units import parse_duration
 
 _RELEASES = ">=8.3.200,<8.5"
-_wishes: Wishes | None = None
+_options: RunOptions | None = None
 calls = 0
 """How many have been seen."""
 
@@ -45,23 +45,23 @@ def _stand_in(module: ModuleType) -> None:
             return plain_train(model, trainer, **args)
         if not (call := _ready()):
             return plain_train(model, trainer, **args)
-        return call.train(functools.partial(plain_train, model), model, trainer, args, _wishes)
+        return call.train(functools.partial(plain_train, model), model, trainer, args, _options)
 
     @functools.wraps(plain_tune)
     def tune(model: Any, /, *args: Any, **options: Any) -> Any:
         if not (call := _ready()):
             return plain_tune(model, *args, **options)
-        return call.tune(functools.partial(plain_tune, model), model, args, options, _wishes)
+        return call.tune(functools.partial(plain_tune, model), model, args, options, _options)
 
     module.Model.train, module.Model.tune = train, tune
 
 
-def intercept(wishes: Wishes) -> None:
+def intercept(options: RunOptions) -> None:
     """Nothing is imported now, so the program can still set variables and choose its own copy of Ultralytics."""
     import wrapt
 
-    global _wishes
-    first, _wishes = _wishes is None, wishes
+    global _options
+    first, _options = _options is None, options
     if first:
         wrapt.register_post_import_hook(_stand_in, "ultralytics.engine.model")
 
@@ -69,7 +69,7 @@ def intercept(wishes: Wishes) -> None:
 def checked(
     plan: str | Path | Result | None, budget: str | float | None, fresh: bool, allow: str | None
 ) -> dict[str, Any]:
-    """As `Wishes` holds them. What a plan file says is checked later, against the program's own Ultralytics."""
+    """As `RunOptions` holds them. What a plan file says is checked later, against the program's own Ultralytics."""
     from yolotune.inputs.yaml_file import read_mapping
 
     if plan is not None and (budget is not None or fresh):
@@ -92,9 +92,9 @@ def enable(
 
     The arguments are those of `yolotune run`. `plan` may also be what `sweep` has returned.
     """
-    if "YOLOTUNE_SCRATCH" in os.environ:  # a burst has imported the module with this line
+    if "YOLOTUNE_SCRATCH" in os.environ:  # a trial has imported the module with this line
         return
     if (
-        _wishes is None or plan is not None or budget is not None or fresh or allow is not None
+        _options is None or plan is not None or budget is not None or fresh or allow is not None
     ):  # a bare call leaves `run`'s options alone
-        intercept(Wishes(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh, allow)))
+        intercept(RunOptions(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh, allow)))

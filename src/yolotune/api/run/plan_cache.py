@@ -22,7 +22,7 @@ _NO_BEARING_ON_SPEED = {
 }  # fmt: skip
 
 
-class Shelf:
+class PlanCache:
     """The place of one job's plan."""
 
     def __init__(self, context: Context, code: str, cpu_ranks: bool, allow: Level) -> None:

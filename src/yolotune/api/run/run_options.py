@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from yolotune.api.run.first_plan import FirstPlan
+from yolotune.api.run.first_plan import SharedFirstPlan
 from yolotune.domain.options import Level
 from yolotune.domain.result import Result
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RunOptions:
     how_to_reuse: Callable[[Path], str]
     """What to type so that this plan file is used from now on."""
     plan: Path | Result | None = None
@@ -21,4 +21,4 @@ class Wishes:
     """Whether tuning may choose them. A script's state can never be sure to reach another rank."""
     trainer: str | None = None
     """As a command named it."""
-    first: FirstPlan = field(default_factory=FirstPlan)
+    first: SharedFirstPlan = field(default_factory=SharedFirstPlan)

@@ -4,19 +4,19 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from yolotune.api.run.run_options import Wishes
-from yolotune.api.train import launched
+from yolotune.api.run.run_options import RunOptions
+from yolotune.api.train import launch
 from yolotune.domain.errors import InputError
 from yolotune.inputs.arguments import build_job
 from yolotune.inputs.checks import check_args
 
 
-def train(args: dict[str, Any], wishes: Wishes) -> Any:
+def train(args: dict[str, Any], options: RunOptions) -> Any:
     args = dict(args)
     custom = args.pop("trainer", None)
     args = {key: value for key, value in check_args(args).items() if key != "mode"}
     if args.get("resume"):
-        return launched(None, None, custom, None, args)
+        return launch(None, None, custom, None, args)
     job = build_job(None, {key: value for key, value in args.items() if key != "resume"})
     if not job.data:
         raise InputError("No dataset was given.", "Add data=data.yaml, or name a config or a plan.")
@@ -31,5 +31,5 @@ def train(args: dict[str, Any], wishes: Wishes) -> Any:
     model = load_model(job.model, args.get("task"))
     rest = {key: value for key, value in args.items() if key not in {"model", "task"}}
     return call.train(
-        functools.partial(type(model).train, model), model, trainer, rest, replace(wishes, trainer=custom)
+        functools.partial(type(model).train, model), model, trainer, rest, replace(options, trainer=custom)
     )

@@ -37,7 +37,7 @@ from yolotune.tuning.measure.supervisor import Supervisor, child_task
 
 
 @dataclass(frozen=True)
-class ReadyJob:
+class TrialSetup:
     """A job, ready to be timed."""
 
     context: Context
@@ -98,22 +98,22 @@ def _lock_names(context: Context) -> list[str]:
 
 
 @contextlib.contextmanager
-def workshop() -> Iterator[tuple[Path, Children]]:
+def trial_pool() -> Iterator[tuple[Path, Children]]:
     """A scratch folder and child processes, which several jobs may use in turn. torch starts to load at once."""
     with scratch_folder() as scratch, contextlib.closing(Children(scratch)) as children:
         yield scratch, children
 
 
-def remember_timing(ready: ReadyJob, trials: Sequence[Trial]) -> None:
+def remember_timing(setup: TrialSetup, trials: Sequence[Trial]) -> None:
     """For `recommend`, which knows a model only by its name, and nothing of the user's code."""
-    context = dataclasses.replace(ready.context, parameters=models.estimate_parameters(ready.context.job.model))
-    usual = not (ready.survey.simulated or ready.survey.own_code)
+    context = dataclasses.replace(setup.context, parameters=models.estimate_parameters(setup.context.job.model))
+    usual = not (setup.survey.simulated or setup.survey.own_code)
     if usual and (timing := timing_of(by_arithmetic(context), trials, date.today().isoformat())):
         history.TIMINGS.add(context, timing)
 
 
 @contextlib.contextmanager
-def ready_to_time(
+def set_up_trials(
     job: Job,
     options: Options,
     progress: Progress,
@@ -121,9 +121,9 @@ def ready_to_time(
     stage_dir: str | Path | None = None,
     carried: Carried | None = None,
     shared: tuple[Path, Children] | None = None,
-) -> Iterator[ReadyJob]:
+) -> Iterator[TrialSetup]:
     with contextlib.ExitStack() as held:
-        scratch, children = shared or held.enter_context(workshop())
+        scratch, children = shared or held.enter_context(trial_pool())
         if carried:
             (scratch / CARRIED).write_bytes(carried.content)
         if needs_survey := carried or job.trainer or upstream.unrecorded_files() or not models.is_plain(job.model):
@@ -178,4 +178,4 @@ def ready_to_time(
                 context, sample, survey.model, options, children, views, home, progress.tick, survey.other_weights
             )
             with contextlib.closing(supervisor):
-                yield ReadyJob(context, survey, supervisor, home, tuple(remarks), waited)
+                yield TrialSetup(context, survey, supervisor, home, tuple(remarks), waited)

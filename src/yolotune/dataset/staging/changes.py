@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from yolotune.dataset import listing
+from yolotune.dataset.inspection import image_size
 from yolotune.dataset.layout import Layout
 from yolotune.dataset.staging import resize, source
 from yolotune.dataset.staging.folder import Folder, label_of, labels_of
-from yolotune.dataset.verify import image_size
 from yolotune.domain.errors import InputError
 from yolotune.store.manifest import Image, Written
 
@@ -39,7 +39,7 @@ class Changes:
         if self.manifest.version == 1:
             self._adopt_version_1()
         self._compare()
-        self._check_strangers()
+        self._refuse_foreign_files()
 
     @property
     def identity(self) -> list[str]:
@@ -174,15 +174,15 @@ class Changes:
             return name in labels_of(os.path.join("images", *parts[1:])) and self._is_ours_by_name(name)
         return parts[1] in self.layout.splits and listing.is_image(name) and not any(p[0] == "." for p in parts)
 
-    def _check_strangers(self) -> None:
+    def _refuse_foreign_files(self) -> None:
         stale_classes, upgrading = tuple(c + os.sep for c in self.stale_classes()), self.manifest.facts.get("upgrading")
         for name in self._files():
             if self.manifest.written(name):
                 continue
-            stranger, partial = self._joins_the_dataset(name, stale_classes), name.endswith(".partial")
-            if upgrading and (stranger or partial) and self._is_ours_by_name(name.removesuffix(".partial")):
+            foreign, partial = self._joins_the_dataset(name, stale_classes), name.endswith(".partial")
+            if upgrading and (foreign or partial) and self._is_ours_by_name(name.removesuffix(".partial")):
                 self.leftovers.append(name)
-            elif stranger:
+            elif foreign:
                 raise InputError(
                     f"yolotune did not write {self.folder.path(name)}, which makes the copy differ from its source.",
                     "Move it out of the copy (into the source, to train on it), or stage to a new folder.",

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from yolotune.dataset.verify import image_size
+from yolotune.dataset.inspection import image_size
 from yolotune.domain.job import Sizing
 from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.inputs import features

@@ -32,7 +32,7 @@ class Images:
     setup_seconds: float = 0
     """To prepare all of them before the first step, on the whole machine."""
     filling_seconds: float = 0
-    """The part of that which the first epoch spends on filling a cache, and which a burst therefore cannot time."""
+    """The part of that which the first epoch spends on filling a cache, and which a trial therefore cannot time."""
     cached_share: float = 1.0
     """Of the images, those for which such a cache has room."""
     augmenting: float = 1.0

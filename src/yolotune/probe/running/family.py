@@ -14,7 +14,7 @@ _TORCHS_NAME, _SERVER = "pt_data_worker", "multiprocessing.forkserver"
 _WORKER = re.compile(rf"{_TORCHS_NAME}|multiprocessing[.-](spawn|fork)")
 _HELPER = re.compile(r"resource_tracker|torch_shm_manager|compile_worker")
 _FIND_IT = "Give the PID of the training's Python process; `nvidia-smi`, `top` or the Task Manager shows it."
-_GLANCE = 0.3  # seconds
+_SAMPLING_SECONDS = 0.3  # seconds
 _LAUNCHER = 8 << 20  # bytes; the python.exe of a virtual environment on Windows only starts the real one
 
 
@@ -56,7 +56,7 @@ def _root(named: psutil.Process) -> psutil.Process:
 def _busiest(processes: list[psutil.Process]) -> list[psutil.Process]:
     """Launchers, such as torchrun, only wait."""
     before = [sum(process.cpu_times()[:2]) for process in processes]
-    time.sleep(_GLANCE)
+    time.sleep(_SAMPLING_SECONDS)
     used = [sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True)]
     return [process for process, seconds in zip(processes, used, strict=True) if seconds >= max(used) / 4]
 

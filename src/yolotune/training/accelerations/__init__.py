@@ -14,7 +14,7 @@ from yolotune.training.trainer import Hook, Plain, chain
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
 AS_PLANNED = ""
-"""For `aside`: a step that is meant to run plainly, such as an epoch's last, smaller batch. Nothing is said of it."""
+"""A `fallback_reason` for a step that is meant to run plainly, such as an epoch's last one. The user is not told."""
 
 
 class Unavailable(Exception):
@@ -44,7 +44,7 @@ class Accelerator(Hook):
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.aside: str | None = None
+        self.fallback_reason: str | None = None
         """Why it has left its latest work to plain Ultralytics, while it stays on for later steps."""
         self.audit = Audit()
         self.dependencies = Dependencies(self.depends_on)

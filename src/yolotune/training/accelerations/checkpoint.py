@@ -126,8 +126,8 @@ class Checkpoint(Accelerator):
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
         self.finish()
-        self._snapshot = None if self.aside else checkpoints.snapshot(trainer)
-        self.aside = self.aside or (None if self._snapshot else AS_PLANNED)
+        self._snapshot = None if self.fallback_reason else checkpoints.snapshot(trainer)
+        self.fallback_reason = self.fallback_reason or (None if self._snapshot else AS_PLANNED)
         if not self._snapshot:
             return plain()
         threads, self._row = ThreadPoolExecutor(1), _Row(trainer.csv)
@@ -137,7 +137,7 @@ class Checkpoint(Accelerator):
         return True
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
-        """A burst always waits, so that it counts the whole cost and times nothing beside it."""
+        """A trial always waits, so that it counts the whole cost and times nothing beside it."""
         if self._writing and (self._writing.done() or checkpoints.may_be_read(trainer, event) or is_trial(trainer)):
             self.finish()
 
@@ -148,7 +148,7 @@ class Checkpoint(Accelerator):
             return
         assert isinstance(error, Exception) and self._row
         self._row.put_back()
-        self.aside = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
+        self.fallback_reason = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
         try:
             checkpoints.save(snapshot)
         except OSError as again:  # which would have ended plain Ultralytics' run too

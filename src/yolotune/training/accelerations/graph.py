@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
 from yolotune.training.accelerations.checks.audit import apart
 from yolotune.training.accelerations.recording import NotRecordable
-from yolotune.training.accelerations.recording.graph_cache import Shelf, kernel_choices, shapes
+from yolotune.training.accelerations.recording.graph_cache import GraphCache, kernel_choices, shapes
 from yolotune.training.accelerations.state import inventory, workspace
 from yolotune.training.accelerations.state.copies import clones
 from yolotune.training.accelerations.state.snapshot import Snapshot
@@ -24,10 +24,10 @@ from yolotune.training.usercode.layers import LayerCode, LayerState
 
 _HOOKED = "the network has hooks, which a replay would not call."
 _UNSAVED = "there is no recent checkpoint: the step must be recorded again, and a failed capture would end the run."
-_RESTLESS = "a value that the layers read changes in every step."
+_ALWAYS_CHANGING = "a value that the layers read changes in every step."
 # Judgements. A replay runs the same kernels, so only sums in another order set it apart.
 _IN_FULL_PRECISION, _IN_HALF_PRECISION = 1e-3, 0.05
-_GENTLY = 2.0**-10  # the size of the made-up loss's gradient, so that fp16 holds its sums
+_SMALL_GRADIENT = 2.0**-10  # the size of the made-up loss's gradient, so that fp16 holds its sums
 
 
 class Graph(Accelerator):
@@ -35,13 +35,13 @@ class Graph(Accelerator):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._shelf = Shelf(trainer)
+        self._graphs = GraphCache(trainer)
         self._full_batch = (0, 0)
         """The trainer's batch size, and the most images that this rank has had at that size."""
         self._layer_code = LayerCode(models.network(trainer), lambda: workspace.of(trainer).inventory.modules)
         self._layer_state: LayerState | None = None
         self._watched: Any = None
-        self._changes = self._restless_steps = 0
+        self._changes = self._changing_steps = 0
 
     def depends_on(self) -> list[Code]:
         """The user's layers are watched, and so may be replayed. A `predict` on the object would hide from that."""
@@ -73,7 +73,7 @@ class Graph(Accelerator):
     def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
         """Every task's loss reaches the network through `predict`."""
         network = models.network(trainer)
-        workspace.of(trainer).replayed, self.aside = False, "the model does not call its own `predict`."
+        workspace.of(trainer).replayed, self.fallback_reason = False, "the model does not call its own `predict`."
         if distributed.exchanges_in_backward(trainer):
             raise Unavailable(self.unavailable())
         self._plain_predict, self._called = network.predict, False
@@ -92,7 +92,7 @@ class Graph(Accelerator):
             code.forget()
         code.users_code()
         changed = self._watched != (version, code.searches) or not self._layer_state or self._layer_state.has_changed()
-        self._restless_steps = self._restless_steps + 1 if changed else 0
+        self._changing_steps = self._changing_steps + 1 if changed else 0
         if changed:
             self._watched, self._changes = (version, code.searches), self._changes + 1
             self._layer_state = self._layer_code.state(self.trainer.device)
@@ -121,7 +121,7 @@ class Graph(Accelerator):
                     self.trainer.model.zero_grad()
                     ends = [output for output in outputs if output.requires_grad]
                     with torch.autocast(self.trainer.device.type, enabled=False):
-                        torch.autograd.backward(ends, [_GENTLY * (end.detach() - 1).tanh() for end in ends])
+                        torch.autograd.backward(ends, [_SMALL_GRADIENT * (end.detach() - 1).tanh() for end in ends])
                     found[2] = clones([each.grad for each in network.parameters if each.grad is not None])
             return found
         finally:
@@ -129,11 +129,11 @@ class Graph(Accelerator):
 
     def _recording(self, key: Any, function: Plain, tensors: list[Any]) -> Plain:
         """A new one's gradients are audited, before it takes its memory. Later audits run only the forward pass."""
-        is_new = key not in self._shelf.recordings
+        is_new = key not in self._graphs.recordings
         audited = self.audit.is_due() or (is_new and self.audit.on)
         expected = self._outcome(function, tensors, is_new) if audited else None
         with self._layers_put_back() if is_new else contextlib.nullcontext():
-            recorded = self._shelf.differentiable(key, function, tensors, workspace.of(self.trainer).inventory.modules)
+            recorded = self._graphs.differentiable(key, function, tensors, workspace.of(self.trainer).inventory.modules)
         if expected:
             found = self._outcome(recorded, tensors, is_new)
             tolerance = _IN_HALF_PRECISION if self._is_rounded() else _IN_FULL_PRECISION
@@ -156,20 +156,20 @@ class Graph(Accelerator):
         if not all(part is Ellipsis or isinstance(part, bool | int | float | str | None) for part in constants):
             raise NotRecordable("it takes an object that is not a tensor, a list or a dict")
         self._watch_layers()
-        self._shelf.rest_on((self._changes, self.trainer.batch_size))
+        self._graphs.clear_if_changed((self._changes, self.trainer.batch_size))
         key = plain, shapes(tensors), constants, tuple(options), kernel_choices(self.trainer.device)
-        if hooked or self._is_partial(images) or not self._shelf.is_due(key):
-            reasons = {_HOOKED: hooked, _UNSAVED: self._shelf.put_off, _RESTLESS: self._restless_steps > 3}
-            self.aside = next((reason for reason, holds in reasons.items() if holds), AS_PLANNED)
-            self._shelf.make_room()
+        if hooked or self._is_partial(images) or not self._graphs.is_due(key):
+            reasons = {_HOOKED: hooked, _UNSAVED: self._graphs.postponed, _ALWAYS_CHANGING: self._changing_steps > 3}
+            self.fallback_reason = next((reason for reason, holds in reasons.items() if holds), AS_PLANNED)
+            self._graphs.make_room()
             return plain(images, *args, **options)
         function = functools.partial(_call, plain, constants, structure)
         recorded = self._recording(key, function, tensors)
-        self.aside, shared.replayed = None, True
+        self.fallback_reason, shared.replayed = None, True
         return recorded(*tensors)
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
-        self._shelf.make_room()
+        self._graphs.make_room()
         return plain()
 
 

@@ -55,7 +55,7 @@ class Guard(Hook):
         self._entries: list[_Entry] = []
         self._patches = contextlib.ExitStack()
         self._trainer: Any = None
-        self._leash = device.Leash()
+        self._step_limiter = device.StepLimiter()
         self._in_callbacks = self._stepped = self._in_the_loop = False
         self.check_seconds = 0.0
 
@@ -68,7 +68,7 @@ class Guard(Hook):
         return [entry.accelerator for entry in self._on]
 
     def in_effect(self) -> list[str]:
-        """Only a step can show that one has no effect, and a burst that times the loader alone runs none."""
+        """Only a step can show that one has no effect, and a trial that times the loader alone runs none."""
         return [entry.name for entry in self._on if not self._stepped or entry.accelerator.in_effect()]
 
     def usage(self) -> tuple[Usage, ...]:
@@ -156,10 +156,14 @@ class Guard(Hook):
                 self._count(entry)
 
     def _count(self, entry: _Entry) -> None:
-        aside = entry.accelerator.aside if entry.on else None
-        ran = entry.on and aside is None
+        fallback_reason = entry.accelerator.fallback_reason if entry.on else None
+        ran = entry.on and fallback_reason is None
         entry.ran, entry.fell_back = entry.ran + ran, entry.fell_back + (not ran)
-        line = f"leaves its work to plain Ultralytics for as long as {aside}" if aside else entry.accelerator.remark()
+        line = (
+            f"leaves its work to plain Ultralytics for as long as {fallback_reason}"
+            if fallback_reason
+            else entry.accelerator.remark()
+        )
         if line and line not in entry.said:
             entry.said.add(line)
             self._say(f"{entry.name} {line}")
@@ -217,7 +221,7 @@ class Guard(Hook):
             self._stepped = True
             self._count_all("steps")
             if self._on:
-                self._leash.hold(trainer.device)
+                self._step_limiter.hold(trainer.device)
 
     def _pass_on(self, trainer: Any, event: str) -> None:
         for entry in self._on:

@@ -50,7 +50,7 @@ def loads_the_same(loader: Any, draws: random.Random) -> bool:
     return same
 
 
-def give_way_to_checkpoints(trainer: Any) -> None:
+def free_disk_for_checkpoints(trainer: Any) -> None:
     """Where the run's disk is about to fill, idle packs go first, and then the run's own."""
     checkpoint = _CHECKPOINT_BYTES * sum(weight.numel() for weight in trainer.model.parameters())
     loadings = _loadings(trainer)
@@ -91,14 +91,14 @@ class ImageCache(Accelerator):
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_epoch_end" and not is_trial(trainer):
-            give_way_to_checkpoints(trainer)
+            free_disk_for_checkpoints(trainer)
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         if event != "on_train_batch_end" or not (loading := decoding.loading_of(trainer.train_loader.dataset)):
             return
         self._holds_any = self._holds_any or bool(loading.opened.checked.values.any())
-        self.aside = None if self._holds_any else "its file has no room, or the images have .npy files."
+        self.fallback_reason = None if self._holds_any else "its file has no room, or the images have .npy files."
         if loading.opened.is_given_up.on:
-            self.aside = "the checkpoints need its disk."
+            self.fallback_reason = "the checkpoints need its disk."
         elif self.audit.is_due():
             self.audit.require_same("images", loads_the_same(self.trainer.train_loader, self._draws))

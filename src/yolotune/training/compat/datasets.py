@@ -69,7 +69,7 @@ def _order(dataset: Any, length: int, batch: int) -> list[int]:
     return [(block := blocks[i // batch % len(blocks)])[i % batch % len(block)] for i in range(length)]
 
 
-def stretched(dataset: Any, length: int, batch: int, own: bool) -> Any:
+def repeated_to_length(dataset: Any, length: int, batch: int, own: bool) -> Any:
     """The dataset with its images repeated up to `length`. They miss the mosaic buffer as often as new ones would."""
     if length <= len(dataset):
         return dataset

@@ -120,7 +120,7 @@ class PackedLoading:
         self._dataset, self.opened = dataset, OpenPack.of(dataset)
         self.switches: dict[str, Switch] = {}
         self.share = 1.0
-        """Of the images. A burst's few would all fit, where the real job's do not."""
+        """Of the images. A trial's few would all fit, where the real job's do not."""
         self._lending = False
 
     @classmethod

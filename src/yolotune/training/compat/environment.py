@@ -37,7 +37,7 @@ def refuse_downloads() -> None:
     """The AMP check fetches a model, and even a failed download leaves a `weights` folder."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise ConnectionError("yolotune downloads nothing during a burst")
+        raise ConnectionError("yolotune downloads nothing during a trial")
 
     downloads.safe_download = refuse
 

@@ -41,6 +41,6 @@ def close_mosaic(trainer: Any) -> None:
     trainer.args.close_mosaic = 0
 
 
-def keep_going(trainer: Any) -> None:
+def extend_epochs(trainer: Any) -> None:
     """The next epoch is not the last, and mosaic does not close in it."""
     trainer.epochs, trainer.args.close_mosaic = max(trainer.epochs, trainer.epoch + 3), 0

@@ -10,7 +10,7 @@ import torch
 
 from yolotune.training.seams import shadowed
 
-_GENTLE_SCALE = 32.0  # a guess at one that fp16 holds in the first steps of any job; torch starts at 65,536
+_LOW_SCALE = 32.0  # a guess at one that fp16 holds in the first steps of any job; torch starts at 65,536
 
 
 def averages(trainer: Any) -> list[Any]:
@@ -39,10 +39,10 @@ def loss_scale(trainer: Any) -> list[Any]:
     return [value for value in vars(trainer.scaler).values() if torch.is_tensor(value)]
 
 
-def scale_gently(trainer: Any) -> None:
+def lower_loss_scale(trainer: Any) -> None:
     """For a comparison. fp16's first steps otherwise overflow and are skipped, which would leave nothing to compare."""
     if trainer.scaler.is_enabled():
-        trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": _GENTLE_SCALE})
+        trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": _LOW_SCALE})
 
 
 def host_random_state() -> tuple[Any, ...]:

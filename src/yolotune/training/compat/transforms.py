@@ -142,7 +142,7 @@ def _is_bytes(labels: Any) -> bool:
     return isinstance(image, Recipe) or (isinstance(image, np.ndarray) and (image.dtype, image.ndim) == (np.uint8, 3))
 
 
-class Deferring:
+class DeferredTransforms:
     """Gives a dataset's items with a `Recipe` for their image. A transform that needs pixels gets Ultralytics' own."""
 
     def __init__(self, dataset: Any) -> None:
@@ -222,7 +222,7 @@ def _asks_before_it_runs(part: Any) -> bool:
 
 
 @contextlib.contextmanager
-def undisturbed(dataset: Any) -> Iterator[None]:
+def albumentations_unmoved(dataset: Any) -> Iterator[None]:
     """Albumentations has random generators of its own, which items taken inside do not move."""
     steps = steps_of(getattr(dataset, "transforms", None))
     with contextlib.ExitStack() as copies:

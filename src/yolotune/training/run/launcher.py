@@ -31,10 +31,10 @@ from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.ranks import Group, leave
-from yolotune.training.run.leak_warning import LeakWatch
-from yolotune.training.run.pace_warning import Pace
-from yolotune.training.run.run_folder import GoesOnAsAsked, HoldsItsData, Identity
-from yolotune.training.run.unsaved_progress import AtStake
+from yolotune.training.run.leak_warning import LeakWarning
+from yolotune.training.run.pace_warning import PaceWarning
+from yolotune.training.run.run_folder import KeepResumeArguments, LockDataset, RunRecorder
+from yolotune.training.run.unsaved_progress import UnsavedProgress
 from yolotune.training.step_clock import StepClock
 from yolotune.training.trainer import CaptureFailed
 from yolotune.training.usercode import carry, data, patches, processes
@@ -50,7 +50,7 @@ class Run:
     plan: Plan
     cores: tuple[tuple[int, ...], ...] = ()
     record: RunRecord | None = None
-    as_called: bool = False
+    args_are_final: bool = False
     """The plan's arguments are a script's own, and reach Ultralytics as they are."""
     carried: Carried | None = None
     """For the other ranks."""
@@ -61,7 +61,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Trainable:
     model: Any
     trainer: Any
     train: Callable[..., Any]
@@ -75,7 +75,7 @@ def is_training() -> bool:
 
 
 @contextlib.contextmanager
-def as_our_own() -> Iterator[None]:
+def without_interception() -> Iterator[None]:
     """Calls of `model.train` inside have their settings already."""
     before, _ours.now = is_training(), True
     try:
@@ -84,7 +84,7 @@ def as_our_own() -> Iterator[None]:
         _ours.now = before
 
 
-def _less_those_left_out(settings: Settings | None) -> Settings | None:
+def _without_disabled(settings: Settings | None) -> Settings | None:
     names = {name.strip() for name in os.environ.get(WITHOUT, "").split(",")}
     return settings and settings.but(accelerations=tuple(name for name in settings.accelerations if name not in names))
 
@@ -104,41 +104,41 @@ def _leaving(group: Group | None, end_the_others: Callable[[], None]) -> Iterato
 
 def _train(
     run: Run,
-    subject: _Subject,
+    trainable: _Trainable,
     group: Group | None,
     say: Callable[[str], None],
     end_the_others: Callable[[], None] = lambda: None,
 ) -> Any:
-    plan, model, trainer = run.plan, subject.model, subject.trainer
-    args = dict(plan.train) if run.as_called else environment.accepted(plan.train)
+    plan, model, trainer = run.plan, trainable.model, trainable.trainer
+    args = dict(plan.train) if run.args_are_final else environment.accepted(plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
-    applied = Applied(_less_those_left_out(plan.settings), group, cores, check=True, say=say, own_code=subject.own_code)
-    at_stake = AtStake()
-    with as_our_own(), applied.process(), contextlib.ExitStack() as held:
+    applied = Applied(_without_disabled(plan.settings), group, cores, check=True, say=say, own_code=trainable.own_code)
+    unsaved = UnsavedProgress()
+    with without_interception(), applied.process(), contextlib.ExitStack() as held:
         if group and group.rank:  # or it might take the run folder's name before rank 0 does
             args["project"] = held.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
-        if not run.as_called:
+        if not run.args_are_final:
             args = {key: value for key, value in args.items() if key not in {"model", "task"}}
             if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
                 model.ckpt_path = args["resume"]
         if not group and "," in str(args.get("device")).strip("[](), "):
             # Several GPUs without a plan go to Ultralytics' own launcher, which cannot take a class made here.
-            if not run.as_called:
+            if not run.args_are_final:
                 args["device"] = gpus.as_on_the_host(args["device"])
         else:
-            if args.get("device") is not None and (group or not run.as_called):
+            if args.get("device") is not None and (group or not run.args_are_final):
                 args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
-            pace = Pace(plan.measured, say, group.size if group else 1)
-            hooks = [GoesOnAsAsked(dict(args)), HoldsItsData(held), FromCopy(lambda: run.copy), at_stake, pace]
+            pace = PaceWarning(plan.measured, say, group.size if group else 1)
+            hooks = [KeepResumeArguments(dict(args)), LockDataset(held), FromCopy(lambda: run.copy), unsaved, pace]
             if not (group and group.rank):
-                hooks.insert(0, Identity(run.record, held, applied.guard.turned_off, subject.started))
-            trainer = applied.trainer(trainer, *hooks, LeakWatch(say), StepClock(pace.saw), on_fault=say)
+                hooks.insert(0, RunRecorder(run.record, held, applied.guard.turned_off, trainable.started))
+            trainer = applied.trainer(trainer, *hooks, LeakWarning(say), StepClock(pace.saw), on_fault=say)
         try:
             with _leaving(group, end_the_others):
-                return subject.train(trainer=trainer, **args)
+                return trainable.train(trainer=trainer, **args)
         except Exception as error:
             if failure := CaptureFailed.behind(error):
-                raise at_stake.error(failure) from error
+                raise unsaved.error(failure) from error
             raise
 
 
@@ -188,12 +188,12 @@ def load_model(name: str, task: str | None) -> Any:
         raise YolotuneError(f"Cannot load {name}: {error}", "Give model= a file that is on this machine.") from None
 
 
-def _for_other_ranks(run: Run, subject: _Subject, warn: Callable[[str], None]) -> Run:
+def _for_other_ranks(run: Run, trainable: _Trainable, warn: Callable[[str], None]) -> Run:
     """Callbacks run on every rank, as in plain Ultralytics."""
     settings = run.plan.settings
     assert settings
     try:
-        carried = carry.pack(subject.model, subject.trainer, callbacks=True)
+        carried = carry.pack(trainable.model, trainable.trainer, callbacks=True)
     except InputError as error:
         alone = settings.but(ranks=1) if settings.kind == "cpu" else None
         warn(f"{error.cause} {'One process trains.' if alone else 'Ultralytics starts the ranks, without the plan.'}")
@@ -201,12 +201,12 @@ def _for_other_ranks(run: Run, subject: _Subject, warn: Callable[[str], None]) -
     return replace(run, carried=carried)
 
 
-def _as_far_as_the_code_allows(run: Run, subject: _Subject, warn: Callable[[str], None]) -> Run:
+def _without_refused_processes(run: Run, trainable: _Trainable, warn: Callable[[str], None]) -> Run:
     settings, baseline = run.plan.settings, run.baseline
     if not (settings and baseline and added_processes.would_differ(settings, baseline)):
         return run
-    refused = processes.refusals(subject.model, subject.trainer)
-    if run.copy and data.reads_its_own_way(subject.trainer, patches.find()):
+    refused = processes.refusals(trainable.model, trainable.trainer)
+    if run.copy and data.reads_its_own_way(trainable.trainer, patches.find()):
         run, refused = replace(run, copy=None), refused | {"staged": "your code reads the dataset in its own way"}
     settings, lines = added_processes.without_refused(settings, baseline, refused)
     for line in lines:
@@ -217,7 +217,7 @@ def _as_far_as_the_code_allows(run: Run, subject: _Subject, warn: Callable[[str]
 
 def _with_changes_noted(run: Run) -> Run:
     """A resumed run's record has them already."""
-    settings, baseline = _less_those_left_out(run.plan.settings), run.baseline
+    settings, baseline = _without_disabled(run.plan.settings), run.baseline
     if not (run.record and settings and baseline):
         return run
     changed = {
@@ -240,23 +240,23 @@ def run_training(
     `trainer` is the user's own class, and `train` the model's method if it is not to be looked up.
     """
     plan, args = run.plan, dict(run.plan.train)
-    if not run.as_called:
+    if not run.args_are_final:
         environment.check_accepted(args)
         if args.get("resume"):
             args["model"] = args["resume"]
     own_code, trainer = model is not None or bool(trainer), trainer or carry.trainer_class(plan.trainer)
     model = load_model(args["model"], args.get("task")) if model is None else model
     train = train or functools.partial(type(model).train, model)
-    subject = _Subject(model, trainer or models.stock_trainer(model), train, own_code, started)
-    run = _with_changes_noted(_as_far_as_the_code_allows(replace(run, plan=replace(plan, train=args)), subject, warn))
+    trainable = _Trainable(model, trainer or models.stock_trainer(model), train, own_code, started)
+    run = _with_changes_noted(_without_refused_processes(replace(run, plan=replace(plan, train=args)), trainable, warn))
     if group := Group.from_torchrun():
-        return _train(run, subject, group, warn)
+        return _train(run, trainable, group, warn)
     if own_code and plan.settings and plan.settings.ranks > 1:
-        run = _for_other_ranks(run, subject, warn)
+        run = _for_other_ranks(run, trainable, warn)
     if not run.plan.settings or run.plan.settings.ranks == 1:
-        return _train(run, subject, None, warn)
+        return _train(run, trainable, None, warn)
     with _other_ranks(run, run.plan.settings.ranks, warn) as (group, end_the_others):
-        return _train(run, subject, group, warn, end_the_others)
+        return _train(run, trainable, group, warn, end_the_others)
 
 
 def _join(folder: Path, rank: int, owner: int) -> None:
@@ -269,9 +269,9 @@ def _join(folder: Path, rank: int, owner: int) -> None:
         carry.receive(run.carried.content)
     trainer = carry.trainer_class(run.plan.trainer)
     model = load_model(run.plan.train.get("model"), run.plan.train.get("task"))
-    subject = _Subject(model, trainer or models.stock_trainer(model), carry.train_method(model), bool(run.carried))
+    trainable = _Trainable(model, trainer or models.stock_trainer(model), carry.train_method(model), bool(run.carried))
     try:
-        _train(run, subject, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
+        _train(run, trainable, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
     except CaptureError as error:
         print(f"yolotune: On rank {rank}: {error}", file=sys.stderr, flush=True)
         exit_with_children(1)

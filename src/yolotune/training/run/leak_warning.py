@@ -23,7 +23,7 @@ def _readings(trainer: Any) -> Iterator[tuple[str, int, int]]:
         yield "GPU memory", *on_the_gpu
 
 
-class LeakWatch(Hook):
+class LeakWarning(Hook):
     dispensable = True
 
     def __init__(self, warn: Callable[[str], None]) -> None:

@@ -28,7 +28,7 @@ def trials_under(run: Run, searched: Collection[str]) -> Iterator[None]:
     if "batch" in searched and plan.settings and plan.settings.kind == "cpu":  # it may not divide among ranks
         plan = replace(plan, settings=plan.settings.but(ranks=1))
     with scratch_folder() as folder:
-        pickles.pack(file := Path(folder, "run"), replace(run, plan=plan, as_called=True))
+        pickles.pack(file := Path(folder, "run"), replace(run, plan=plan, args_are_final=True))
         with tuner.trials_through([sys.executable, "-m", __name__, str(file)]):
             yield
 

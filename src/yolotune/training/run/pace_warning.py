@@ -12,7 +12,7 @@ _WELL_BELOW, _OTHER_SIZE = 0.7, 0.2
 _WARM_STEPS, _LEAST_STEPS, _LEAST_SECONDS = 10, 10, 20.0
 
 
-class Pace(Hook):
+class PaceWarning(Hook):
     dispensable = True
 
     def __init__(self, measured: Measured, warn: Callable[[str], None], ranks: int = 1) -> None:

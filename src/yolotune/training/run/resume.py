@@ -52,7 +52,7 @@ def new_record(file: Path | None, stored: Plan, resolved: Resolved) -> RunRecord
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierRun:
     checkpoint: Path
     args: dict[str, Any]
     """From its `args.yaml`, or once it is loaded from the checkpoint itself."""
@@ -60,17 +60,17 @@ class Earlier:
     finished: bool = False
 
     @classmethod
-    def beside(cls, checkpoint: Path) -> "Earlier":
+    def beside(cls, checkpoint: Path) -> "EarlierRun":
         args, folder = {}, checkpoint.parent.parent
         with contextlib.suppress(InputError):
             args = read_mapping(folder / "args.yaml")
         return cls(checkpoint, args, read_record(folder) if checkpoint.parent.name == "weights" else None)
 
-    def loaded(self) -> "Earlier":
+    def loaded(self) -> "EarlierRun":
         """The checkpoint has the last word: another job may have reused the folder."""
         args, finished = compat.checkpoint_state(self.checkpoint)
         current = self.record and self.record.trained_as == fingerprint(args, self.record.keys)
-        return Earlier(self.checkpoint, args, self.record if current else None, finished)
+        return EarlierRun(self.checkpoint, args, self.record if current else None, finished)
 
     def has(self, key: str, value: Any) -> bool:
         if self.record and key in self.record.args and (key != "name" or self.record.args[key] == value):
@@ -90,7 +90,7 @@ class Earlier:
         return f"resume={self.checkpoint}  ({facts}{origin})"
 
 
-def _started_by(run: Earlier, wanted: RunRecord, copy_name: str) -> bool:
+def _started_by(run: EarlierRun, wanted: RunRecord, copy_name: str) -> bool:
     if record := run.record:
         same_plan = (
             not wanted.plan or record.plan == wanted.plan or (record.file, record.job) == (wanted.file, wanted.job)
@@ -110,16 +110,16 @@ def _checkpoints(args: dict[str, Any]) -> Iterator[Path]:
         yield from root.glob("*/" * depth + "weights/last.pt")
 
 
-def _cannot_tell(cause: str, runs: list[Earlier]) -> InputError:
+def _cannot_tell(cause: str, runs: list[EarlierRun]) -> InputError:
     newest = sorted(runs, key=lambda run: -run.checkpoint.stat().st_mtime)
     lines = [cause, *(f"  {run}" for run in newest[:_LISTED])]
     lines += [f"  and {len(runs) - _LISTED} older ones"] * (len(runs) > _LISTED)
     return InputError("\n".join(lines), "Name the one that you mean, as resume=path/to/last.pt.")
 
 
-def _search(wanted: RunRecord, file: Path | None) -> Earlier:
+def _search(wanted: RunRecord, file: Path | None) -> EarlierRun:
     starter = file or "this command"
-    runs = [Earlier.beside(path) for path in sorted({path.resolve() for path in _checkpoints(wanted.args)})]
+    runs = [EarlierRun.beside(path) for path in sorted({path.resolve() for path in _checkpoints(wanted.args)})]
     copy_name = job_of(wanted.args).copy_name("")
     own = [run.loaded() for run in runs if _started_by(run, wanted, copy_name)]
     own = [run for run in own if _started_by(run, wanted, copy_name)]
@@ -144,22 +144,22 @@ def _search(wanted: RunRecord, file: Path | None) -> Earlier:
     return unfinished[0]
 
 
-def _named(args: dict[str, Any], given: dict[str, Any]) -> Earlier | None:
+def _named(args: dict[str, Any], given: dict[str, Any]) -> EarlierRun | None:
     """`resume=PATH`, or Ultralytics' own spelling, `model=PATH resume=True`."""
     if isinstance(args["resume"], str):
         if not (path := Path(args["resume"]).expanduser()).is_file():
             raise InputError(f"There is no checkpoint to resume from at {path}.", "Give resume=path/to/last.pt.")
-        run = Earlier.beside(path.absolute()).loaded()
+        run = EarlierRun.beside(path.absolute()).loaded()
         if run.finished:
             raise InputError(f"{path} is of a run that has finished.", f"To train it further, give model={path}.")
         return run
     path = Path(str(given.get("model", ""))).expanduser()
-    if path.suffix == ".pt" and path.is_file() and not (run := Earlier.beside(path.absolute()).loaded()).finished:
+    if path.suffix == ".pt" and path.is_file() and not (run := EarlierRun.beside(path.absolute()).loaded()).finished:
         return run
     return None
 
 
-def _own_plan(run: Earlier, plan: Plan) -> Plan:
+def _plan_of_run(run: EarlierRun, plan: Plan) -> Plan:
     """The run's arguments. Its settings too where it recorded them; otherwise the plan's, at the run's batch."""
     defaults, record = installed.default_args(), run.record
     not_carried = {*OUTPUTS, *WEIGHTS, "mode", "cfg", "resume", "exist_ok"}
@@ -190,12 +190,12 @@ def _own_plan(run: Earlier, plan: Plan) -> Plan:
     return replace(plan, train=args)
 
 
-def _folder(run: Earlier) -> Path:
+def _folder(run: EarlierRun) -> Path:
     """Its own, unless going on from this checkpoint would overwrite a later one."""
     if run.checkpoint.parent.name != "weights":
         return compat.unused_folder(run.args.get("save_dir") or "runs/train")
     with contextlib.suppress(InputError):  # a `last.pt` that was cut short is no loss
-        if run.checkpoint.name != "last.pt" and Earlier.beside(run.checkpoint.with_name("last.pt")).loaded():
+        if run.checkpoint.name != "last.pt" and EarlierRun.beside(run.checkpoint.with_name("last.pt")).loaded():
             return compat.unused_folder(str(run.checkpoint.parents[1]))
     return run.checkpoint.parents[1]
 
@@ -206,7 +206,7 @@ def continued(resolved: Resolved, wanted: RunRecord, file: Path | None) -> tuple
     named = _named(resolved.plan.train, given)
     run = named or _search(wanted, file)
     allowed = (*ADJUSTABLE, *_WITH_A_PATH * bool(named))
-    going_on = resolve(_own_plan(run, resolved.plan), {key: given[key] for key in given if key in allowed})
+    going_on = resolve(_plan_of_run(run, resolved.plan), {key: given[key] for key in given if key in allowed})
     folder = Path(given.get("save_dir") or _folder(run))
     remarks = [*resolved.remarks, f"Resuming {run.checkpoint} in {folder}, with that run's own arguments."]
     ignored = [

@@ -19,7 +19,7 @@ ADJUSTABLE = (
 )  # fmt: skip
 
 
-class Identity(Hook):
+class RunRecorder(Hook):
     """The first rank's. `turned_off` gives the accelerations that plain Ultralytics has had to stand in for."""
 
     dispensable = True
@@ -74,7 +74,7 @@ class Identity(Hook):
             self._write(trainer)
 
 
-class GoesOnAsAsked(Hook):
+class KeepResumeArguments(Hook):
     """Older releases would go back to the checkpoint's folder, data, workers and cache, and ignore `save_dir`."""
 
     def __init__(self, args: dict[str, Any]) -> None:
@@ -86,7 +86,7 @@ class GoesOnAsAsked(Hook):
             setattr(trainer.args, key, self._args[key])
 
 
-class HoldsItsData(Hook):
+class LockDataset(Hook):
     """Keeps a staged copy, or anything else of ours that the job reads, from being changed or cleared under it."""
 
     dispensable = True

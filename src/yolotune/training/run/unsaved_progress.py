@@ -8,7 +8,7 @@ from yolotune.training.accelerations.state import workspace
 from yolotune.training.trainer import Hook
 
 
-class AtStake(Hook):
+class UnsavedProgress(Hook):
     dispensable = True
 
     def __init__(self) -> None:

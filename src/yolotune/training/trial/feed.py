@@ -1,4 +1,4 @@
-"""Stand-ins for the dataset and the loaders that note the time, and decide when a burst's epoch ends."""
+"""Stand-ins for the dataset and the loaders that note the time, and decide when a trial's epoch ends."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""A burst's datasets and loaders. They outlive its trainer, for as long as the settings that made them stay."""
+"""A trial's datasets and loaders. They outlive its trainer, for as long as the settings that made them stay."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,13 +8,13 @@ from typing import Any
 
 from yolotune import knobs
 from yolotune.domain.job import fits_the_buffer
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.training.compat import datasets, decoding
 from yolotune.training.trial import fixed_batches
 from yolotune.training.trial.feed import Feed, TimedDataset
 from yolotune.training.trial.gate import Gate
 
-# Long enough that a burst never wraps around, and short enough to cost nothing.
+# Long enough that a trial never wraps around, and short enough to cost nothing.
 _LONGEST_EPOCH = 20_000
 _HELD_IMAGES = 32  # enough that their count of labels is typical
 
@@ -24,7 +24,7 @@ def _has_buffer(dataset: Any) -> bool:
     return hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram"
 
 
-class Supplies:
+class LoaderCache:
     def __init__(self, folder: Path) -> None:
         self._gates = {mode: Gate(folder / mode) for mode in ("train", "val")}
         self._datasets: dict[str, tuple[Any, TimedDataset]] = {}
@@ -32,7 +32,7 @@ class Supplies:
         self._held: list[Any] = []
         self.cache_per_image = self.cache_seconds = 0.0
 
-    def _build(self, spec: BurstSpec, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
+    def _build(self, spec: TrialSpec, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
         dataset, caching = datasets.build_cached(build)
         self.cache_seconds += caching
         if loading := decoding.loading_of(dataset):
@@ -47,10 +47,10 @@ class Supplies:
                 if fits_the_buffer(images, batch):  # as from the real job's second epoch on
                     for index in range(len(dataset)):
                         dataset.load_image(index)
-        dataset = datasets.stretched(dataset, min(images, _LONGEST_EPOCH), batch, spec.job.own_dataset)
+        dataset = datasets.repeated_to_length(dataset, min(images, _LONGEST_EPOCH), batch, spec.job.own_dataset)
         return TimedDataset(dataset, spec.cold, self._gates[mode], spec.job.own_dataset)
 
-    def dataset(self, spec: BurstSpec, trainer: Any, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
+    def dataset(self, spec: TrialSpec, trainer: Any, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
         # AutoBatch builds one without the cache.
         key = spec.job.data, spec.images, batch, trainer.args.cache, knobs.in_the_loader(spec.request.settings)
         if self._datasets.get(mode, (None,))[0] != key:
@@ -60,7 +60,7 @@ class Supplies:
         return self._datasets[mode][1]
 
     def feed(
-        self, spec: BurstSpec, build: Callable[[], Any], mode: str, batch: int, script: Callable[[Feed], Iterator[Any]]
+        self, spec: TrialSpec, build: Callable[[], Any], mode: str, batch: int, script: Callable[[Feed], Iterator[Any]]
     ) -> Feed:
         """Its workers start when it is first asked for a batch."""
         settings = spec.request.settings
@@ -85,7 +85,7 @@ class Supplies:
         feed.script = script
         return feed
 
-    def let_go_of_the_trainer(self, own_dataset: bool) -> None:
+    def release_trainer(self, own_dataset: bool) -> None:
         """A feed's script holds it, and so its model on the device. A user's next trainer builds its own."""
         for _, feed in self._feeds.values():
             feed.script = lambda feed: iter(())

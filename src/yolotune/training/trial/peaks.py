@@ -1,4 +1,4 @@
-"""The most memory that a burst has held since its settings last changed."""
+"""The most memory that a trial has held since its settings last changed."""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""What a burst and `verify` share: a short piece of the real job, which writes only in its scratch folder."""
+"""What a trial and `verify` share: a short piece of the real job, which writes only in its scratch folder."""
 
 import abc
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.domain.job import Job
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.knobs import ultralytics_args
 from yolotune.training import device
 from yolotune.training.appliers.loader import FromCopy
@@ -23,8 +23,8 @@ class Finished(BaseException):
     """Leaves the trainer without its final validation, plots and clean-up."""
 
 
-class Piece(Hook, abc.ABC):
-    def __init__(self, spec: BurstSpec) -> None:
+class ShortRun(Hook, abc.ABC):
+    def __init__(self, spec: TrialSpec) -> None:
         self.spec = spec
 
     @abc.abstractmethod
@@ -56,11 +56,11 @@ def never_has_mosaic(job: Job) -> bool:
     return bool(job.arg("close_mosaic") >= job.epochs)
 
 
-def train_piece(
-    spec: BurstSpec,
+def train_briefly(
+    spec: TrialSpec,
     folder: Path,
     applied: Applied,
-    piece: Piece,
+    piece: ShortRun,
     *hooks: Hook,
     val: bool = False,
     close_mosaic_next: bool = False,
@@ -83,4 +83,4 @@ def train_piece(
             ),
             **args,
         )
-        raise RuntimeError("The trainer returned before the burst had ended.")
+        raise RuntimeError("The trainer returned before the trial had ended.")

@@ -20,7 +20,7 @@ from yolotune.training.trial import peaks
 from yolotune.training.trial.feed import Feed
 from yolotune.training.trial.window import WindowRule
 
-# The loader against the device. Between these two, a burst times both steady states and keeps the one that holds.
+# The loader against the device. Between these two, a trial times both steady states and keeps the one that holds.
 # They were chosen on the paced devices.
 _CLEARLY_FASTER, _CLEARLY_SLOWER = 1.15, 2.0
 _WAITING = 0.02  # of the time: more than taking batches from a queue costs

@@ -1,4 +1,4 @@
-"""Bursts: steady training, validation and the checkpoint, timed inside the real trainer.
+"""Trials: steady training, validation and the checkpoint, timed inside the real trainer.
 
 Each is one epoch. Between epochs the trainer reports, waits for the next request and changes what that needs.
 """
@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from yolotune.domain.protocol import BurstReport, BurstSpec, Validation
+from yolotune.domain.protocol import TrialReport, TrialSpec, Validation
 from yolotune.domain.trial import STRESS_TEST
 from yolotune.knobs import BY_NAME, knob_args
 from yolotune.training import device, ranks
@@ -24,12 +24,12 @@ from yolotune.training.compat import loaders, pipeline, validation
 from yolotune.training.step_clock import Step, StepClock
 from yolotune.training.trainer import Plain
 from yolotune.training.trial.feed import Feed
-from yolotune.training.trial.loader_cache import Supplies
+from yolotune.training.trial.loader_cache import LoaderCache
 from yolotune.training.trial.peaks import Peaks
-from yolotune.training.trial.short_run import Finished, Piece, never_has_mosaic, train_piece
+from yolotune.training.trial.short_run import Finished, ShortRun, never_has_mosaic, train_briefly
 from yolotune.training.trial.stopwatch import Stopwatch, Timing, no_full_collections, time_loader
 
-Exchange = Callable[[BurstReport], BurstSpec]
+Exchange = Callable[[TrialReport], TrialSpec]
 """Hands over a report, and waits for the next request."""
 
 
@@ -41,7 +41,7 @@ class BatchHalved(Exception):
 class _Process:
     """What outlives a trainer."""
 
-    supplies: Supplies
+    loader_cache: LoaderCache
     exchange: Exchange
     beat: Callable[[], None]
     peaks: Peaks
@@ -49,10 +49,10 @@ class _Process:
     """What its first trainer took to reach steady steps, as a real run's will."""
 
 
-class Burst(Piece):
-    def __init__(self, spec: BurstSpec, applied: Applied, process: _Process) -> None:
+class TimedRun(ShortRun):
+    def __init__(self, spec: TrialSpec, applied: Applied, process: _Process) -> None:
         super().__init__(spec)
-        self._applied, self._process, self._supplies = applied, process, process.supplies
+        self._applied, self._process, self._loader_cache = applied, process, process.loader_cache
         self.clock, self._pipeline = StepClock(), pipeline.Pipeline()
         self._watch: Stopwatch | None = None
         self._loader: Timing | None = None
@@ -77,7 +77,9 @@ class Burst(Piece):
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
         self._process.beat()
         build = partial(plain, path, mode, batch)
-        return self._supplies.dataset(self.spec, trainer, build, mode, batch or self.spec.request.settings.rank_batch)
+        return self._loader_cache.dataset(
+            self.spec, trainer, build, mode, batch or self.spec.request.settings.rank_batch
+        )
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         if not self._may_build:
@@ -85,18 +87,18 @@ class Burst(Piece):
         self._pipeline.saw(trainer, batch, rank, mode)
         script = self._train if mode == "train" else lambda feed: self.watch.validate(feed, self._stress_test)
         build = partial(super().get_dataloader, trainer, plain, path, batch, rank, mode)
-        return self._supplies.feed(self.spec, build, mode, batch, script)
+        return self._loader_cache.feed(self.spec, build, mode, batch, script)
 
     def _train(self, feed: Feed) -> Iterator[Any]:
         if self._stress_test:
             yield from self.watch.stress_test(feed)
             return
         if self.spec.apart:
-            yield from self.watch.train_on(self._supplies.held_batches(feed))
+            yield from self.watch.train_on(self._loader_cache.held_batches(feed))
         else:
             yield from self.watch.train(feed)
         self._trained = time.perf_counter()
-        self._supplies.pause()
+        self._loader_cache.pause()
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
         start = time.perf_counter()
@@ -109,7 +111,7 @@ class Burst(Piece):
     def after_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_start":
             self._may_build, self._saves = False, trainer.args.save
-            unlike_a_run = self._supplies.cache_seconds + self._applied.guard.check_seconds
+            unlike_a_run = self._loader_cache.cache_seconds + self._applied.guard.check_seconds
             self._setting_up = time.perf_counter() - self._created - unlike_a_run
             self._keep_to_the_jobs_mosaic(trainer)
             self._process.beat()
@@ -138,7 +140,7 @@ class Burst(Piece):
             if "loader" in self.spec.apart:
                 self._loader = time_loader(trainer.train_loader, self.spec.request, self._process.beat)
                 self._trained = time.perf_counter()
-                self._supplies.pause()
+                self._loader_cache.pause()
             if self.spec.apart != ("loader",):
                 break
             self._answer(trainer)
@@ -148,7 +150,7 @@ class Burst(Piece):
         trainer.args.save = self._saves and spec.save
 
     def _answer(self, trainer: Any) -> None:
-        self._supplies.pause()
+        self._loader_cache.pause()
         self._while_timing.close()
         before, self.spec = self.spec, self._process.exchange(self._report(trainer))
         request = self.spec.request
@@ -158,7 +160,7 @@ class Burst(Piece):
         running = self.spec.rebuild == "nothing" or not request.settings.workers  # new workers need a warm-up
         self._earlier = self._watch.timed.steps if self._watch and same and running else None
         self._applied.change(trainer, request.settings, request.stock)
-        pipeline.keep_going(trainer)
+        pipeline.extend_epochs(trainer)
         if self.spec.rebuild == "loader":
             args = knob_args(request.settings, self.spec.job)
             args = {name: value for name, value in args.items() if BY_NAME[name].scope == "loader"}
@@ -175,7 +177,7 @@ class Burst(Piece):
         new_shape = max(0.0, passes[0].work - per_image * passes[0].images)
         return Validation(per_image, self._val_overhead, loaders.is_sharded(trainer.test_loader), new_shape)
 
-    def _report(self, trainer: Any) -> BurstReport:
+    def _report(self, trainer: Any) -> TrialReport:
         watch, process, guard = self._watch, self._process, self._applied.guard
         first_step = 0.0
         if watch and watch.warm:
@@ -184,7 +186,7 @@ class Burst(Piece):
         if process.startup is None:
             process.startup = self._setting_up + first_step + recording
         feeds = loaders.of(trainer)
-        return BurstReport(
+        return TrialReport(
             effective=self._applied.in_effect(trainer),
             training=watch.timed.totals() if watch else None,
             loader=self._loader.totals() if self._loader else None,
@@ -193,7 +195,7 @@ class Burst(Piece):
             gap=self._gap if watch and self.spec.save else None,
             startup=process.startup,
             steady_seconds=max(0.0, self._trained - self._began - first_step - feeds[0].take_start_seconds()),
-            cache_per_image=self._supplies.cache_per_image,
+            cache_per_image=self._loader_cache.cache_per_image,
             closed_augment_per_image=watch.closed[0].augment / watch.closed[0].images
             if watch and watch.closed
             else None,
@@ -204,19 +206,19 @@ class Burst(Piece):
         )
 
 
-def run_bursts(spec: BurstSpec, folder: Path, rank: int, beat: Callable[[], None], exchange: Exchange) -> None:
+def run_trials(spec: TrialSpec, folder: Path, rank: int, beat: Callable[[], None], exchange: Exchange) -> None:
     """Goes on for as long as `exchange` returns."""
-    process = _Process(Supplies(folder / f"gates-{rank}"), exchange, beat, Peaks(spec.request.settings))
+    process = _Process(LoaderCache(folder / f"gates-{rank}"), exchange, beat, Peaks(spec.request.settings))
     for number in itertools.count():
         request, settings = spec.request, spec.request.settings
         (own := folder / f"trainer-{number}").mkdir(exist_ok=True)
         group = ranks.Group.local(rank, settings.ranks, own) if settings.ranks > 1 else None
         stress_test = request.purpose == STRESS_TEST
         applied = Applied(settings, group, spec.cores[rank] if spec.cores else (), request.stock, check=stress_test)
-        burst = Burst(spec, applied, process)
-        train_piece(spec, own, applied, burst, burst.clock, val=stress_test, close_mosaic_next=stress_test)
-        spec = burst.spec
+        run = TimedRun(spec, applied, process)
+        train_briefly(spec, own, applied, run, run.clock, val=stress_test, close_mosaic_next=stress_test)
+        spec = run.spec
         ranks.leave()
-        process.supplies.let_go_of_the_trainer(spec.job.own_dataset)
-        del applied, burst
+        process.loader_cache.release_trainer(spec.job.own_dataset)
+        del applied, run
         gc.collect()

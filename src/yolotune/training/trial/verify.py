@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from yolotune import knobs
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Check
 from yolotune.knobs.declaration import CHECKED_STEPS, FP32
@@ -18,16 +18,16 @@ from yolotune.training.apply import Applied
 from yolotune.training.compat import datasets, loaders, state
 from yolotune.training.trainer import Plain, load_class
 from yolotune.training.trial.feed import Feed
-from yolotune.training.trial.short_run import Finished, Piece, train_piece
+from yolotune.training.trial.short_run import Finished, ShortRun, train_briefly
 
 _VAL_BATCHES = 2
 
 
-class _Recorded(Piece):
+class _Recorded(ShortRun):
     """`CHECKED_STEPS` optimizer steps, of two batches each where the job accumulates, and then validation."""
 
     def __init__(
-        self, spec: BurstSpec, beat: Callable[[], None], plain: compare.Recorder | None = None, rounding: float = 0.0
+        self, spec: TrialSpec, beat: Callable[[], None], plain: compare.Recorder | None = None, rounding: float = 0.0
     ) -> None:
         super().__init__(spec)
         self._beat, self._plain, self._rounding, self._step_now = beat, plain, rounding, False
@@ -38,12 +38,12 @@ class _Recorded(Piece):
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
         dataset = plain(path, mode, batch)
         length = 2 * CHECKED_STEPS * trainer.batch_size if mode == "train" else 0
-        return datasets.stretched(dataset, length, trainer.batch_size, self.spec.job.own_dataset)
+        return datasets.repeated_to_length(dataset, length, trainer.batch_size, self.spec.job.own_dataset)
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         def steps(feed: Feed) -> Iterator[Any]:
             self.trainer, self.recorder = trainer, compare.Recorder(trainer, self._plain, self._rounding)
-            state.scale_gently(trainer)
+            state.lower_loss_scale(trainer)
             count = 2 if trainer.args.nbs >= 2 * trainer.batch_size else 1
             for _ in range(CHECKED_STEPS):
                 self.recorder.begin_step()
@@ -96,12 +96,12 @@ def _rounding(settings: Settings, plain: _Recorded) -> float:
     return max([FP32, *of_accelerations, *of_knobs])
 
 
-def verify(spec: BurstSpec, folder: Path, beat: Callable[[], None]) -> list[Check]:
+def verify(spec: TrialSpec, folder: Path, beat: Callable[[], None]) -> list[Check]:
     settings, cores = spec.request.settings, spec.cores[0] if spec.cores else ()
 
     def train(settings: Settings, piece: _Recorded) -> Applied:
         applied = Applied(settings, cores=cores, check=True)
-        train_piece(replace(spec, request=replace(spec.request, settings=settings)), folder, applied, piece, val=True)
+        train_briefly(replace(spec, request=replace(spec.request, settings=settings)), folder, applied, piece, val=True)
         return applied
 
     train(_without_our_changes(settings), plain := _Recorded(spec, beat))

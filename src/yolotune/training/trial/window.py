@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 
 from yolotune.domain.trial import Request
 
-# Judgements. `benchmarks/warm.py` sets the outcome against fresh bursts.
+# Judgements. `benchmarks/warm.py` sets the outcome against fresh trials.
 _PARTS = 10  # of a full window. It can end after each.
 _TIGHT = 0.015  # the standard error of the parts' mean, as a share of it
 _LEAST_WHEN_TIGHT, _LEAST_WHEN_LOST = 1 / 3, 1 / 6  # of a full window

@@ -1,7 +1,7 @@
 """The far side of the process boundary: `python -m yolotune.training.trial.worker OWNER_PID [RANK]`.
 
 Without a rank it imports torch once and forks a fresh process for each rank of each order on its standard input. It
-never touches a device or runs a model itself. With a rank it carries out one order. An order for bursts takes one
+never touches a device or runs a model itself. With a rank it carries out one order. An order for trials takes one
 payload after the other, until the process is ended.
 """
 
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 from yolotune.domain import records
 from yolotune.domain.errors import InputError
-from yolotune.domain.protocol import CARRIED, FENCED, BurstReport, Order
+from yolotune.domain.protocol import CARRIED, FENCED, Order, TrialReport
 from yolotune.store import pickles
 from yolotune.training.lifeline import die_with
 
@@ -106,13 +106,13 @@ def _perform(order: Order, rank: int) -> Any:
     with contextlib.suppress(ImportError):
         importlib.import_module("polars")  # or the first checkpoint would pay for it; its threads rule out preloading
 
-    def exchange(report: BurstReport) -> Any:
+    def exchange(report: TrialReport) -> Any:
         # In a real run, rank 0 has imported everything before it starts the others, which then do the same.
         startup = report.startup + importing.wall * min(order.ranks, 2)
         _emit(order, rank, result=dataclasses.replace(report, startup=startup))
         return next(payloads)
 
-    return timed.run_bursts(payload, Path(order.folder), rank, beat, exchange)
+    return timed.run_trials(payload, Path(order.folder), rank, beat, exchange)
 
 
 def _carry_out(order: Order, rank: int, owner: int) -> None:

@@ -28,7 +28,7 @@ _LEFT_BEHIND = ("trainer", "predictor", "metrics", "session")
 
 
 @dataclass(frozen=True)
-class _Cargo:
+class _UserCodeBundle:
     patches: list[patches.Patch]
     trainer: Any
     model_class: Any
@@ -37,7 +37,7 @@ class _Cargo:
     refusals: dict[str, str]
 
 
-_received: _Cargo | None = None
+_received: _UserCodeBundle | None = None
 
 
 def _load_on_the_cpu(content: bytes) -> Any:
@@ -90,7 +90,7 @@ def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
     state = {key: value for key, value in state.items() if key not in {"callbacks", "train", "tune"}}
     if model.ckpt:  # Ultralytics asks only whether there is one, and whether it can be resumed
         state["ckpt"] = {"epoch": model.ckpt.get("epoch", -1), "optimizer": model.ckpt.get("optimizer") and True}
-    cargo = _Cargo(
+    bundle = _UserCodeBundle(
         patches.find(),
         trainer,
         type(model),
@@ -98,14 +98,14 @@ def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
         processes.own_callbacks(model) if callbacks else {},
         processes.refusals(model, trainer),
     )
-    return Carried(pickles.packed(cargo, _without_a_device), digest(model, trainer, cargo.patches))
+    return Carried(pickles.packed(bundle, _without_a_device), digest(model, trainer, bundle.patches))
 
 
 def receive(content: bytes) -> None:
     """From now on, this process's job has that model and that trainer."""
     global _received
-    _received = cargo = pickles.unpacked(content)
-    for patch in cargo.patches:
+    _received = bundle = pickles.unpacked(content)
+    for patch in bundle.patches:
         patch.apply()
 
 

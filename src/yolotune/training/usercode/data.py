@@ -1,4 +1,4 @@
-"""Bursts of a job whose code reads the dataset in its own way. They read it where it lies, under its own names."""
+"""Trials of a job whose code reads the dataset in its own way. They read it where it lies, under its own names."""
 
 import contextlib
 import os

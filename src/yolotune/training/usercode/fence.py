@@ -1,4 +1,4 @@
-"""Keeps the user's code from changing any file while it runs in a burst.
+"""Keeps the user's code from changing any file while it runs in a trial.
 
 What it writes goes to a mirror of the file system in our scratch folder, where it finds it again. What cannot be sent
 there is refused. Python cannot see what a C library or another program writes, so the system is asked to refuse that.
@@ -49,7 +49,7 @@ def _within(path: str, folders: tuple[str, ...]) -> bool:
 class Fence:
     mirror: str
     ours: tuple[str, ...]
-    """The folders that a burst may write in."""
+    """The folders that a trial may write in."""
     dataset: tuple[str, ...]
     offline: bool = True
     """False for ranks, which talk over the loopback."""

@@ -1,1 +1,1 @@
-"""Runs bursts in supervised children, and remembers them."""
+"""Runs trials in supervised children, and remembers them."""

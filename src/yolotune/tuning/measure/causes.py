@@ -43,7 +43,7 @@ def diagnose(text: str) -> tuple[Status, str] | None:
 
 
 def fatal(log: str) -> tuple[Status, str] | None:
-    """A cause for which a burst that is still running must be ended."""
+    """A cause for which a trial that is still running must be ended."""
     found = diagnose(log)
     return found if found and found[0] in _NEVER_RECOVERS else None
 

@@ -1,4 +1,4 @@
-"""Chooses which parts of the job a burst times, and completes its report from earlier ones.
+"""Chooses which parts of the job a trial times, and completes its report from earlier ones.
 
 The device's time depends on one set of knobs and the loader's on another. Where the two do not compete for cores,
 screening times only the one that a change touches.
@@ -9,13 +9,13 @@ from typing import Any
 
 from yolotune import knobs
 from yolotune.domain.job import Context, buffer_length
-from yolotune.domain.protocol import BurstReport, Validation, Window
+from yolotune.domain.protocol import TrialReport, Validation, Window
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, WARM, Request, Trial
 from yolotune.knobs.costs import rules
 from yolotune.tuning.predict.processes import Process
 
-# Judgements. `benchmarks/warm.py` sets the outcome against fresh bursts.
+# Judgements. `benchmarks/warm.py` sets the outcome against fresh trials.
 _LIGHT_TRAINER = 0.25  # of the cores: one that uses no more leaves its workers nearly undisturbed
 _STARVED = 0.1  # of the time spent waiting, from which a window shows the loader's pace and not the device's
 _VALIDATION_MATTERS = 0.05  # of an epoch. Below it, one setting's validation stands for the others'.
@@ -33,8 +33,8 @@ def _per_image(window: Window) -> Window:
 class Parts:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._devices: dict[Any, BurstReport] = {}
-        self._loaders: dict[Any, BurstReport] = {}
+        self._devices: dict[Any, TrialReport] = {}
+        self._loaders: dict[Any, TrialReport] = {}
         self._validations: dict[Any, Validation] = {}
         self._gaps: dict[Any, float] = {}
         self._cores_a_thread: dict[str, float] = {}
@@ -96,7 +96,7 @@ class Parts:
     def saves(self, request: Request, process: Process) -> bool:
         return request.whole_epoch or self._gap_key(request.settings, process) not in self._gaps
 
-    def _keep(self, settings: Settings, report: BurstReport, apart: tuple[str, ...]) -> None:
+    def _keep(self, settings: Settings, report: TrialReport, apart: tuple[str, ...]) -> None:
         loader = report.loader and _per_image(report.loader)
         if report.training:
             whole = _per_image(report.training)
@@ -126,7 +126,7 @@ class Parts:
         wait = seconds - device.seconds
         return replace(device, seconds=seconds, wait=wait, cpu=cpu, load=loader.load, augment=loader.augment)
 
-    def completed(self, request: Request, process: Process, report: BurstReport, apart: tuple[str, ...]) -> BurstReport:
+    def completed(self, request: Request, process: Process, report: TrialReport, apart: tuple[str, ...]) -> TrialReport:
         """The report as if the whole job had run with the requested settings."""
         settings = request.settings
         if report.gap is not None:

@@ -1,9 +1,9 @@
-"""Keeps bursts' processes alive, by the rules of `cost/processes.py`."""
+"""Keeps trials' processes alive, by the rules of `cost/processes.py`."""
 
 from collections.abc import Sequence
 
 from yolotune.domain.job import Context
-from yolotune.domain.protocol import BurstSpec
+from yolotune.domain.protocol import TrialSpec
 from yolotune.domain.trial import Request, Scope, Trial
 from yolotune.tuning.measure.children import Child, Children
 from yolotune.tuning.predict.processes import Process, Processes
@@ -34,11 +34,11 @@ class Pool:
         self._tidy()
         return taken
 
-    def send(self, process: Process, spec: BurstSpec) -> Child:
+    def send(self, process: Process, spec: TrialSpec) -> Child:
         if process in self._live:
             self._live[process].send(spec)
         else:
-            self._live[process] = self._children.start("burst", spec, spec.request.settings.ranks)
+            self._live[process] = self._children.start("trial", spec, spec.request.settings.ranks)
         return self._live[process]
 
     def ended(self, process: Process, trial: Trial) -> None:

@@ -1,11 +1,11 @@
-"""From what a burst's ranks report to the times of the full job."""
+"""From what a trial's ranks report to the times of the full job."""
 
 import math
 from dataclasses import replace
 
 from yolotune import knobs
 from yolotune.domain.job import Context
-from yolotune.domain.protocol import BurstReport, Window
+from yolotune.domain.protocol import TrialReport, Window
 from yolotune.domain.trial import Costs, Request, Trial
 from yolotune.knobs.costs import priors, rules
 from yolotune.knobs.validation import validated_share
@@ -13,7 +13,7 @@ from yolotune.knobs.validation import validated_share
 _VAL_SHAPES = 8  # the most that validation's rectangular batches have; a guess from COCO's aspect ratios
 
 
-def of_all_ranks(reports: list[BurstReport]) -> BurstReport:
+def of_all_ranks(reports: list[TrialReport]) -> TrialReport:
     """The slowest rank sets the pace, and memory adds up."""
     first, windows = reports[0], [report.training for report in reports if report.training]
     if len(reports) == 1:
@@ -41,7 +41,7 @@ def of_all_ranks(reports: list[BurstReport]) -> BurstReport:
     )
 
 
-def _validation(context: Context, request: Request, report: BurstReport, new_shape: float) -> tuple[float, float]:
+def _validation(context: Context, request: Request, report: TrialReport, new_shape: float) -> tuple[float, float]:
     """Each epoch's seconds, and those that the job pays once: it ends with one more, by a fused copy of the model."""
     settings, measured = request.settings, report.validation
     if not measured:
@@ -56,7 +56,7 @@ def _validation(context: Context, request: Request, report: BurstReport, new_sha
 
 
 def projected(
-    context: Context, request: Request, trial: Trial, report: BurstReport, staging: float, new_shape: float
+    context: Context, request: Request, trial: Trial, report: TrialReport, staging: float, new_shape: float
 ) -> Trial:
     """`staging` is the seconds for one image, and `new_shape` what the device takes to plan for one."""
     data, window, gap = context.data, report.training, report.gap or 0.0

@@ -1,4 +1,4 @@
-"""Provides `measure` by running real bursts."""
+"""Provides `measure` by running real trials."""
 
 import dataclasses
 import errno
@@ -17,7 +17,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.machine import Machine
 from yolotune.domain.options import Options
 from yolotune.domain.placement import rank_cores
-from yolotune.domain.protocol import BurstReport, BurstSpec
+from yolotune.domain.protocol import TrialReport, TrialSpec
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import OUT_OF_MEMORY, REMEDIES, STRESS_TEST, Check, Request, Status, Trial
 from yolotune.inputs import paths
@@ -35,9 +35,9 @@ from yolotune.tuning.measure.watchdog import Limits, watch
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.processes import Process
 
-_SLOW_START = 8  # a knob's set-up may take this many times its estimate before the burst counts as hung
+_SLOW_START = 8  # a knob's set-up may take this many times its estimate before the trial counts as hung
 _OVERDUE = (
-    3  # times its expected seconds, after which a burst is ended. A stress test, whose images are dense, gets twice.
+    3  # times its expected seconds, after which a trial is ended. A stress test, whose images are dense, gets twice.
 )
 
 
@@ -50,7 +50,7 @@ class ChildTaskFailed(YolotuneError):
 
 
 def child_task(children: Children, machine: Machine, action: str, payload: Any, limit: float = 900) -> Any:
-    """The result of a piece of work that is not a burst."""
+    """The result of a piece of work that is not a trial."""
     child = children.start(action, payload)
     try:
         watched = watch(child, machine, Limits(limit, stall=900), tick=lambda: None)
@@ -91,7 +91,7 @@ class Supervisor:
         self._ram_before: int | None = None
         self._caching: dict[str | None, float] = {}
         self._new_shape_seconds = 0.0
-        self._keeps_processes, self._doubts_warm_failures = True, True
+        self._keeps_processes, self._may_retry_warm_failure = True, True
 
     def _stage(self, data: str, out: Path) -> tuple[str, float]:
         job, machine = (
@@ -103,13 +103,13 @@ class Supervisor:
         )
         return staged["data"], staged["seconds"] / max(1, staged["images"])
 
-    def _spec(self, request: Request) -> BurstSpec:
+    def _spec(self, request: Request) -> TrialSpec:
         context, settings = self._context, request.settings
         gpus = context.gpus(settings.devices)
         # Beside another job, our share stops short of what is free, so that theirs can still grow.
         shares = [g.free_bytes * (1 - self._options.headroom * bool(g.other_processes)) for g in gpus if g.free_bytes]
         data, copy, images = self._views.data(request)
-        return BurstSpec(
+        return TrialSpec(
             request=request,
             job=dataclasses.replace(self._job, data=data),
             copy=copy,
@@ -142,7 +142,7 @@ class Supervisor:
         )
         return tuple(records.load(list[Check], checks))
 
-    def _limits(self, spec: BurstSpec, spent: float) -> Limits:
+    def _limits(self, spec: TrialSpec, spent: float) -> Limits:
         request, stall = spec.request, self._options.stall
         slow_start = _SLOW_START * knobs.setup_seconds(self._context, request.settings)
         overdue = math.inf
@@ -153,9 +153,9 @@ class Supervisor:
         return Limits(request.limit_seconds - spent, stall + slow_start, overdue)
 
     def _measured(
-        self, request: Request, process: Process, spec: BurstSpec, trial: Trial, report: BurstReport
+        self, request: Request, process: Process, spec: TrialSpec, trial: Trial, report: TrialReport
     ) -> Trial:
-        if spec.request.settings.cache == "disk":  # only the first burst on a view has to write its files
+        if spec.request.settings.cache == "disk":  # only the first trial on a view has to write its files
             self._caching[spec.job.data] = max(report.cache_per_image, self._caching.get(spec.job.data, 0.0))
             report = dataclasses.replace(report, cache_per_image=self._caching[spec.job.data])
         if report.validation and request.purpose != STRESS_TEST and spec.rebuild == "process":
@@ -166,7 +166,7 @@ class Supervisor:
         trial = dataclasses.replace(trial, start_seconds=starting, timed_apart=spec.apart)
         return projection.projected(self._context, request, trial, report, staging, self._new_shape_seconds)
 
-    def _run(self, request: Request, process: Process, spec: BurstSpec, start: float) -> Trial:
+    def _run(self, request: Request, process: Process, spec: TrialSpec, start: float) -> Trial:
         if not self._pool.size:
             self._ram_before = available_now(Cgroups())
         child, asked = self._pool.send(process, spec), spec.request.settings
@@ -190,7 +190,7 @@ class Supervisor:
             return self._failed(
                 dataclasses.replace(trial, peak_ram_bytes=watched.ram_bytes), status, message, child.log
             )
-        reports = [records.load(BurstReport, state["result"]) for state in child.states]
+        reports = [records.load(TrialReport, state["result"]) for state in child.states]
         # A process that times only its loader keeps the model of earlier settings, with their accelerations.
         requested = {each.name for each in knobs.accelerations(request.settings)}
         for report in reports:
@@ -227,25 +227,25 @@ class Supervisor:
         except BaseException:
             self._pool.clear()
             raise
-        in_company = self._pool.size > 1
+        beside_others = self._pool.size > 1
         self._pool.ended(process, trial)
-        return trial, in_company
+        return trial, beside_others
 
-    def _may_be_our_doing(self, trial: Trial, in_company: bool) -> bool:
+    def _should_retry_alone(self, trial: Trial, beside_others: bool) -> bool:
         """A GPU in exclusive mode refuses a second process, and a user's trainer may not bear being changed."""
-        if in_company and (trial.status in OUT_OF_MEMORY or "busy or unavailable" in trial.message):
+        if beside_others and (trial.status in OUT_OF_MEMORY or "busy or unavailable" in trial.message):
             return True
         doubtful = trial.rebuilt != "process" and trial.status in {"crash", "bad_loss", "host_oom"}
-        if not (doubtful and self._doubts_warm_failures):
+        if not (doubtful and self._may_retry_warm_failure):
             return False
-        self._doubts_warm_failures = False
+        self._may_retry_warm_failure = False
         return True
 
     def measure(self, request: Request) -> Trial:
         """A failure that keeping processes may have caused is tried again alone. If that passes, none is kept."""
         alone = dataclasses.replace(request, process=None)
-        trial, in_company = self._attempt(request if self._keeps_processes else alone)
-        if self._may_be_our_doing(trial, in_company):
+        trial, beside_others = self._attempt(request if self._keeps_processes else alone)
+        if self._should_retry_alone(trial, beside_others):
             self._pool.clear()
             again = self._attempt(dataclasses.replace(alone, limit_seconds=alone.limit_seconds - trial.wall_seconds))[0]
             self._keeps_processes = not again.ok

@@ -13,7 +13,7 @@ from yolotune.domain.trial import STRESS_TEST, Request
 from yolotune.domain.units import GIB
 
 _MOST, _MOST_PREPARED, _FEWEST = 256, 128, 8
-_DECODE_SECONDS = 1.5  # the most that preparing a view's images may add to a burst
+_DECODE_SECONDS = 1.5  # the most that preparing a view's images may add to a trial
 Stage = Callable[[str, Path], tuple[str, float]]
 
 
@@ -26,7 +26,7 @@ class View(NamedTuple):
 
 
 class Views:
-    """A burst repeats its view up to the real dataset's length, so a view need only be typical, not large."""
+    """A trial repeats its view up to the real dataset's length, so a view need only be typical, not large."""
 
     def __init__(self, context: Context, sample: Sample, scratch: Path, stage: Stage) -> None:
         self._context, self._sample, self._scratch, self._stage = context, sample, scratch, stage

@@ -23,8 +23,8 @@ _UNPINNED = 1.5, 0.5  # batches for each training and each validation worker
 # Guesses.
 _SPAWNED_WORKER = 450 * MIB
 _METAL_SHARE = 2 / 3  # of RAM: the least that Macs report as the working set that a GPU should keep to
-_SHARED_ROOM = 0.7  # of each resource, for all live bursts together
-_SAMPLE_BYTES = 512 * MIB  # the most that a burst's images take, decoded
+_SHARED_ROOM = 0.7  # of each resource, for all live trials together
+_SAMPLE_BYTES = 512 * MIB  # the most that a trial's images take, decoded
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, two optimizer moments and the EMA
 _BYTES_PER_IMAGE, _BYTES_PER_BOX, _BYTES_PER_POLYGON = 1200, 24, 400  # of labels, as Python holds them
 
@@ -77,7 +77,7 @@ def shm_advice(context: Context, settings: Settings, headroom: float) -> str:
 
 
 def _processes(context: Context, settings: Settings, images: Images) -> float:
-    """The part that a burst shows in full."""
+    """The part that a trial shows in full."""
     worker = _SPAWNED_WORKER if context.spawns_workers else _FORKED_WORKER
     decoding = 0 if images.ram_bytes else 2 * context.data.channels * images.pixels
     model = _model(context, settings) if settings.kind == "cpu" else 0
@@ -86,7 +86,7 @@ def _processes(context: Context, settings: Settings, images: Images) -> float:
 
 
 def _data(context: Context, settings: Settings, images: Images) -> float:
-    """The part that grows with the dataset, which a burst on a sample cannot show."""
+    """The part that grows with the dataset, which a trial on a sample cannot show."""
     data, loaders = context.data, max(1, settings.workers)
     per_label = _BYTES_PER_POLYGON if context.job.task in {"segment", "obb"} else _BYTES_PER_BOX
     labels = data.images * (_BYTES_PER_IMAGE + per_label * data.mean_labels) * (1 + settings.workers)
@@ -173,15 +173,15 @@ def misfit(
 
 
 def fit_together(context: Context, all_settings: Sequence[Settings], trials: Sequence[Trial] = ()) -> bool:
-    """Whether a burst of each can be alive at once, with so much to spare that none should fail for the others."""
+    """Whether a trial of each can be alive at once, with so much to spare that none should fail for the others."""
     total: Counter[Status] = Counter()
     for settings in all_settings:
         whole = project(context, settings, trials)
-        of_a_burst = replace(whole, disk_bytes=0)
-        if knobs.images(context, settings).ram_bytes:  # a burst caches only its sample
+        of_a_trial = replace(whole, disk_bytes=0)
+        if knobs.images(context, settings).ram_bytes:  # a trial caches only its sample
             cached = settings.ranks * max(0.0, knobs.images(context, settings).ram_bytes - _SAMPLE_BYTES)
-            of_a_burst = replace(of_a_burst, ram_bytes=int(whole.ram_bytes - cached))
-        total.update({status: need for status, (_, need) in needs(of_a_burst).items()})
+            of_a_trial = replace(of_a_trial, ram_bytes=int(whole.ram_bytes - cached))
+        total.update({status: need for status, (_, need) in needs(of_a_trial).items()})
     free = [limits(context, settings) for settings in all_settings]
     return all(
         limit is None or total[status] <= _SHARED_ROOM * limit for each in free for status, limit in each.items()

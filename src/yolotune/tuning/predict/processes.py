@@ -1,4 +1,4 @@
-"""Which bursts' processes stay alive, and so what the next burst must build. The search plans by the same rules."""
+"""Which trials' processes stay alive, and so what the next trial must build. The search plans by the same rules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ _MOST_ALIVE = 6  # room for screening's few, and for those of the baseline, the 
 class Process:
     number: int | None
     settings: Settings
-    """Those of its latest burst."""
+    """Those of its latest trial."""
     stress_tested: bool = False
-    """Its latest burst trained on the densest images, and closed mosaic."""
+    """Its latest trial trained on the densest images, and closed mosaic."""
     altered: bool = False
     """Some of those settings did not take effect."""
 
@@ -66,7 +66,7 @@ class Processes:
         self.alive = [other for other in self.alive if other is not process]
 
     def ended(self, process: Process, trial: Trial) -> None:
-        """A burst is over. Its process lives on unless it failed, or was started for it alone."""
+        """A trial is over. Its process lives on unless it failed, or was started for it alone."""
         process.altered = trial.status == "altered"
         if process.number is None or trial.status not in {"ok", "altered"}:
             self.end(process)

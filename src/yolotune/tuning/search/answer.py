@@ -62,7 +62,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
     context, timed = ledger.context, ledger.timed(settings)
     # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
     trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
-    trials = [trial for trial in trials if trial.sitting == trials[-1].sitting]
+    trials = [trial for trial in trials if trial.sweep_id == trials[-1].sweep_id]
     if not trials:
         status: Status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
         return Answer(settings, verdict, status)
@@ -94,7 +94,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         speedup=comparison.speedup if comparison else None,
         interval=comparison.interval if comparison else None,
         pairs=comparison.pairs if comparison else 0,
-        soaked=stress_test is not None,
+        stress_tested=stress_test is not None,
         limit=_limit(epoch, rest, waiting),
         wait_share=waiting,
         ceiling=1 / costs.device,

@@ -45,14 +45,14 @@ def _of_the_knobs(a: Settings, b: Settings) -> float:
 
 class Belief:
     def __init__(self, context: Context, trials: Sequence[Trial], drift: Mapping[str, float]) -> None:
-        """`trials` are successful timings, at least one. `drift` is what to take off each sitting's log times."""
+        """`trials` are successful timings, at least one. `drift` is what to take off each sweep's log times."""
         epochs = context.job.epochs
         anchor = min(trials, key=lambda trial: trial.job_seconds(epochs))
         assert anchor.costs
         self.rates = Rates(context, anchor.requested, anchor.costs, trials)
         logs = defaultdict(list)
         for trial in trials:
-            logs[trial.requested].append(math.log(trial.job_seconds(epochs)) - drift.get(trial.sitting, 0.0))
+            logs[trial.requested].append(math.log(trial.job_seconds(epochs)) - drift.get(trial.sweep_id, 0.0))
         repeated = [values for values in logs.values() if len(values) > 1]
         squares = _NOISE_WEIGHT * _NOISE**2 + sum(variance(values) * (len(values) - 1) for values in repeated)
         self.noise = math.sqrt(squares / (_NOISE_WEIGHT + sum(len(values) - 1 for values in repeated)))

@@ -20,7 +20,7 @@ LARGE_GAIN = 1.25  # as screening predicts it: only such a finalist may win befo
 _LOOKS = (1, 2, 3, 6)  # the rounds after which a verdict may fall
 _ENOUGH = 3  # rounds to tell their own spread
 # Until then, one process's spread in log time is taken to be this at least, on the strength of so many rounds. Fresh
-# bursts of one setting in the recorded grids differ by about as much.
+# trials of one setting in the recorded grids differ by about as much.
 _LEAST_SPREAD, _PRIOR_ROUNDS = 0.05, 2
 # A large gain's figure rests on one round, whose windows a long job lengthens: one of a few steps reads slow, as cores
 # that have been idle start slowly. Judgements.
@@ -78,23 +78,23 @@ class Confirmation:
 
     def _process(self, settings: Settings, number: int) -> int:
         """A finalist's first is that of its stress test. Against a large gain, screening's will do for the baseline."""
-        prices, large = self._ledger.prices, max(self._expected.values()) >= LARGE_GAIN
-        saved = prices.burst(settings, number) - prices.burst(settings, WARM)
-        borrows = settings == self._baseline and number == 1 and large and saved > 2 * prices.window(settings)
+        durations, large = self._ledger.durations, max(self._expected.values()) >= LARGE_GAIN
+        saved = durations.trial(settings, number) - durations.trial(settings, WARM)
+        borrows = settings == self._baseline and number == 1 and large and saved > 2 * durations.window(settings)
         return WARM if borrows else number
 
     def cost(self, look: int, finalists: Sequence[Settings]) -> float:
         """Of the rounds up to `look`, once the finalists have been stress-tested."""
-        ledger, prices, sides = self._ledger, self._ledger.prices, {self._baseline, *finalists}
-        fresh = sum(prices.burst(settings, None) for settings in sides)
+        ledger, durations, sides = self._ledger, self._ledger.durations, {self._baseline, *finalists}
+        fresh = sum(durations.trial(settings, None) for settings in sides)
         if self._done or not self._side_by_side(finalists):
             return (look - self._done) * fresh
         first = sum(
-            prices.window(s)
+            durations.window(s)
             + (
-                prices.burst(s, self._process(s, 1))
+                durations.trial(s, self._process(s, 1))
                 if s == self._baseline or ledger.stress_test_of(s)
-                else prices.after_stress_test(s)
+                else durations.after_stress_test(s)
             )
             for s in sides
         )
@@ -113,7 +113,7 @@ class Confirmation:
             return 1
         unneeded = self._ledger.left - reserve - self.cost(_ENOUGH, finalists)
         seconds = max(0.0, min(unneeded, _WORTH_KNOWING * self._job_seconds()))
-        there_and_back = 2 * sum(map(self._ledger.prices.timed_seconds, [self._baseline, *finalists]))
+        there_and_back = 2 * sum(map(self._ledger.durations.timed_seconds, [self._baseline, *finalists]))
         return min(_MOST_STRETCH, 1 + int(seconds / there_and_back))
 
     def _run_round(self, finalists: list[Settings], reserve: float) -> list[Settings] | None:
@@ -137,7 +137,7 @@ class Confirmation:
             self._rounds[settings].append(timed)
         return list(pairs)
 
-    def _at_stake(self, settings: Settings, so_far: Comparison) -> bool:
+    def _repays_more_rounds(self, settings: Settings, so_far: Comparison) -> bool:
         ledger, cost = self._ledger, self.cost(next((n for n in _LOOKS if n > self._done), self._done), [settings])
         return cost < ledger.spare and self._job_seconds() * (1 - 1 / so_far.speedup) > REPAID * cost
 
@@ -161,5 +161,5 @@ class Confirmation:
                 judged[settings] = judge(self._rounds[settings], ledger.context.job.epochs, spread, may_win)
             running = [settings for settings in running if judged[settings].verdict in {"unconfirmed", "noisy"}]
             if first not in running:  # the rest go on alone only in spare time, and where the job repays it
-                running = [settings for settings in running if self._at_stake(settings, judged[settings])]
+                running = [settings for settings in running if self._repays_more_rounds(settings, judged[settings])]
         return judged

@@ -1,4 +1,4 @@
-"""The seconds that a burst should take: its window, and whatever must be built before it."""
+"""The seconds that a trial should take: its window, and whatever must be built before it."""
 
 import functools
 from collections import defaultdict
@@ -36,12 +36,12 @@ def further_optimizer_steps(settings: Settings) -> int:
     return 1 + CHECKED_STEPS * (bool(checked) + 2 * checked)
 
 
-class Prices:
+class Durations:
     def __init__(self, context: Context, options: Options) -> None:
         self._context, self._window, self._processes = context, options.window, Processes(context)
         self._timings: list[Trial] = []
         self._starts: dict[tuple[Scope, bool], list[float]] = defaultdict(list)
-        self.burst = functools.cache(self._burst)
+        self.trial = functools.cache(self._trial)
 
     def _known_ahead(self, settings: Settings, process: Process | None) -> float:
         """The part of a start that is worked out and not learned: slow knobs, and spawning workers."""
@@ -56,7 +56,7 @@ class Prices:
 
     def saw(self, request: Request, trial: Trial, trials: list[Trial]) -> None:
         """A start is booked under the scope that was expected, so that surprises are learned too."""
-        self.burst.cache_clear()
+        self.trial.cache_clear()
         settings = request.settings
         found, scope = (None, "process") if trial.reused else self._processes.find(settings, request.process)
         if trial.timed:
@@ -92,7 +92,7 @@ class Prices:
         guess = (_SHARES[scope] + _NEW_KERNELS * new) * fmean(self._starts["process", True] or [0.0])
         return fmean(self._starts[scope, new] or [guess]) + self._known_ahead(settings, process)
 
-    def _burst(self, settings: Settings, process: int | None) -> float:
+    def _trial(self, settings: Settings, process: int | None) -> float:
         """In that process as it is now, or in a fresh one."""
         if not self._timings:
             return 0.0
@@ -110,4 +110,4 @@ class Prices:
         spawning = sum(priors.pool_start_seconds(self._context, settings, workers) for workers in pools)
         checking = _NEW_KERNELS * fmean(self._starts["process", True] or [0.0]) * bool(knobs.accelerations(settings))
         optimizing = further_optimizer_steps(settings) * self._nearest(settings).optimizer_seconds
-        return _STRESS_TEST * self.burst(settings, None) + spawning + checking + optimizing
+        return _STRESS_TEST * self.trial(settings, None) + spawning + checking + optimizing

@@ -12,23 +12,23 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, WARM, Measure, Purpose, Request, Status, Trial
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search import failures
-from yolotune.tuning.search.durations import Prices
+from yolotune.tuning.search.durations import Durations
 
 REPAID = 4  # an optional trial should save the job this many times its own seconds; a judgement, not a fit
-GRACE = 1.05  # a burst that was started in time may run this far past the budget
+GRACE = 1.05  # a trial that was started in time may run this far past the budget
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
-def needed_minutes(burst_seconds: float) -> int:
-    """For a few screening trials, two stress tests and a confirmation. `burst_seconds` are a fresh process's."""
-    return math.ceil(12 * burst_seconds / 60)
+def needed_minutes(trial_seconds: float) -> int:
+    """For a few screening trials, two stress tests and a confirmation. `trial_seconds` are a fresh process's."""
+    return math.ceil(12 * trial_seconds / 60)
 
 
 class Ledger:
     def __init__(self, context: Context, options: Options, measure: Measure, spent: float = 0.0) -> None:
         self.context, self.options, self._measure = context, options, measure
         self.trials: list[Trial] = []
-        self.spent, self.prices = spent, Prices(context, options)
+        self.spent, self.durations = spent, Durations(context, options)
         self._obstacles: dict[Settings, tuple[Status, str] | None] = {}
 
     @property
@@ -56,13 +56,15 @@ class Ledger:
         repeat = sum(trial.requested == settings and trial.purpose == purpose for trial in self.trials)
         limit = self.options.budget * GRACE - self.spent
         stock = knobs.is_stock(self.context, settings)
-        expected = self.prices.stress_test(settings) if purpose == STRESS_TEST else self.prices.burst(settings, process)
+        expected = (
+            self.durations.stress_test(settings) if purpose == STRESS_TEST else self.durations.trial(settings, process)
+        )
         to_beat = min((t.images_per_second or 0.0 for t in self.timed(rival)), default=None) if rival else None
-        window = self.options.window if stretch == 1 else stretch * self.prices.timed_seconds(settings)
+        window = self.options.window if stretch == 1 else stretch * self.durations.timed_seconds(settings)
         expected += window - self.options.window
         request = Request(settings, stock, purpose, repeat, window, limit, process, expected or None, to_beat)
         trial = self._measure(request)
-        self.prices.saw(request, trial, self.trials)
+        self.durations.saw(request, trial, self.trials)
         if trial.epoch_seconds and not self.timings:
             self.context = self.context.for_epochs_of(trial.epoch_seconds)
         self.trials.append(trial)
@@ -78,7 +80,7 @@ class Ledger:
         rival: Settings | None = None,
         stretch: int = 1,
     ) -> Trial:
-        """The first timing of a new sitting is followed by the baseline's, which shows how the machine has drifted.
+        """The first timing of a resumed sweep is followed by the baseline's, which shows how the machine has drifted.
 
         The window lasts `stretch` times as long as usual.
         """
@@ -94,7 +96,7 @@ class Ledger:
             self.run(settings.but(accelerations=passed))  # one that failed must not take the bundle with it
         if trial.ok and purpose == "screen":
             first = self.timings[0].requested
-            while not any(t.sitting == trial.sitting for t in self.timed(first)) and self.cost(first) < self.left:
+            while not any(t.sweep_id == trial.sweep_id for t in self.timed(first)) and self.cost(first) < self.left:
                 if not self._measure_once(first, "screen", WARM).reused:
                     break
         return trial
@@ -102,40 +104,40 @@ class Ledger:
     def _mean_logs(self, settings: Settings, seconds: Callable[[Trial], float]) -> dict[str, float]:
         logs = defaultdict(list)
         for trial in self.timed(settings):
-            logs[trial.sitting].append(math.log(seconds(trial)))
-        return {sitting: fmean(values) for sitting, values in logs.items()}
+            logs[trial.sweep_id].append(math.log(seconds(trial)))
+        return {sweep_id: fmean(values) for sweep_id, values in logs.items()}
 
     def _job_seconds(self, trial: Trial) -> float:
         return trial.job_seconds(self.context.job.epochs)
 
     def drift(self) -> dict[str, float]:
-        """For each sitting, how much slower the machine was than in the latest, in log time."""
+        """For each sweep in the journal, how much slower the machine was than in the latest, in log time."""
         logs = self._mean_logs(self.timings[0].requested, self._job_seconds)
-        return {sitting: value - [*logs.values()][-1] for sitting, value in logs.items()}
+        return {sweep_id: value - [*logs.values()][-1] for sweep_id, value in logs.items()}
 
     def speedups(self, settings: Settings, over: Settings) -> tuple[float, float] | None:
-        """Of an epoch and of the whole job, from the sittings in which both were timed."""
+        """Of an epoch and of the whole job, from the sweeps in which both were timed."""
         ratios = []
         for seconds in (lambda trial: trial.epoch_seconds, self._job_seconds):
             ours, theirs = self._mean_logs(settings, seconds), self._mean_logs(over, seconds)
             if not (shared := ours.keys() & theirs.keys()):
                 return None
-            ratios.append(math.exp(fmean(theirs[sitting] - ours[sitting] for sitting in shared)))
+            ratios.append(math.exp(fmean(theirs[sweep_id] - ours[sweep_id] for sweep_id in shared)))
         return ratios[0], ratios[1]
 
     def cost(self, settings: Settings) -> float:
         """The seconds that screening these settings next should take."""
-        return self.prices.burst(settings, WARM)
+        return self.durations.trial(settings, WARM)
 
     def fresh_cost(self, settings: Settings) -> float:
-        return self.prices.burst(settings, None)
+        return self.durations.trial(settings, None)
 
     def stress_test_cost(self, candidates: Sequence[Settings]) -> float:
-        return sum(self.prices.stress_test(s) for s in set(candidates) if not self.stress_test_of(s))
+        return sum(self.durations.stress_test(s) for s in set(candidates) if not self.stress_test_of(s))
 
     def stress_test(self, settings: Settings) -> None:
         """Once, and if there is time. Its process stays alive for confirmation's first round."""
-        if not self.stress_test_of(settings) and self.prices.stress_test(settings) <= GRACE * self.left:
+        if not self.stress_test_of(settings) and self.durations.stress_test(settings) <= GRACE * self.left:
             self.run(settings, STRESS_TEST, process=1)
 
     def _rules_out(self, failed: Trial, settings: Settings) -> bool:
@@ -143,7 +145,7 @@ class Ledger:
             return failures.rules_out(self.context, failed, settings, [trial.requested for trial in self.timings])
         # A timing never met the densest images, so only another stress test speaks against a stress test's failure.
         proven = [trial.requested for trial in self.trials if trial.ok and trial.purpose == STRESS_TEST]
-        unproven = settings not in proven and self.prices.stress_test(settings) > self.left
+        unproven = settings not in proven and self.durations.stress_test(settings) > self.left
         return failures.rules_out(self.context, failed, settings, proven) or (
             unproven and failures.casts_doubt(failed, settings, self.trials[0].requested)
         )

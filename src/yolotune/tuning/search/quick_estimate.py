@@ -16,7 +16,7 @@ from yolotune.tuning.search.stages import Search
 
 _LACKS_ROOM = (*OUT_OF_MEMORY, "disk_full")
 _LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # seconds by the first guess, and images for each rank; judgements
-_QUICK = 2  # windows: a burst that takes no longer, once started, is worth a second one
+_QUICK = 2  # windows: a trial that takes no longer, once started, is worth a second one
 
 
 def _at_the_full_batch(context: Context, trial: Trial, settings: Settings) -> Trial:
@@ -82,7 +82,7 @@ def _projection(search: Search, settings: Settings, deadline: float | None) -> P
     return Projection(settings, "ok", answer.epoch_seconds, answer.job_seconds, in_time)
 
 
-def glance(
+def quick_estimate(
     context: Context, options: Options, measure: Measure, deadline: float | None
 ) -> tuple[JobForecast, tuple[Trial, ...]]:
     search = Search(context, options, in_short_steps(context, once_settled(measure)))

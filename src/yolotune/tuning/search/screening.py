@@ -19,7 +19,7 @@ _LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it, unle
 _GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
 _CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
 _MARGIN = 1.07  # on the time kept for confirmation
-_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 0.7  # of a fresh burst's seconds: for one such trial, and for all of them
+_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 0.7  # of a fresh trial's seconds: for one such trial, and for all of them
 _CHEAPEST = 0.12  # the same for one that is timed even if the sweep then ends late
 _TINY_GAIN = 0.01  # only those whose patience is below this want them
 
@@ -118,7 +118,7 @@ class Screening:
                 if limiting or shares_cores or ratio < 1 - TIE:
                     yield settings
 
-    def _owed(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
+    def _required(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
         """Trials that are due whatever they promise: values that the user listed, and comparisons that we report."""
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
@@ -154,10 +154,10 @@ class Screening:
         return least * max(cost / fresh, 1.0 if ledger.timed(settings) else min(1.0, options.patience))
 
     def _nearly_free(self, leaders: Leaders, belief: Belief, to_finish: float) -> Offer | None:
-        """Where starting is most of a burst, the leaders' neighbours are timed even against the rate model's word."""
+        """Where starting is most of a trial, the leaders' neighbours are timed even against the rate model's word."""
         ledger, tried = self.ledger, {trial.requested for trial in self.ledger.trials}
         fresh = ledger.fresh_cost(leaders[-1][1])
-        if ledger.prices.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
+        if ledger.durations.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
             return None
         in_time = max(ledger.spare - to_finish, min(_CHEAPEST * fresh, ledger.left - to_finish))
         most = min(_NEARLY_FREE * fresh, in_time, _ALL_NEARLY_FREE * fresh - self._explored)
@@ -197,7 +197,9 @@ class Screening:
             key=lambda each: (each[1] * (each[1] > _LARGE_GAIN), each[0]),
             default=(0.0, 0.0, None),
         )
-        owed = ((s, best) for space, best in leaders[::-1] for s in self._owed(space, best, belief) if affordable(s, 0))
+        required = (
+            (s, best) for space, best in leaders[::-1] for s in self._required(space, best, belief) if affordable(s, 0)
+        )
         if not leaders:
             return None
         if offer and gain > _LARGE_GAIN:
@@ -205,7 +207,7 @@ class Screening:
             return (
                 restarts and self._nearly_free(leaders, belief, stress_tests + reserve + ledger.cost(offer[0]))
             ) or offer
-        if due := next(owed, None):
+        if due := next(required, None):
             return due
         if offer and ledger.cost(offer[0]) < _NEARLY_FREE * ledger.fresh_cost(finalists[-1]):
             return offer

@@ -46,7 +46,7 @@ def baseline_settings(context: Context) -> Settings:
     return settings.but(cache=cache, workers=min(job.arg("workers"), rules.stock_workers(context, settings)))
 
 
-def tied_down(context: Context, refusals: dict[str, str]) -> dict[str, tuple[Any, ...]]:
+def fixed_by_user_code(context: Context, refusals: dict[str, str]) -> dict[str, tuple[Any, ...]]:
     """As candidates, the baseline's workers and ranks where the job's code may be given no added process."""
     base = baseline_settings(context)
     alone = {"workers": not base.workers, "ranks": base.kind == "cpu"}

@@ -70,11 +70,11 @@ class Search:
         seconds = self.ledger.fresh_cost(self.baseline)
         if self.ledger.options.max_pairs >= 3 and 6 * seconds > self.ledger.left:
             self.say(
-                f"One burst of this job takes {seconds:.0f} s, so the budget may not cover "
+                f"One trial of this job takes {seconds:.0f} s, so the budget may not cover "
                 f"confirmation. About --budget {needed_minutes(seconds)}m would."
             )
 
-    def _try_large_batch(self, best: Settings) -> None:
+    def _time_a_larger_batch(self, best: Settings) -> None:
         """Show what a batch above the effective one would gain. The space does not allow it as an answer."""
         ledger, doubled = self.ledger, self.plan.move(best, "batch", 2 * best.batch)
         at_top = (
@@ -123,7 +123,7 @@ class Search:
         others = {trial.requested for trial in ledger.timings} - {self.baseline}
         return replace(answer, alternatives=sum(map(space.allows, others)))
 
-    def _outdone(self, plan: Answer, config: Answer) -> bool:
+    def _config_is_better(self, plan: Answer, config: Answer) -> bool:
         """The plan is the best of all, so it gives way to a config that measured faster on as good evidence."""
         if config.settings == self.baseline or not self.plan.allows(config.settings):
             return False
@@ -146,7 +146,7 @@ class Search:
             )
         if (failed and failed[-1].status == "budget") or not (failed or against):
             more = max(needed_minutes(ledger.fresh_cost(self.baseline)), math.ceil(3 * ledger.options.budget / 60))
-            return YolotuneError("The budget ran out before any usable burst had ended.", f"Try --budget {more}m.")
+            return YolotuneError("The budget ran out before any usable trial had ended.", f"Try --budget {more}m.")
         if failed:
             last = failed[-1]
             log = f" Its log is {last.log}" if last.log else ""
@@ -167,7 +167,7 @@ class Search:
                 self._answer(self.config, config, not interrupted),
                 self._answer(self.plan, plan, not interrupted),
             )
-            answers = stock, stock if self._outdone(launched, stock) else launched
+            answers = stock, stock if self._config_is_better(launched, stock) else launched
         error = None if all(answers) or interrupted else self._failure(self.plan if config else self.config)
         baseline = summarise(self.ledger, self.baseline, "baseline")
         return Outcome(tuple(self.ledger.trials), baseline, *answers, error, interrupted)
@@ -197,7 +197,7 @@ class Search:
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
                 outcome = self._conclude(config, plan)  # first, so that the next trial cannot unsettle it
                 if not any(ledger.obstacle(answer.settings) for answer in (outcome.config, outcome.plan) if answer):
-                    self._try_large_batch(plan)
+                    self._time_a_larger_batch(plan)
                     return replace(outcome, trials=tuple(ledger.trials))
 
     def run(self) -> Outcome:

@@ -29,7 +29,11 @@ class InTheLoader:
     """A loader asks a dataset's `__getitems__` for whole batches, so `dataset[index]` stays as it was."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._deferring, self._collate = dataset, transforms.Deferring(dataset), dataset.collate_fn
+        self._dataset, self._deferring, self._collate = (
+            dataset,
+            transforms.DeferredTransforms(dataset),
+            dataset.collate_fn,
+        )
         self.switch = Switch()
         dataset.__getitems__, dataset.collate_fn = self.items, self.collate
 
@@ -58,7 +62,7 @@ class Augment(Accelerator):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._courier = device.Courier(trainer.device)
+        self._copy_stream = device.CopyStream(trainer.device)
         self._resident: Resident | None = None
 
     @staticmethod
@@ -115,7 +119,7 @@ class Augment(Accelerator):
         if not isinstance(images, Unrendered):
             return images
         gathered, resident = images.gathered(self._resident), self._resident
-        own, of_the_pack = self._courier.sent(images.flat, gathered.flat)
+        own, of_the_pack = self._copy_stream.sent(images.flat, gathered.flat)
 
         def on_the_device(number: int, part: int, tile: Tile) -> Tile:
             if not tile.image.packed:
@@ -136,8 +140,8 @@ class Augment(Accelerator):
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         images, rendered = batch["img"], self._rendered(batch["img"])
-        self.aside = None if isinstance(images, Unrendered) else AS_PLANNED
-        if self.aside is None and self.audit.is_due():
+        self.fallback_reason = None if isinstance(images, Unrendered) else AS_PLANNED
+        if self.fallback_reason is None and self.audit.is_due():
             count = min(len(images), _CHECKED_IMAGES)
             check = compare.pixels([rendered[:count].cpu()], [images.plain_pixels(count)])
             self.audit.judge("pixels", (check.deviation or 0.0) if check.passed else math.inf, compare.PIXELS_OFF)

@@ -27,7 +27,7 @@ class Place(NamedTuple):
         return flat[self.offset : self.offset + math.prod(self.shape)].reshape(self.shape)
 
 
-class _Parcel:
+class _FlatImages:
     """Lays images one after the other, to be copied in one piece."""
 
     def __init__(self) -> None:
@@ -67,14 +67,16 @@ class Unrendered:
     """Stands for `batch["img"]`. Code that uses it as a tensor gets Ultralytics' own pixels, made on the spot."""
 
     def __init__(self, recipes: Sequence[Recipe], pack_folder: Path | None) -> None:
-        parcel = _Parcel()
+        flat_images = _FlatImages()
 
         def sent(tile: Tile) -> Tile:
             offset = getattr(tile.image, "offset", None)
-            return parcel.add(tile) if offset is None else tile._replace(image=Place(True, offset, tile.image.shape))
+            return (
+                flat_images.add(tile) if offset is None else tile._replace(image=Place(True, offset, tile.image.shape))
+            )
 
         self.recipes = [replace(recipe, tiles=[*map(sent, recipe.visible_tiles())]) for recipe in recipes]
-        self.flat, self.pack_folder = parcel.written_to(_empty(parcel.size)), pack_folder
+        self.flat, self.pack_folder = flat_images.written_to(_empty(flat_images.size)), pack_folder
         height, width, channels = recipes[0].shape
         self.shape = torch.Size((len(recipes), channels, height, width))
         self._gathered: Gathered | None = None
@@ -92,7 +94,7 @@ class Unrendered:
         """Whole images while the device has room to keep them, and otherwise only the parts that show."""
         if self._gathered and self._gathered.resident is resident:
             return self._gathered
-        parcel, tiles, keep = _Parcel(), {}, bool(resident and resident.has_room)
+        flat_images, tiles, keep = _FlatImages(), {}, bool(resident and resident.has_room)
         whole: dict[int, Place] = {}
         for number, recipe in enumerate(self.recipes):
             for part, tile in enumerate(recipe.tiles):
@@ -101,9 +103,9 @@ class Unrendered:
                 if tile.image.offset in whole:
                     tiles[number, part] = tile._replace(image=whole[tile.image.offset])
                     continue
-                tiles[number, part] = parcel.add(tile._replace(image=self._on_the_host(tile.image)), keep)
+                tiles[number, part] = flat_images.add(tile._replace(image=self._on_the_host(tile.image)), keep)
                 whole |= {tile.image.offset: tiles[number, part].image} if keep else {}
-        self._gathered = Gathered(parcel.written_to(_empty(parcel.size, pinned)), tiles, resident)
+        self._gathered = Gathered(flat_images.written_to(_empty(flat_images.size, pinned)), tiles, resident)
         return self._gathered
 
     def pin_memory(self) -> "Unrendered":

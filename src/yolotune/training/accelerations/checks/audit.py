@@ -70,7 +70,7 @@ class Audit:
         self._owed = False
         return self.on and (self._count in _EARLY or self._count % _LATER_EVERY == 0)
 
-    def put_off(self) -> None:
+    def postpone(self) -> None:
         """This step could not tell, so the next is audited in its place."""
         self._owed = True
 
@@ -84,7 +84,7 @@ class Audit:
             return True
         self._misses += 1
         if self._misses < chances:
-            self.put_off()
+            self.postpone()
             return False
         shown = deviation if math.isfinite(deviation) else None
         raise Differs(Check("", "differs", shown, tolerance, f"its {what} differ from plain Ultralytics'."))

@@ -83,7 +83,7 @@ class _Rehearsal:
         with contextlib.ExitStack() as after:
             after.callback(self._layers.restore)
             after.callback(self._start.restore)
-            state.scale_gently(self._trainer)
+            state.lower_loss_scale(self._trainer)
             for accelerator in accelerators:
                 after.callback(accelerator.undo)
                 accelerator.install()
@@ -115,7 +115,7 @@ def checked(trainer: Any, accelerators: Mapping[str, Accelerator]) -> dict[str, 
 
 
 def _rehearse(trainer: Any, kinds: Mapping[str, type[Accelerator]]) -> dict[str, Check]:
-    with snapshot.untouched(trainer):
+    with snapshot.restored_afterwards(trainer):
         try:
             rehearsal = _Rehearsal(trainer)
             plain = rehearsal.run([], compare.Recorder(trainer))

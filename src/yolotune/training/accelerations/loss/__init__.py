@@ -17,7 +17,7 @@ from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import MASK_ROWS, Capacity
 from yolotune.training.accelerations.loss.whole import WholeLoss
 from yolotune.training.accelerations.recording import NotRecordable
-from yolotune.training.accelerations.recording.graph_cache import Shelf, kernel_choices, shapes
+from yolotune.training.accelerations.recording.graph_cache import GraphCache, kernel_choices, shapes
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.compat import losses, models
@@ -42,7 +42,7 @@ class Loss(Accelerator):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._shelf = Shelf(trainer)
+        self._graphs = GraphCache(trainer)
         self._grids: dict[Any, Grid] = {}
         self._on_the_host: dict[str, tuple[Any, int, Any]] = {}
         self._settings: list[Any] = []
@@ -73,10 +73,10 @@ class Loss(Accelerator):
         return reason and f"the loss is not Ultralytics' usual one: {reason}."
 
     def remark(self) -> str | None:
-        return self._shelf.refusal
+        return self._graphs.refusal
 
     def undo(self) -> None:
-        self._shelf.clear()
+        self._graphs.clear()
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         """Keeps the labels as the loader gave them, where preprocessing does no more than send them to the device."""
@@ -108,14 +108,14 @@ class Loss(Accelerator):
         tiny = predicted and probe.tiny_box_rule(criterion, predictions, batch, self._grid(criterion, predicted[0]))
         if not tiny:
             raise Unavailable(f"the installed {type(criterion.first).__name__} computes something else.")
-        self._shelf.clear()
+        self._graphs.clear()
         self._settings, self._known = settings, (criterion, tiny)
         workspace.of(self.trainer).recording_seconds += time.perf_counter() - start
         return self._known
 
     def _capacity_for(self, needs: Capacity) -> Capacity:
         """The smallest recorded one that holds the batch, or else one that holds all batches so far."""
-        if recorded := [capacity for capacity, *_ in self._shelf.recordings if capacity.holds(needs)]:
+        if recorded := [capacity for capacity, *_ in self._graphs.recordings if capacity.holds(needs)]:
             return min(recorded)  # type: ignore[no-any-return]
         if not self._capacity.holds(needs):
             rows, pairs = MASK_ROWS * math.ceil(_HEADROOM * needs.rows / MASK_ROWS), int(_HEADROOM * needs.pairs)
@@ -126,13 +126,13 @@ class Loss(Accelerator):
         """None where this step's loss runs without a graph."""
         shared = workspace.of(self.trainer)
         if shared.replayed:
-            self._shelf.rest_on((shared.inventory.version, self.trainer.batch_size))
+            self._graphs.clear_if_changed((shared.inventory.version, self.trainer.batch_size))
             inputs = whole.inputs(capacity := self._capacity_for(whole.needs))
             key = capacity, whole.grid, shapes(inputs), kernel_choices(self.trainer.device)
-            if self._shelf.is_due(key):
+            if self._graphs.is_due(key):
                 layers = [*criterion.flow.modules()] if criterion.flow is not None else []
                 with contextlib.suppress(NotRecordable):
-                    return _Recording(self._shelf.differentiable(key, whole.run, inputs, layers), capacity, inputs)
+                    return _Recording(self._graphs.differentiable(key, whole.run, inputs, layers), capacity, inputs)
         return None
 
     def _run(self, whole: WholeLoss, recording: _Recording | None) -> tuple[Any, Any]:
@@ -194,7 +194,7 @@ class Loss(Accelerator):
 
     def loss(self, trainer: Any, plain: Plain, batch: Any, predictions: Any = None) -> Any:
         network = models.network(trainer)
-        stock, self.aside = losses.criterion_of(network), None
+        stock, self.fallback_reason = losses.criterion_of(network), None
         if losses.is_static(stock):
             return plain(batch, predictions)
         predictions = network.forward(batch["img"]) if predictions is None else predictions
@@ -205,5 +205,5 @@ class Loss(Accelerator):
                     return result
             except (Unavailable, Differs) as error:  # raising now would repeat the step, and the user's layers with it
                 self._finding = error
-        self.aside = AS_PLANNED
+        self.fallback_reason = AS_PLANNED
         return plain(batch, predictions)

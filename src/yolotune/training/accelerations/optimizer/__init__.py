@@ -16,7 +16,7 @@ from yolotune.training.accelerations.checks.audit import apart
 from yolotune.training.accelerations.optimizer import rules
 from yolotune.training.accelerations.optimizer.progress import Progress
 from yolotune.training.accelerations.recording import NotRecordable
-from yolotune.training.accelerations.recording.graph_cache import Shelf
+from yolotune.training.accelerations.recording.graph_cache import GraphCache
 from yolotune.training.accelerations.state import snapshot, workspace
 from yolotune.training.accelerations.state.copies import clones
 from yolotune.training.compat import optimizers, state
@@ -83,7 +83,7 @@ class Optimizer(Accelerator):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._shelf, self._progress = Shelf(trainer), Progress(trainer)
+        self._graphs, self._progress = GraphCache(trainer), Progress(trainer)
         self._slots: tuple[Any, list[tuple[optimizers.Slot, optimizers.Slot]]] = (None, [])
 
     def depends_on(self) -> list[Code]:
@@ -107,10 +107,10 @@ class Optimizer(Accelerator):
         return rules.why_unknown(trainer.optimizer)
 
     def remark(self) -> str | None:
-        return self._shelf.refusal
+        return self._graphs.refusal
 
     def undo(self) -> None:
-        self._shelf.clear()
+        self._graphs.clear()
         self._progress.hand_back()
         rules.hand_back(self.trainer.optimizer)
 
@@ -144,10 +144,10 @@ class Optimizer(Accelerator):
             return static, pool.record(lambda: step.run(static))[1]
 
         if workspace.of(trainer).recording:
-            self._shelf.rest_on(step.frozen())
-            if self._shelf.is_due("step"):
+            self._graphs.clear_if_changed(step.frozen())
+            if self._graphs.is_due("step"):
                 with contextlib.suppress(NotRecordable):
-                    static, replay = self._shelf.get("step", record, step.written)
+                    static, replay = self._graphs.get("step", record, step.written)
                     static.copy_(numbers, non_blocking=True)
                     replay()
                     return
@@ -155,8 +155,8 @@ class Optimizer(Accelerator):
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
         norm = optimizers.clipping_norm(trainer)
-        self.aside = self.unavailable()
-        if self.aside or norm is None:
+        self.fallback_reason = self.unavailable()
+        if self.fallback_reason or norm is None:
             return plain()
         if not self.audit.is_due():
             return self._take_step(norm)
@@ -190,7 +190,7 @@ class Optimizer(Accelerator):
             )
             self.audit.judge(what, apart(ours, plain, start), _IN_BF16 if rounded and what != "moments" else _TOLERANCE)
             if what == "moments" and not apart(start, plain):  # fp16 has skipped the step
-                self.audit.put_off()
+                self.audit.postpone()
 
     def _take_step(self, norm: float) -> None:
         trainer, slots = self.trainer, self._averaged()

@@ -15,7 +15,7 @@ from yolotune.training.trainer import CaptureFailed
 
 T = TypeVar("T")
 _MOST = 8  # recordings of one part. They share their activations' memory, but each keeps its inputs and outputs.
-STEPS_AT_STAKE = 150
+MOST_UNSAVED_STEPS = 150
 """A capture can end the process, so none is tried later than this after a checkpoint. At batch 1, accumulation puts
 the second optimizer step at 128."""
 
@@ -38,13 +38,13 @@ def shapes(tensors: Sequence[Any]) -> Hashable:
     return copies.layouts(tensors), tuple(tensor.requires_grad for tensor in tensors)
 
 
-class Shelf:
+class GraphCache:
     """Work is recorded when it comes for the second time, so that what changes in every step is never recorded."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._frozen: Any = None
-        self.put_off = False
+        self.postponed = False
         """Whether the latest work must wait for a checkpoint to be recorded."""
         self.refusal: str | None = None
         """Why the work cannot be recorded, once that has turned out."""
@@ -56,7 +56,7 @@ class Shelf:
         self._pool: Pool | None = None
         self._statics = Statics()
 
-    def rest_on(self, frozen: Any) -> None:
+    def clear_if_changed(self, frozen: Any) -> None:
         """Forget every recording if `frozen`, which holds for all of them, has changed."""
         if frozen != self._frozen:
             self._frozen = frozen
@@ -69,21 +69,21 @@ class Shelf:
 
     def is_due(self, key: Hashable) -> bool:
         """Whether the work is recorded, or should be now. Each call counts as one more time that it has come."""
-        self.put_off = False
+        self.postponed = False
         if key in self.recordings:
             return True
         shared = workspace.of(self._trainer)
         self._sightings[key] += 1
         repeats = self._sightings[key] > 1
         wanted = repeats and not self.refusal and len(self.recordings) < _MOST
-        self.put_off = wanted and shared.unsaved_steps > STEPS_AT_STAKE
-        return wanted and not self.put_off
+        self.postponed = wanted and shared.unsaved_steps > MOST_UNSAVED_STEPS
+        return wanted and not self.postponed
 
     def get(self, key: Hashable, record: Callable[[Pool], T], written: Sequence[Any]) -> T:
         """`written` is what the work changes beside BatchNorm's statistics. Recording leaves it as it was."""
         if key not in self.recordings:
             shared, start = workspace.of(self._trainer), time.perf_counter()
-            shared.forgetters.add(self.clear)
+            shared.clear_functions.add(self.clear)
             self._pool = self._pool or new_pool(self._trainer.device)
             before, values, version = Snapshot(self._trainer), copies.clones(written), shared.inventory.version
             try:

@@ -88,7 +88,7 @@ class Snapshot:
 
 
 @contextlib.contextmanager
-def untouched(trainer: Any) -> Iterator[None]:
+def restored_afterwards(trainer: Any) -> Iterator[None]:
     """Train inside as you like. Afterwards the trainer and its network hold what they held before."""
     network = models.network(trainer)
     before = Snapshot(trainer, everything=True)

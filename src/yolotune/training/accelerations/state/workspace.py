@@ -24,7 +24,7 @@ class Workspace:
         """Steps of a real run that a crash would lose."""
         self.recording_seconds = 0.0
         """Time that went into recording, which a run spends once and not in every step."""
-        self.forgetters: set[Callable[[], None]] = set()
+        self.clear_functions: set[Callable[[], None]] = set()
         self._gradients: Gradients | None = None
         self._gradients_version = -1
 
@@ -37,8 +37,8 @@ class Workspace:
         return self._gradients
 
     def forget_recordings(self) -> None:
-        while self.forgetters:
-            self.forgetters.pop()()
+        while self.clear_functions:
+            self.clear_functions.pop()()
 
     def follow(self, network: Any) -> None:
         """A callback may give the trainer another model."""

@@ -11,7 +11,12 @@ import torch
 from yolotune.domain.trial import Check
 from yolotune.training.accelerations import Accelerator, Unavailable, described
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.accelerations.image_cache import code_of_loading, give_way_to_checkpoints, loads_the_same, packed
+from yolotune.training.accelerations.image_cache import (
+    code_of_loading,
+    free_disk_for_checkpoints,
+    loads_the_same,
+    packed,
+)
 from yolotune.training.accelerations.state import workspace as workspace
 from yolotune.training.accelerations.validation import matching, nms, probe
 from yolotune.training.compat import datasets, decoding, loaders, samples, transforms, validation
@@ -55,12 +60,14 @@ class Validation(Accelerator):
 
     def _or_plainly(self, ours: Plain, plain: Plain) -> Any:
         """Ours changes nothing, so a fault costs only this batch's time, even where ranks validate together."""
-        self.aside = self.aside or self.dependencies.reason()  # a callback of this validation may have patched it
-        if self.aside is None:
+        self.fallback_reason = (
+            self.fallback_reason or self.dependencies.reason()
+        )  # a callback of this validation may have patched it
+        if self.fallback_reason is None:
             try:
                 return ours()
             except Exception as error:
-                self.aside = described(error)
+                self.fallback_reason = described(error)
         return plain()
 
     def _suppressed(self, call: validation.NmsCall) -> Any:
@@ -117,7 +124,7 @@ class Validation(Accelerator):
     def validate(self, trainer: Any, plain: Plain) -> Any:
         self._review_loading()
         if not is_trial(trainer):
-            give_way_to_checkpoints(trainer)
+            free_disk_for_checkpoints(trainer)
         with self._batched(trainer.validator):
             return plain()
 
@@ -159,8 +166,8 @@ class Validation(Accelerator):
                 "boxes after NMS": self._suppresses_the_same(),
                 "matches": not on_the_host or bool(samples_code.users_code()) or self._matches_the_same(),
             }
-            if self.aside:
-                return Check("", "differs", reason=self.aside)
+            if self.fallback_reason:
+                return Check("", "differs", reason=self.fallback_reason)
             if wrong := ", ".join(name for name, equal in same.items() if not equal):
                 return Check("", "differs", reason=f"its {wrong} differ from plain Ultralytics'.")
         return Check("", "equal", 0.0, 0.0)

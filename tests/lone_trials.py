@@ -1,9 +1,9 @@
-"""`python -m tests.lone_bursts DATA workers=2,batch=8 ...` prints each soak's status, under the caller's limits."""
+"""`python -m tests.lone_trials DATA workers=2,batch=8 ...` prints how each stress test ends under the caller's limits."""
 
 import sys
 
 from tests.support import TINY
-from yolotune.api.start.trials import ready_to_time
+from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request
@@ -11,7 +11,7 @@ from yolotune.inputs.arguments import build_job, parse_pairs
 from yolotune.report.progress import Progress
 
 if __name__ == "__main__":
-    with ready_to_time(
+    with set_up_trials(
         build_job(sys.argv[1], {"model": TINY, "imgsz": 128, "device": "cpu"}), Options(), Progress()
     ) as ready:
         for words in sys.argv[2:]:
