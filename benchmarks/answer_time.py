@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import jobs, real
+from benchmarks.turns import take_turns
 from yolotune.store.results import read_result
 
 
@@ -14,23 +15,16 @@ def timed_sweep(job, work, name, *options, env=None):
     seconds, result = time.monotonic() - start, read_result(config.with_suffix(".json"))
     settings, plan = {trial.requested for trial in result.trials if trial.timed}, result.plan
     print(f"{name}: {seconds:.0f} s, {len(settings)} settings, {plan.verdict} at {plan.speedup:.2f}×: {plan.settings}")
-    return seconds, config.with_suffix(".plan.yaml")
+    return seconds, real.with_plan_of(config)
 
 
 def against_a_release(job, work, released, rounds):
-    """Each side then trains its own plan."""
-    sides, seconds, epochs = {"released": {"PYTHONPATH": str(released.absolute())}, "this": {}}, {}, {}
-    for number in range(rounds):
-        order, plans = list(sides)[:: -1 if number % 2 else 1], {}
-        for name in order:
-            took, plans[name] = timed_sweep(job, work, name, env=sides[name])
-            seconds.setdefault(name, []).append(took)
-        for name in order:
-            command = [*real.YOLOTUNE, "train", plans[name], "epochs=6", "close_mosaic=0"]
-            run = real.train(command, work, name, sides[name])
-            for leftover in Path(job.data).parent.rglob("*.npy"):  # of cache=disk: every later run would read them
-                leftover.unlink()
-            epochs.setdefault(name, []).append(run.epoch_seconds)
+    """Sweep with each version in turns, and then train each one's last plan."""
+    envs = {"released": {"PYTHONPATH": str(released.absolute())}, "this": {}}
+    sweeps = take_turns(envs, rounds, lambda name: timed_sweep(job, work, name, env=envs[name]))
+    runs = real.train_in_turns({name: each[-1][1] for name, each in sweeps.items()}, work, rounds, 6, envs)
+    seconds = {name: [took for took, _ in each] for name, each in sweeps.items()}
+    epochs = {name: [run.epoch_seconds for run in each] for name, each in runs.items()}
     for label, measured in (("A sweep", seconds), ("Its plan's epoch", epochs)):
         each = "; ".join(f"{name} {', '.join(f'{s:.2f}' for s in values)} s" for name, values in measured.items())
         print(f"{label} takes {fmean(measured['this']) / fmean(measured['released']):.2f} times as long ({each})")

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from statistics import geometric_mean
 
 import psutil
 
@@ -12,10 +13,9 @@ from yolotune.domain.settings import Settings
 def compare(job, work, label):
     threads = Settings(threads=len(psutil.Process().cpu_affinity()))
     sides = {"plain": real.plain(job), "threads": real.write_plan(work / "threads.plan.yaml", job, threads)}
-    seconds = {name: [] for name in sides}
-    for name in [*sides, *reversed(sides)]:
-        seconds[name].append(round(real.train(sides[name], work, name).epoch_seconds, 2))
-    print(f"{label}: an epoch takes {sum(seconds['threads']) / sum(seconds['plain']):.2f} times as long: {seconds}")
+    runs = real.train_in_turns(sides, work, rounds=2, epochs=job.epochs)
+    ratio = 1 / geometric_mean(real.speedups(runs["plain"], runs["threads"]))
+    print(f"{label}: an epoch takes {ratio:.2f} times as long as plain Ultralytics'")
 
 
 def main():

@@ -34,7 +34,7 @@ def main():
 
     def real_seconds(command, projection):
         epochs = 1 + max(1, int(TIMED_SECONDS / projection.epoch_seconds))  # the first is not timed
-        return real.train([*command, f"epochs={epochs}", "close_mosaic=0"], work, "estimate").epoch_seconds
+        return real.train_in_turns({"estimate": command}, work, 1, epochs)["estimate"][0].epoch_seconds
 
     for row in (row for row in table if row.baseline.epoch_seconds <= given.longest):
         job = build_job(data, {"model": row.model, "imgsz": row.imgsz, "device": "cpu"})

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.synthetic import Flat
+from benchmarks.turns import in_order
 from yolotune.api.start.trials import set_up_trials
 from yolotune.dataset.demo import generate
 from yolotune.domain.options import Options
@@ -25,13 +26,10 @@ def declares_a_win(seed):
 def against_itself(count):
     with tempfile.TemporaryDirectory() as folder:
         job = build_job(generate(Path(folder)), {"model": "yolo11n.yaml", "imgsz": 96, "device": "cpu"})
-        with set_up_trials(job, Options(), Progress()) as ready:
-            request = Request(baseline_settings(ready.context), True, "confirm", window_seconds=1.2)
+        with set_up_trials(job, Options(), Progress()) as setup:
+            request = Request(baseline_settings(setup.context), True, "confirm", window_seconds=1.2)
             for _ in range(count):
-                pairs = [
-                    (ready.supervisor.measure(request), ready.supervisor.measure(request))[:: -1 if n % 2 else 1]
-                    for n in range(3)
-                ]
+                pairs = [tuple(in_order([setup.supervisor.measure(request) for _ in range(2)], n)) for n in range(3)]
                 print("real, one setting against itself:", judge([[pair] for pair in pairs], job.epochs), flush=True)
 
 

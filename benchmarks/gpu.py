@@ -49,7 +49,7 @@ def main():
     arms = {
         "defaults": (real.plain(job), result.baseline),
         "config": ([real.YOLO, "train", f"cfg={config}"], result.config),
-        "plan": ([*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")], result.plan),
+        "plan": (real.with_plan_of(config), result.plan),
         "autobatch": ([*real.plain(job), "batch=-1"], None),
     }
     if result.plan.settings == result.config.settings:
@@ -57,7 +57,7 @@ def main():
     print(f"On {machine.label}, after a sweep of {result.elapsed_seconds:.0f} s:")
     epochs = {}
     for name, (command, answer) in arms.items():
-        run = real.train([*command, f"epochs={given.epochs}", "close_mosaic=0"], work, name)
+        run = real.train_in_turns({name: command}, work, 1, given.epochs)[name][0]
         epochs[name] = run.epoch_seconds_after(UNTIMED_EPOCHS)
         print(f"{name}: {epochs[name]:.2f} s an epoch, {epochs['defaults'] / epochs[name]:.2f}× the defaults")
         if answer:

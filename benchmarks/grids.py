@@ -9,6 +9,7 @@ from statistics import geometric_mean
 
 from benchmarks import jobs
 from benchmarks.synthetic import lengthening
+from benchmarks.turns import in_order
 from yolotune import knobs
 from yolotune.api.start.trials import set_up_trials
 from yolotune.domain import records
@@ -117,11 +118,11 @@ def load(name):
     return records.load(Grid, head | {"trials": trials})
 
 
-def _rounds(name, ready, grid, count):
+def _rounds(name, setup, grid, count):
     for repeat in range(count):
-        for settings in grid[:: -1 if repeat % 2 else 1]:
-            trial = ready.supervisor.measure(
-                Request(settings, knobs.is_stock(ready.context, settings), "screen", repeat)
+        for settings in in_order(grid, repeat):
+            trial = setup.supervisor.measure(
+                Request(settings, knobs.is_stock(setup.context, settings), "screen", repeat)
             )
             rate = f"{trial.images_per_second or 0:.1f} images/s in {trial.wall_seconds:.0f} s"
             print(name, settings, trial.status, rate, flush=True)
@@ -130,15 +131,15 @@ def _rounds(name, ready, grid, count):
 
 def record(name, reference, leader_rounds):
     """The best of many settings timed twice is mostly the luckiest, so the leaders are timed again."""
-    with set_up_trials(reference.job, Options(), Progress()) as ready:
-        grid = every_setting(ready.context, reference.grid | _KNOBS_ALONE)
-        grid += [rule_of_thumb(ready.context, batch) for batch in reference.grid["batch"]]
+    with set_up_trials(reference.job, Options(), Progress()) as setup:
+        grid = every_setting(setup.context, reference.grid | _KNOBS_ALONE)
+        grid += [rule_of_thumb(setup.context, batch) for batch in reference.grid["batch"]]
         grid = list(dict.fromkeys(grid))
         random.Random(0).shuffle(grid)
-        trials = tuple(_rounds(name, ready, grid, REPEATS))
-        seconds = Grid(ready.context, reference.grid, trials).seconds()
+        trials = tuple(_rounds(name, setup, grid, REPEATS))
+        seconds = Grid(setup.context, reference.grid, trials).seconds()
         leaders = sorted((s for s in seconds if seconds[s] < CLOSE * min(seconds.values())), key=grid.index)
-        save(name, ready.context, reference.grid, (*trials, *_rounds(name, ready, leaders, leader_rounds)))
+        save(name, setup.context, reference.grid, (*trials, *_rounds(name, setup, leaders, leader_rounds)))
 
 
 if __name__ == "__main__":

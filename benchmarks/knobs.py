@@ -6,12 +6,12 @@ Threads, ranks, channels-last and the glibc allocator are in the recorded grids:
 import contextlib
 import ctypes.util
 import os
-from collections import defaultdict
 from dataclasses import replace
 from statistics import geometric_mean
 from unittest import mock
 
 from benchmarks import grids, jobs
+from benchmarks.turns import take_turns
 from yolotune.api.start.prepare import prepare
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
@@ -71,7 +71,15 @@ def shares(name):
 def measure_arms(job, rounds):
     context, sample = prepare(job, probe_machine())
     arms = {name: arm for name, arm in ARMS.items() if not arm[3] or ctypes.util.find_library(arm[3])}
-    epochs, hosts = defaultdict(list), {}
+    hosts = {}
+
+    def epoch_seconds(name):
+        _, settings, trainer, library = arms[name]
+        own = replace(context, job=replace(context.job, trainer=trainer and f"benchmarks.variants:{trainer}"))
+        with scratch_folder() as scratch:
+            supervisor = Supervisor(own, sample, job.model, Options(), hosts[library], scratch, scratch)
+            return supervisor.measure(Request(settings, False)).epoch_seconds
+
     with contextlib.ExitStack() as stack:
         for library in {arm[3] for arm in arms.values()}:
             with mock.patch.dict(os.environ, {"LD_PRELOAD": ctypes.util.find_library(library)} if library else {}):
@@ -81,12 +89,7 @@ def measure_arms(job, rounds):
             child_task(
                 hosts[library], context.machine, "survey", {"job": job, "weights": {"model": job.model}}
             )  # so that no import runs beside a trial
-        for index in range(rounds):
-            for name, (_, settings, trainer, library) in list(arms.items())[:: -1 if index % 2 else 1]:
-                own = replace(context, job=replace(context.job, trainer=trainer and f"benchmarks.variants:{trainer}"))
-                with scratch_folder() as scratch:
-                    supervisor = Supervisor(own, sample, job.model, Options(), hosts[library], scratch, scratch)
-                    epochs[name].append(supervisor.measure(Request(settings, False)).epoch_seconds)
+        epochs = take_turns(arms, rounds, epoch_seconds)
     for name, (against, *_) in arms.items():
         if against:
             ratios = [a / b for a, b in zip(epochs[against], epochs[name], strict=True)]

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import psutil
 
 from benchmarks import jobs, real
+from benchmarks.turns import take_turns
 
 ARMS = [(), ("image_cache",), ("augment",), ("augment", "image_cache"), ("augment", "image_cache", "on the device")]
 BATCH, COPIES = 16, 4  # of coco128, so that most images are not in the mosaic buffer
@@ -97,10 +98,10 @@ def main():
     print(pixels(images, given.imgsz), flush=True)
     if not given.rounds:
         return
-    launching, seconds = launching_seconds(images), {names: [] for names in ARMS}
-    for number in range(given.rounds):
-        for names in ARMS[:: -1 if number % 2 else 1]:
-            seconds[names].append(host_seconds(images, names, given.imgsz) + launching * ("augment" in names))
+    launching = launching_seconds(images)
+    seconds = take_turns(
+        ARMS, given.rounds, lambda names: host_seconds(images, names, given.imgsz) + launching * ("augment" in names)
+    )
     print(f"Launching: {1000 * launching:.2f} ms an image")
     for names, each in seconds.items():
         ratios = [ours / plain for ours, plain in zip(each, seconds[()], strict=True)]

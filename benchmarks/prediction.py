@@ -13,6 +13,7 @@ from statistics import fmean
 import psutil
 
 from benchmarks import jobs, real
+from benchmarks.turns import in_order
 from yolotune import knobs
 from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
@@ -69,7 +70,7 @@ def main():
     config = real.sweep(job, work, given.name)
     result = read_result(config.with_suffix(".json"))
     answers = {"plain": result.baseline, "plan": result.plan}
-    commands = {"plain": real.plain(job), "plan": [*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")]}
+    commands = {"plain": real.plain(job), "plan": real.with_plan_of(config)}
     runs, windows = {}, {name: [] for name in commands}
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or paused runs would outlive a `kill`
     with contextlib.ExitStack() as stack:
@@ -77,14 +78,14 @@ def main():
             runs[name] = run = stack.enter_context(contextlib.closing(RunInTurns(command, work, name)))
             while not run.epoch_ends:
                 run.run(2)
-        ready = stack.enter_context(set_up_trials(job, Options(budget=86_400), Progress()))
+        setup = stack.enter_context(set_up_trials(job, Options(budget=86_400), Progress()))
         while len(runs["plain"].epoch_ends) <= given.epochs:
             turn = len(windows["plain"])
-            for name in list(runs)[:: -1 if turn % 2 else 1]:
+            for name in in_order(runs, turn):
                 settings, process = answers[name].settings, 1 + turn // 2  # as in a round: two windows a process
-                stock = knobs.is_stock(ready.context, settings)
+                stock = knobs.is_stock(setup.context, settings)
                 request = Request(settings, stock, "confirm", window_seconds=given.window, process=process)
-                trial = ready.supervisor.measure(request)
+                trial = setup.supervisor.measure(request)
                 assert trial.ok, trial.message
                 windows[name].append(trial.epoch_seconds)
                 runs[name].run(given.seconds)

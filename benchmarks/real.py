@@ -11,6 +11,7 @@ from pathlib import Path
 
 import matplotlib
 
+from benchmarks.turns import take_turns
 from yolotune.domain import records
 from yolotune.inputs.yaml_file import dump
 from yolotune.knobs import ARGUMENTS, ultralytics_args
@@ -62,6 +63,26 @@ def train(command, work, name, env=None):
         sys.exit(done.stdout[-3000:])
     with (folder / "results.csv").open() as file:
         return Run(list(csv.DictReader(file)), time.monotonic() - start, done.stdout)
+
+
+def train_in_turns(commands, work, rounds, epochs, envs=None):
+    """Train each named command once a round, and return its runs. Mosaic stays on, as for most of a real job."""
+
+    def run(name):
+        done = train([*commands[name], f"epochs={epochs}", "close_mosaic=0"], work, name, (envs or {}).get(name))
+        print(f"{name}: {done.epoch_seconds:.2f} s an epoch, {done.wall_seconds:.0f} s in all", flush=True)
+        return done
+
+    return take_turns(commands, rounds, run)
+
+
+def speedups(plain_runs, tuned_runs):
+    """Return each round's ratio of epoch times."""
+    return [plain.epoch_seconds / tuned.epoch_seconds for plain, tuned in zip(plain_runs, tuned_runs, strict=True)]
+
+
+def with_plan_of(config):
+    return [*YOLOTUNE, "train", config.with_suffix(".plan.yaml")]
 
 
 def plain(job):

@@ -1,8 +1,6 @@
 """Sweeps a reference job, then times real epochs of its plan, its config and plain `yolo train`, in turns."""
 
-import re
 import shutil
-from collections import defaultdict
 from statistics import fmean, geometric_mean
 
 from benchmarks import jobs, real
@@ -21,25 +19,17 @@ def main():
     for ranks in given.ranks:
         config = real.sweep(job, work, f"{given.name}-ranks-{ranks}", *(["--ranks", ranks] if ranks != "any" else []))
         results[config.stem] = read_result(config.with_suffix(".json"))
-        commands[config.stem] = [*real.YOLOTUNE, "train", config.with_suffix(".plan.yaml")]
+        commands[config.stem] = real.with_plan_of(config)
     stock = results[config.stem].config
     if stock.settings != results[config.stem].baseline.settings:
         commands["config"] = [real.YOLO, "train", f"cfg={config}"]
 
     shutil.rmtree(work / "cache" / "staged", ignore_errors=True)
-    runs = defaultdict(list)
-    for index in range(given.rounds):
-        for name in list(commands)[:: -1 if index % 2 else 1]:
-            # Mosaic stays on, as it is for 90 of the real job's 100 epochs.
-            runs[name].append(
-                run := real.train([*commands[name], f"epochs={given.epochs}", "close_mosaic=0"], work, name)
-            )
-            print(f"{name}: {run.epoch_seconds:.1f} s an epoch", *re.findall(r"Staged \d+ .*", run.output), flush=True)
-
+    runs = real.train_in_turns(commands, work, given.rounds, given.epochs)
     if "config" in runs:
         print(f"\nThe config, {stock.settings}:", *(f"{run.epoch_seconds:.1f} s" for run in runs["config"]))
     for name, result in results.items():
-        ratios = [a.epoch_seconds / b.epoch_seconds for a, b in zip(runs["plain"], runs[name], strict=True)]
+        ratios = real.speedups(runs["plain"], runs[name])
         plan, speedup = result.plan, geometric_mean(ratios)
         print(f"\n{name}: {plan.settings}")
         print(f"  sweep: {result.elapsed_seconds:.0f} s, {len(result.trials)} trials, verdict {plan.verdict}")

@@ -4,6 +4,7 @@ import subprocess
 from statistics import fmean
 
 from benchmarks import grids, jobs, real
+from benchmarks.turns import take_turns
 from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
@@ -38,40 +39,37 @@ def long_run(job, settings, work, seconds):
     return 10 * settings.batch / (ends[11] - ends[1]), (len(late) - 1) * settings.batch / (late[-1] - late[0])
 
 
+def compare(name, settings, given):
+    reference = jobs.reference(name, given.coco, given.work)
+    with set_up_trials(reference.job, Options(), Progress()) as setup:
+        sides = {
+            "trial": lambda: setup.supervisor.measure(Request(settings, False)).images_per_second,
+            "run": lambda: long_run(reference.job, settings, given.work, given.seconds),
+        }
+        trials, runs = take_turns(sides, given.rounds, lambda side: sides[side]()).values()
+        options = Options(candidates=reference.grid, try_listed=False, max_pairs=0)
+        outcome = Search(setup.context, options, setup.supervisor.measure).run()
+    naive, steady = (fmean(rates) for rates in zip(*runs, strict=True))
+    each = ", ".join(f"{trial / run[1]:.2f}" for trial, run in zip(trials, runs, strict=True))
+    print(
+        f"{name} (simulated), {settings}: steady {steady:.1f} images/s; "
+        f"trial {fmean(trials) / steady:.2f}× ({each}); naive {naive / steady:.2f}×"
+    )
+    seconds, base, plan = grids.load(name).seconds(), outcome.baseline, outcome.plan
+    print(
+        f"  baseline: {base.limit or base.status}; pick: {plan.settings}, limited by the {plan.limit}, waiting "
+        f"{plan.wait_share:.1%}, at {min(seconds.values()) / seconds[plan.settings]:.1%} of the grid's best",
+        flush=True,
+    )
+
+
 def main():
     parser = jobs.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=20)
     given = parser.parse_args()
     for name, settings in CASES:
-        reference, trials, runs = jobs.reference(name, given.coco, given.work), [], []
-        with set_up_trials(reference.job, Options(), Progress()) as ready:
-            steps = [
-                lambda r=ready, s=settings, into=trials: into.append(
-                    r.supervisor.measure(Request(s, False)).images_per_second
-                ),
-                lambda j=reference.job, s=settings, into=runs: into.append(long_run(j, s, given.work, given.seconds)),
-            ]
-            for index in range(given.rounds):
-                for step in steps[:: -1 if index % 2 else 1]:
-                    step()
-            outcome = Search(
-                ready.context,
-                Options(candidates=reference.grid, try_listed=False, max_pairs=0),
-                ready.supervisor.measure,
-            ).run()
-        naive, steady = (fmean(rates) for rates in zip(*runs, strict=True))
-        each = ", ".join(f"{trial / run[1]:.2f}" for trial, run in zip(trials, runs, strict=True))
-        print(
-            f"{name} (simulated), {settings}: steady {steady:.1f} images/s; "
-            f"trial {fmean(trials) / steady:.2f}× ({each}); naive {naive / steady:.2f}×"
-        )
-        seconds, base, plan = grids.load(name).seconds(), outcome.baseline, outcome.plan
-        print(
-            f"  baseline: {base.limit or base.status}; pick: {plan.settings}, limited by the {plan.limit}, waiting "
-            f"{plan.wait_share:.1%}, at {min(seconds.values()) / seconds[plan.settings]:.1%} of the grid's best",
-            flush=True,
-        )
+        compare(name, settings, given)
 
 
 if __name__ == "__main__":

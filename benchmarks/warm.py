@@ -4,6 +4,7 @@ from itertools import pairwise
 from statistics import fmean, geometric_mean
 
 from benchmarks import jobs
+from benchmarks.turns import in_order
 from yolotune import knobs
 from yolotune.api.start.trials import set_up_trials
 from yolotune.domain.options import Options
@@ -44,13 +45,13 @@ CHANGES = {
 
 def one_round(job, changes, fresh_first):
     """Yields each setting's warm and fresh trial."""
-    with set_up_trials(job, Options(), Progress()) as ready:
+    with set_up_trials(job, Options(), Progress()) as setup:
         settings = Settings()
         for index, change in enumerate(changes):
             settings, trials = settings.but(**change), {}
-            for process in (WARM, None)[:: -1 if (index + fresh_first) % 2 else 1] if index else (WARM,):
-                request = Request(settings, knobs.is_stock(ready.context, settings), process=process)
-                trials[process] = trial = ready.supervisor.measure(request)
+            for process in in_order((WARM, None), index + fresh_first) if index else (WARM,):
+                request = Request(settings, knobs.is_stock(setup.context, settings), process=process)
+                trials[process] = trial = setup.supervisor.measure(request)
                 assert trial.ok, trial.message
             if index:
                 yield trials[WARM], trials[None]

@@ -1,4 +1,4 @@
-"""`python -m tests.lone_trials DATA workers=2,batch=8 ...` prints how each stress test ends under the caller's limits."""
+"""`python -m tests.lone_trials DATA workers=2,batch=8 ...` prints how each stress test ends under our limits."""
 
 import sys
 
@@ -13,10 +13,10 @@ from yolotune.report.progress import Progress
 if __name__ == "__main__":
     with set_up_trials(
         build_job(sys.argv[1], {"model": TINY, "imgsz": 128, "device": "cpu"}), Options(), Progress()
-    ) as ready:
+    ) as setup:
         for words in sys.argv[2:]:
             print(
-                ready.supervisor.measure(
+                setup.supervisor.measure(
                     Request(Settings(**parse_pairs(words.split(","))), False, "soak", 0, 1.0)
                 ).status
             )
