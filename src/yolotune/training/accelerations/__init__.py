@@ -1,4 +1,4 @@
-"""Faster ways to do the same training, each in a module of its own, behind one interface."""
+"""Accelerations: faster ways to do the same training. This module defines their base class, `Accelerator`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +18,11 @@ AS_PLANNED = ""
 
 
 class Unavailable(Exception):
-    """It has turned out in a step that the acceleration is not for this job. The message says why."""
+    """The acceleration cannot be used for this job. The message says why."""
 
 
 def described(error: Exception) -> str:
+    """Return the error as a reason to show to the user."""
     if isinstance(error, Unavailable | Differs):
         return str(error)
     if isinstance(error, NotRecordable):
@@ -30,9 +31,9 @@ def described(error: Exception) -> str:
 
 
 class Accelerator(Hook):
-    """The code of one acceleration: a hook that `guard.py` checks, counts and can take out again.
+    """The base class of an acceleration: a hook that `guard.py` checks, counts and can turn off.
 
-    If a method that wraps a part of training raises, the weights, the optimizer and the random state are put back, and
+    If a method that wraps a part of training raises, the weights, the optimizer and the random state are restored, and
     that part runs again without it. `after_callbacks` may raise `Differs` or `Unavailable` to turn it off.
     """
 
@@ -40,62 +41,65 @@ class Accelerator(Hook):
     """Whether it is checked on made-up steps before the run. If not, it has an `own_check` or audits real steps."""
     changes_pixels = False
     counted = "steps"
-    """Or "validations", or "checkpoints"."""
+    """The unit in which its use is counted: "steps", "validations" or "checkpoints"."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.fallback_reason: str | None = None
-        """Why it has left its latest work to plain Ultralytics, while it stays on for later steps."""
+        """Why it left its latest work to plain Ultralytics, or None if it did not. It stays on for later steps."""
         self.audit = Audit()
         self.dependencies = Dependencies(self.depends_on)
 
     def depends_on(self) -> list[Code]:
-        """What it replaces, skips, repeats, freezes, caches or moves. It is off once any of that is the user's."""
+        """Return the code that it replaces, skips, repeats, freezes, caches or moves.
+
+        The acceleration is turned off as soon as any of that code is the user's.
+        """
         return []
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
-        """Add its part to a dataset that has just been built, or raise `Unavailable`. The guard turns the switch."""
+        """Add its part to a new dataset and return a switch for the guard to turn, or raise `Unavailable`."""
         return None
 
     def remark(self) -> str | None:
-        """Anything else that the user should be told once."""
+        """Return any other message that the user should see once."""
         return None
 
     def is_stock(self) -> bool:
-        """Whether Ultralytics already does this for the trainer, so that there is nothing to install."""
+        """Return whether Ultralytics already does this for the trainer, so that there is nothing to install."""
         return False
 
     def unavailable(self) -> str | None:
-        """Why it cannot run for this trainer."""
+        """Return why it cannot run for this trainer, or None if it can."""
         return None
 
     def rounding(self, images: Any) -> float:
-        """The relative size of its rounding errors on such a batch. The control moves every weight by so much."""
+        """Return the relative size of its rounding errors on such a batch. The control run moves weights by this."""
         return FP32
 
     def own_check(self) -> Check | None:
-        """A comparison of just what it changes, before the run. The caller gives it its name."""
+        """Compare only what it changes with plain Ultralytics, before the run. The caller names the `Check`."""
         return None
 
     def install(self) -> None:
         """Make any change that lasts between steps. Leave nothing on the model that cannot be copied or pickled."""
 
     def undo(self) -> None:
-        """Must also work after `install` has raised."""
+        """Reverse `install`. This must also work after `install` has raised."""
 
     def finish(self) -> None:
-        """Training has ended, in whatever way."""
+        """Complete pending work and free resources. This is called however training ends."""
 
     def in_effect(self) -> bool:
         return True
 
     def plain_batch(self, batch: Any) -> Any:
-        """As plain Ultralytics has it. Workers may have prepared one for it before it was turned off."""
+        """Return the batch in plain Ultralytics' form. Workers may have prepared it before this was turned off."""
         return batch
 
 
 def accelerated(trainer: Any, accelerators: Sequence[Accelerator], forward: Plain, loss: Plain, inputs: Any) -> Any:
-    """The model's `forward` inside the accelerators, and the `loss` that it calls."""
+    """Run the model's `forward`, and the `loss` that it calls, wrapped in the accelerators."""
     with shadowed(models.network(trainer), "loss", chain(accelerators, "loss", trainer, loss)):
         return chain(accelerators, "forward", trainer, forward)(inputs)

@@ -1,4 +1,4 @@
-"""The network in bfloat16. The loss stays in fp32: it follows its input's type, and would round boxes."""
+"""Runs the network in bfloat16. The loss stays in fp32, because bf16 inputs would make it round the boxes."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class Bf16(Accelerator):
     _seen = False
 
     def is_stock(self) -> bool:
-        """The user's own `amp=bf16` stays as Ultralytics has it."""
+        # The user's own `amp=bf16` argument is left to Ultralytics.
         return bool(self.trainer.amp)
 
     def unavailable(self) -> str | None:
@@ -40,8 +40,8 @@ class Bf16(Accelerator):
             return self._to_float(self._plain_predict(*args, **kwargs))
 
     def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
-        """Every task's loss reaches the network through `predict`."""
         network = models.network(trainer)
         self._plain_predict = network.predict
+        # Every task's loss calls the network through `predict`.
         with shadowed(network, "predict", self._predict):
             return plain(inputs)

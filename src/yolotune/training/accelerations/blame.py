@@ -1,4 +1,4 @@
-"""Whose an error is. Only one that an acceleration may have caused is tried again."""
+"""Decides whose code caused an error. Work is retried only if an acceleration may have caused it."""
 
 import dis
 import traceback
@@ -14,7 +14,10 @@ def _is_raised_by_a_statement(last: TracebackType) -> bool:
 
 
 def is_the_users(error: Exception) -> bool:
-    """Whether it comes from their code. A torch operator that fails there may have met our layout or precision."""
+    """Return whether the user's code caused the error.
+
+    A torch operator that fails inside their code does not count: our memory layout or precision may be the cause.
+    """
     frames: list[FrameType] = []
     step = last = error.__traceback__
     while step:
@@ -22,7 +25,7 @@ def is_the_users(error: Exception) -> bool:
         last, step = step, step.tb_next
     if any(frame.f_code.co_name == "run_callbacks" for frame in frames):
         return True
-    if is_out_of_memory(error):  # wherever it strikes, the memory may be ours
+    if is_out_of_memory(error):  # wherever this happens, an acceleration may hold the memory
         return False
     for frame in reversed(frames):
         if origin.is_our_frame(frame) or isinstance(frame.f_locals.get("self"), Accelerator):
@@ -34,6 +37,6 @@ def is_the_users(error: Exception) -> bool:
 
 
 def nearness(error: Exception) -> dict[int, int]:
-    """By the id of each object whose method the error passed through, how near that was to where it was raised."""
+    """Map the id of each object with a method in the traceback to its depth. Deeper is nearer to the error."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return {id(frame.f_locals.get("self")): depth for depth, frame in enumerate(frames)}

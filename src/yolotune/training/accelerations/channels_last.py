@@ -1,4 +1,4 @@
-"""Convolutions in the channels-last memory layout, where Ultralytics does not offer it."""
+"""Runs convolutions in the channels-last memory layout, where Ultralytics does not offer it."""
 
 import copy
 import math
@@ -23,9 +23,10 @@ class ChannelsLast(Accelerator):
         return "it gives wrong results on MPS." if self.trainer.device.type == "mps" else None
 
     def rounding(self, images: Any) -> float:
-        """In this layout, BatchNorm on a CPU keeps its sums in fp32, and a sum of n terms is off by about √n steps.
+        """Return the relative rounding error that this layout adds.
 
-        The longest sum is the first layer's, at half the image's width and height. cuDNN picks other TF32 kernels.
+        On a CPU, BatchNorm then keeps its sums in fp32, and a sum of n terms is off by about √n rounding steps. The
+        first layer has the longest sum, at half the image's width and height. On a GPU, cuDNN picks other TF32 kernels.
         """
         return FP32 * math.sqrt(images[:, 0].numel() / 4) if self.trainer.device.type == "cpu" else FP16
 
@@ -42,7 +43,7 @@ class ChannelsLast(Accelerator):
         self._lay_out(torch.contiguous_format)
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
-        """On releases without channels-last, MuSGD takes a `view` of each gradient, which must then be contiguous."""
+        # On releases without channels-last, MuSGD calls `view` on each gradient, so they must be contiguous.
         if not features.has_channels_last() and type(trainer.optimizer).__name__ == "MuSGD":
             for weight in trainer.model.parameters():
                 if weight.grad is not None:
@@ -50,7 +51,7 @@ class ChannelsLast(Accelerator):
         return plain()
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
-        """Those releases also save the weights as they are, and cannot fuse channels-last ones after loading them."""
+        """Save contiguous weights. Releases without channels-last cannot fuse channels-last weights after loading."""
         if features.has_channels_last():
             return plain()
         ema = trainer.ema

@@ -1,4 +1,4 @@
-"""Takes one snapshot, and writes the checkpoint from it while the next epoch starts."""
+"""Writes the checkpoint in a thread, from a snapshot, while the next epoch starts."""
 
 import contextlib
 import os
@@ -25,14 +25,14 @@ _TRIES, _PAUSE = 50, 0.1
 _WRITES: "weakref.WeakSet[Future[None]]" = weakref.WeakSet()
 
 
-def _let_writes_end() -> None:
-    """A worker that is forked meanwhile would inherit the writer's locks."""
+def _wait_for_writes() -> None:
+    # A worker that is forked during a write would inherit the writer's locks.
     for write in list(_WRITES):
         write.exception()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_let_writes_end)
+    os.register_at_fork(before=_wait_for_writes)
 
 
 def _put_in_place(file: Path, target: Path) -> None:
@@ -48,7 +48,7 @@ def _put_in_place(file: Path, target: Path) -> None:
 
 
 class _Row:
-    """The epoch's line of results.csv. It waits for its checkpoint, so that a kill leaves both or neither."""
+    """The epoch's line of results.csv, held back until its checkpoint is saved. A kill then leaves both or neither."""
 
     def __init__(self, csv: Path) -> None:
         self._csv, self.whole = csv, csv.read_bytes() if csv.exists() else b""
@@ -65,7 +65,10 @@ class _Row:
 
 
 def _write(trainer: Any, snapshot: Any, row: _Row | None = None) -> None:
-    """best.pt comes before last.pt, so that a run that is killed in between repeats the epoch."""
+    """Save the snapshot in a temporary folder, and rename each file into place.
+
+    last.pt is renamed last, so that a run that is killed before best.pt is in place repeats the epoch.
+    """
     trainer.wdir.mkdir(parents=True, exist_ok=True)
     for left_by_a_kill in trainer.wdir.glob(f"{_UNFINISHED}*"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
@@ -137,12 +140,15 @@ class Checkpoint(Accelerator):
         return True
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
-        """A trial always waits, so that it counts the whole cost and times nothing beside it."""
+        """Wait for the write before any callback that may read the checkpoint.
+
+        A trial always waits, so that it counts the whole cost of the write, and times nothing else during it.
+        """
         if self._writing and (self._writing.done() or checkpoints.may_be_read(trainer, event) or is_trial(trainer)):
             self.finish()
 
     def finish(self) -> None:
-        """After a failure, the snapshot is saved as plain Ultralytics saves: in place, which needs half the room."""
+        """Wait for the write. If it failed, save in place as plain Ultralytics does, which needs half the space."""
         (writing, snapshot), self._writing, self._snapshot = (self._writing, self._snapshot), None, None
         if not (error := writing and writing.exception()):
             return
@@ -151,7 +157,7 @@ class Checkpoint(Accelerator):
         self.fallback_reason = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
         try:
             checkpoints.save(snapshot)
-        except OSError as again:  # which would have ended plain Ultralytics' run too
+        except OSError as again:  # this would have ended plain Ultralytics' run too
             cause = f"The checkpoint of epoch {snapshot.epoch + 1} could not be written in {self.trainer.wdir}"
             raise YolotuneError(f"{cause}: {again.strerror or again}.", errors.remedy(again)) from None
 

@@ -1,4 +1,4 @@
-"""The network's forward and backward passes, replayed as CUDA graphs."""
+"""Replays the network's forward and backward passes as CUDA graphs."""
 
 import contextlib
 import functools
@@ -25,9 +25,9 @@ from yolotune.training.usercode.layers import LayerCode, LayerState
 _HOOKED = "the network has hooks, which a replay would not call."
 _UNSAVED = "there is no recent checkpoint: the step must be recorded again, and a failed capture would end the run."
 _ALWAYS_CHANGING = "a value that the layers read changes in every step."
-# Judgements. A replay runs the same kernels, so only sums in another order set it apart.
+# Audit tolerances, chosen by judgement. A replay runs the same kernels, so only the order of sums can differ.
 _IN_FULL_PRECISION, _IN_HALF_PRECISION = 1e-3, 0.05
-_SMALL_GRADIENT = 2.0**-10  # the size of the made-up loss's gradient, so that fp16 holds its sums
+_SMALL_GRADIENT = 2.0**-10  # scales the made-up loss's gradient, so that its sums fit in fp16
 
 
 class Graph(Accelerator):
@@ -44,8 +44,8 @@ class Graph(Accelerator):
         self._changes = self._changing_steps = 0
 
     def depends_on(self) -> list[Code]:
-        """The user's layers are watched, and so may be replayed. A `predict` on the object would hide from that."""
         network = models.network(self.trainer)
+        # The user's layers may be replayed, because they are watched. A `predict` set on the instance is not watched.
         return [Code(network, ["predict"], alone=True)] * ("predict" in vars(network))
 
     def _is_hooked(self) -> bool:
@@ -71,22 +71,27 @@ class Graph(Accelerator):
         shared.forget_recordings()
 
     def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
-        """Every task's loss reaches the network through `predict`."""
         network = models.network(trainer)
         workspace.of(trainer).replayed, self.fallback_reason = False, "the model does not call its own `predict`."
         if distributed.exchanges_in_backward(trainer):
             raise Unavailable(self.unavailable())
         self._plain_predict, self._called = network.predict, False
+        # Every task's loss calls the network through `predict`.
         with shadowed(network, "predict", self._predict):
             return plain(inputs)
 
     def _is_partial(self, images: Any) -> bool:
+        """Return whether the batch is smaller than a full one, as an epoch's last batch often is."""
         size, most = self._full_batch
         self._full_batch = self.trainer.batch_size, max(len(images), most * (size == self.trainer.batch_size))
         return len(images) < self._full_batch[1]
 
     def _watch_layers(self) -> None:
-        """Counts a change of the network, of the code that it runs, or of any value that the user's code reads."""
+        """Count any change to the network, to the code that it runs, or to a value that the user's layers read.
+
+        A replay runs no Python, so it would miss such a change. Raise `Unavailable` if a layer reads something that
+        cannot be watched, such as a file.
+        """
         code, version = self._layer_code.dependencies, workspace.of(self.trainer).inventory.version
         if self._watched and self._watched[0] != version:
             code.forget()
@@ -110,7 +115,7 @@ class Graph(Accelerator):
             before.restore()
 
     def _outcome(self, function: Plain, tensors: list[Any], with_gradients: bool) -> list[list[Any]]:
-        """The outputs and BatchNorm's statistics, and the gradients of a made-up loss. It leaves no trace."""
+        """Return the outputs, BatchNorm's statistics and the gradients of a made-up loss. Restore all state after."""
         before, network = Snapshot(self.trainer), workspace.of(self.trainer).inventory
         before.keep_gradients()
         try:
@@ -128,7 +133,11 @@ class Graph(Accelerator):
             before.restore()
 
     def _recording(self, key: Any, function: Plain, tensors: list[Any]) -> Plain:
-        """A new one's gradients are audited, before it takes its memory. Later audits run only the forward pass."""
+        """Return the recording for `key`, making it if needed, and audit it when an audit is due.
+
+        For a new recording, gradients are audited too, and the plain pass runs before the recording takes its memory.
+        Later audits run only the forward pass.
+        """
         is_new = key not in self._graphs.recordings
         audited = self.audit.is_due() or (is_new and self.audit.on)
         expected = self._outcome(function, tensors, is_new) if audited else None
@@ -142,7 +151,7 @@ class Graph(Accelerator):
         return recorded
 
     def _is_rounded(self) -> bool:
-        """Whether products may have fewer bits than fp32: TF32 on a GPU, or bf16."""
+        """Return whether multiplications may use fewer bits than fp32: TF32 on a GPU, or half precision."""
         return self.trainer.device.type == "cuda" or origin.is_ours(self._plain_predict) or bool(self.trainer.amp)
 
     def _predict(self, images: Any, *args: Any, **options: Any) -> Any:

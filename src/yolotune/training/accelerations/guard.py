@@ -29,6 +29,8 @@ _OWN_LOOP = "the training loop is not as Ultralytics released it."
 
 @dataclass
 class _Entry:
+    """The guard's record of one acceleration: its state, its counts and its check."""
+
     name: str
     accelerator: Accelerator
     in_step: bool
@@ -37,7 +39,7 @@ class _Entry:
     fell_back: int = 0
     reason: str = ""
     check: Check | None = None
-    """The one before the run, or the failure that ended it."""
+    """The check before the run, or the failure that turned the acceleration off."""
     said: set[str] = field(default_factory=set)
 
     def usage(self) -> Usage:
@@ -48,6 +50,8 @@ class _Entry:
 
 
 class Guard(Hook):
+    """The hook that checks and runs all accelerations, and turns off any that fails."""
+
     dispensable = True
 
     def __init__(self, declared: Sequence[Acceleration], check: bool, say: Callable[[str], None]) -> None:
@@ -68,7 +72,11 @@ class Guard(Hook):
         return [entry.accelerator for entry in self._on]
 
     def in_effect(self) -> list[str]:
-        """Only a step can show that one has no effect, and a trial that times the loader alone runs none."""
+        """Return the names of the accelerations that are on and have an effect.
+
+        Before the first step, all that are on count: only a step can show that one has no effect, and a trial that
+        times only the loader runs no step.
+        """
         return [entry.name for entry in self._on if not self._stepped or entry.accelerator.in_effect()]
 
     def usage(self) -> tuple[Usage, ...]:
@@ -78,18 +86,19 @@ class Guard(Hook):
         return {entry.name: entry.reason for entry in self._entries if entry.reason}
 
     def take_usage(self) -> tuple[Usage, ...]:
-        """The same, and the counts start anew."""
+        """Return the usage, and reset the counts."""
         usage = self.usage()
         for entry in self._entries:
             entry.ran = entry.fell_back = 0
         return usage
 
     def _retire(self, entry: _Entry, check: Check) -> None:
+        """Record why an acceleration is off for the rest of the run, and tell the user."""
         entry.check, entry.reason = check, check.reason
         self._say(f"{entry.name} is off, and plain Ultralytics does its work: {check.reason}")
 
     def _review(self) -> None:
-        """Turns off each one that has come to depend on the user's code."""
+        """Turn off each acceleration that now depends on the user's code."""
         for entry in self._on:
             if reason := entry.accelerator.dependencies.reason():
                 self._turn(entry, False)
@@ -106,6 +115,7 @@ class Guard(Hook):
         return functools.partial(self._plainly, plain) if point == "preprocess_batch" else plain
 
     def _plainly(self, plain: Plain, batch: Any) -> Any:
+        """Convert the batch to plain Ultralytics' form, and preprocess it."""
         for entry in self._entries:
             batch = entry.accelerator.plain_batch(batch)
         return plain(batch)
@@ -115,7 +125,7 @@ class Guard(Hook):
         return plain()
 
     def close(self) -> None:
-        """Frees the memory that they hold, which would otherwise wait for the trainer to be collected."""
+        """Free the accelerations' memory now. Otherwise it stays in use until the trainer is garbage-collected."""
         self._patches.close()
         if self._trainer is not None:
             workspace.drop(self._trainer)
@@ -169,6 +179,7 @@ class Guard(Hook):
             self._say(f"{entry.name} {line}")
 
     def _start(self, trainer: Any) -> None:
+        """Create the accelerators, check them, and turn on those that pass."""
         self._trainer = trainer
         workspace.of(trainer).inventory.refresh()
         entries = (_Entry(each.name, load_class(each.code)(trainer), each.in_step) for each in self._declared)
@@ -209,12 +220,12 @@ class Guard(Hook):
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         self._in_callbacks = False
-        if event == "on_train_start":  # the user's callbacks have had their say on the model
+        if event == "on_train_start":  # the user's callbacks have made their changes to the model
             self._start(trainer)
         elif event == "on_train_end":
             if self._entries:
                 self._say(f"Accelerations: {'; '.join(map(str, self.usage()))}.")
-        elif event != "on_train_batch_start":  # the step reviews that one
+        elif event != "on_train_batch_start":  # for that event, `preprocess_batch` does the review
             self._review()
             self._pass_on(trainer, event)
         if event == "on_train_batch_end":
@@ -232,12 +243,16 @@ class Guard(Hook):
                 self._retire(entry, failed(entry.name, error))
 
     def _by_suspicion(self, error: Exception) -> list[_Entry]:
-        """The one whose code was nearest to the error comes first."""
+        """Return the active entries, starting with the one whose code was nearest to the error."""
         depths = blame.nearness(error)
         return sorted(self._on, key=lambda entry: -depths.get(id(entry.accelerator), -1))
 
     def _guarded(self, before: Snapshot, attempt: Plain, again: Plain | None = None) -> Any:
-        """After an error, do it again without each acceleration in turn. If it fails without all, it is not ours."""
+        """Run `attempt`. On error, restore `before` and retry without each acceleration in turn, then without all.
+
+        The accelerations that were left out of a successful retry stay off. If every retry fails, the error is not
+        ours, and is raised. A retry calls `again` if it is given.
+        """
         try:
             return attempt()
         except Exception as error:
@@ -267,6 +282,7 @@ class Guard(Hook):
             raise
 
     def _part(self, trainer: Any, point: str, plain: Plain, everything: bool = False) -> Any:
+        """Run one part of training, such as the optimizer step, through the accelerators, with retries."""
         self._review()
         if not any(entry.in_step or entry.accelerator.wraps(point) for entry in self._on):
             return plain()
@@ -292,7 +308,7 @@ class Guard(Hook):
         return batch
 
     def _guard_the_step(self, trainer: Any, batch: Any, before: Snapshot) -> None:
-        """Ultralytics' loop has no method for forward, loss or backward, so each is stood in for during this step."""
+        """Patch in guarded forward, loss and backward calls for this step. Ultralytics has no methods to override."""
         network = models.network(trainer)
         plain_forward, plain_loss, plain_scale = trainer.model.forward, network.loss, trainer.scaler.scale
 
@@ -308,7 +324,7 @@ class Guard(Hook):
             return models.loss_of(trainer, batch, our_forward, our_loss)
 
         def forward(inputs: Any, *more: Any, **options: Any) -> Any:
-            if more or options:  # a call of the user's own
+            if more or options:  # the user's code is calling
                 return plain_forward(inputs, *more, **options)
             result = self._guarded(before, lambda: our_forward(inputs))
             if not isinstance(inputs, dict):
@@ -324,12 +340,12 @@ class Guard(Hook):
             models.backward(trainer, losses)
 
         def scale(value: Any) -> Any:
-            if value is not trainer.loss:  # a call of the user's own
+            if value is not trainer.loss:  # the user's code is calling
                 return plain_scale(value)
             self._patches.close()
             for accelerator in self._accelerators:
                 accelerator.before_backward(trainer)
-            if distributed.exchanges_in_backward(trainer):  # which one rank cannot repeat alone
+            if distributed.exchanges_in_backward(trainer):  # no retry: one rank cannot repeat this alone
                 return plain_scale(value)
             before.keep_gradients()
             return SimpleNamespace(backward=lambda: self._guarded(before, plain_scale(value).backward, whole_step))
@@ -341,7 +357,7 @@ class Guard(Hook):
         return self._part(trainer, "optimizer_step", plain, everything=True)
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
-        if not self._on or distributed.validates_together(trainer):  # which one rank cannot repeat alone
+        if not self._on or distributed.validates_together(trainer):  # no retry: one rank cannot repeat this alone
             result = chain(self._accelerators, "validate", trainer, plain)()
         else:
             with validation.callbacks_called_once(trainer.validator) as start_attempt:
@@ -355,7 +371,7 @@ class Guard(Hook):
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
         result = self._part(trainer, "save_model", plain)
-        if self._in_callbacks:  # the user's code goes on to read the file
+        if self._in_callbacks:  # the user's code asked for this save, and may read the file next
             for accelerator in self._accelerators:
                 if accelerator.wraps("save_model"):
                     accelerator.finish()

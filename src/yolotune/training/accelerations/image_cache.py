@@ -1,4 +1,4 @@
-"""Decoded, resized images in one memory-mapped file, which workers, ranks and later runs share."""
+"""Caches decoded, resized images in a memory-mapped file (the pack) that workers, ranks and later runs share."""
 
 import random
 import threading
@@ -16,10 +16,11 @@ from yolotune.training.trainer import is_trial
 from yolotune.training.usercode.dependencies import Code
 
 _CHECKPOINT_BYTES = 8  # for each weight: the EMA and two moments in fp16, and some to spare
-_SPARE_CHECKPOINTS, _LEAST_ROOM = 8, 256 * MIB  # enough for two epochs, by when the pack's room is back
+_SPARE_CHECKPOINTS, _LEAST_ROOM = 8, 256 * MIB  # enough for two epochs; by then the pack's space is free again
 
 
 def packed(dataset: Any, user: str) -> Switch:
+    """Make the dataset load through its pack, and return the switch for the acceleration named `user`."""
     if reason := decoding.why_not_packed(dataset):
         raise Unavailable(reason)
     try:
@@ -38,9 +39,9 @@ def code_of_loading(loader: Any) -> list[Code]:
 
 
 def loads_the_same(loader: Any, draws: random.Random) -> bool:
-    """Whether an image, and the mosaic buffer after it, are the same from the pack as from its file.
+    """Return whether a random image, and the mosaic buffer after it, are the same from the pack as from its file.
 
-    If not, the pack is deleted, so that no later run meets it.
+    If not, the pack is deleted, so that no later run uses it.
     """
     if not (loading := decoding.loading_of(loader.dataset)):
         return True
@@ -51,7 +52,7 @@ def loads_the_same(loader: Any, draws: random.Random) -> bool:
 
 
 def free_disk_for_checkpoints(trainer: Any) -> None:
-    """Where the run's disk is about to fill, idle packs go first, and then the run's own."""
+    """If the run's disk is nearly full, delete idle packs, and then the run's own if that is not enough."""
     checkpoint = _CHECKPOINT_BYTES * sum(weight.numel() for weight in trainer.model.parameters())
     loadings = _loadings(trainer)
     for opened in (each.opened for each in loadings if each.opened.is_given_up.on):
@@ -59,7 +60,7 @@ def free_disk_for_checkpoints(trainer: Any) -> None:
     if packs.make_room(max(_LEAST_ROOM, _SPARE_CHECKPOINTS * checkpoint), trainer.save_dir):
         for each in loadings:
             each.opened.give_up()
-            if not hasattr(trainer.train_loader.dataset, "__getitems__"):  # `augment` sends places in the file
+            if not hasattr(trainer.train_loader.dataset, "__getitems__"):  # `augment` sends offsets into the file
                 each.opened.pack.close()
 
 
@@ -84,7 +85,7 @@ class ImageCache(Accelerator):
 
     def install(self) -> None:
         loading = decoding.loading_of(self.trainer.train_loader.dataset)
-        if loading and not (loading.opened.is_read_ahead or is_trial(self.trainer)):  # whose images are few
+        if loading and not (loading.opened.is_read_ahead or is_trial(self.trainer)):  # a trial reads few images
             loading.opened.is_read_ahead = True
             most = PACK_RAM_SHARE * loading.opened.ram
             threading.Thread(target=loading.opened.pack.read_ahead, args=(most,), daemon=True).start()

@@ -1,4 +1,8 @@
-"""Mosaic, warp, HSV, flips and formatting on the training device. Workers keep the random draws and the labels."""
+"""Does mosaic, warp, HSV, flips and formatting on the training device.
+
+Workers still run Ultralytics' transforms for the random draws and the labels, so those stay identical. For the pixels,
+they only write down what to do, as a `Recipe`.
+"""
 
 import math
 from dataclasses import replace
@@ -26,7 +30,10 @@ _NOTHING_LEFT = "a transform needs the finished image, which leaves nothing for 
 
 
 class InTheLoader:
-    """A loader asks a dataset's `__getitems__` for whole batches, so `dataset[index]` stays as it was."""
+    """The part that runs in the loader: it makes the dataset return recipes in place of pixels.
+
+    It adds `__getitems__`, which a loader calls for whole batches, so `dataset[index]` is unchanged.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._deferring, self._collate = (
@@ -79,14 +86,17 @@ class Augment(Accelerator):
         return getattr(self.trainer.train_loader.collate_fn, "__self__", None)
 
     def depends_on(self) -> list[Code]:
-        """A transform of the user's gets Ultralytics' own pixels, and so does not count."""
+        # The user's transforms are not listed: they still get Ultralytics' own pixels.
         return transforms.code_of_a_batch(datasets.innermost(self.trainer.train_loader.dataset))
 
     def unavailable(self) -> str | None:
         return None if isinstance(self._in_the_loader, InTheLoader) else "the trainer builds its loader in its own way."
 
     def own_check(self) -> Check | None:
-        """Taking samples would run the user's code more often than without us. With any, the audits must do."""
+        """Build a few batches both ways, and compare their pixels, labels and random draws.
+
+        If loading a sample runs the user's code, skip this and rely on the audits. The check would add calls to it.
+        """
         loader, switch = self.trainer.train_loader, self._in_the_loader.switch
         if Dependencies(lambda: transforms.code_of_a_sample(datasets.innermost(loader.dataset))).users_code():
             return None
@@ -110,7 +120,7 @@ class Augment(Accelerator):
     finish = undo
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
-        """By the end of the first epoch, it is known how much memory training needs."""
+        """Start to keep images on the device after the first epoch, when the memory that training needs is known."""
         folder = self._in_the_loader.pack_folder if event == "on_fit_epoch_end" else None
         if folder and not (self._resident or is_trial(trainer)):
             self._resident = Resident(folder, room_on(trainer.device))

@@ -1,4 +1,4 @@
-"""A batch of recipes on its way from a worker to the device, with the pixels that they need."""
+"""Carries a batch of recipes, and the source pixels that they need, from a worker to the device."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from yolotune.training.compat.pixel_recipe import Recipe, Tile
 
 
 class Place(NamedTuple):
-    """Stands for a tile's image: bytes of the batch's own, or of the pack."""
+    """The location of a tile's image: in the pack if `packed`, and otherwise in a flat buffer of the batch."""
 
     packed: bool
     offset: int
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 class _FlatImages:
-    """Lays images one after the other, to be copied in one piece."""
+    """Images placed one after another in one buffer, so that a single copy moves them all."""
 
     def __init__(self) -> None:
         self._images: list[tuple[Place, Any]] = []
@@ -48,15 +48,15 @@ class _FlatImages:
 
 
 def _empty(count: int, pinned: bool = False) -> Any:
-    if get_worker_info() and count:  # shared from the start, which spares a copy
+    if get_worker_info() and count:  # shared from the start, which saves a copy
         return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))
     if pinned:
         return torch.empty(count, dtype=torch.uint8, pin_memory=True)
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(count))  # which deterministic mode does not fill
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage(count))  # deterministic mode does not fill this
 
 
 class Gathered(NamedTuple):
-    """What the device lacks of the pack. `tiles` says where each such tile now lies, by its image and its number."""
+    """The pack's pixels that must be sent to the device. `tiles` locates them in `flat` by (image, tile) index."""
 
     flat: Any
     tiles: dict[tuple[int, int], Tile]
@@ -64,7 +64,7 @@ class Gathered(NamedTuple):
 
 
 class Unrendered:
-    """Stands for `batch["img"]`. Code that uses it as a tensor gets Ultralytics' own pixels, made on the spot."""
+    """A stand-in for `batch["img"]`. Code that uses it as a tensor gets Ultralytics' own pixels, made on demand."""
 
     def __init__(self, recipes: Sequence[Recipe], pack_folder: Path | None) -> None:
         flat_images = _FlatImages()
@@ -91,7 +91,10 @@ class Unrendered:
         return OpenPack.by_folder[self.pack_folder].pack.image_at(place.offset, place.shape)
 
     def gathered(self, resident: Resident | None, pinned: bool = False) -> Gathered:
-        """Whole images while the device has room to keep them, and otherwise only the parts that show."""
+        """Collect the pack's pixels that the device does not have yet.
+
+        Take whole images while the device has room to keep them, and otherwise only the visible parts.
+        """
         if self._gathered and self._gathered.resident is resident:
             return self._gathered
         flat_images, tiles, keep = _FlatImages(), {}, bool(resident and resident.has_room)
@@ -109,13 +112,13 @@ class Unrendered:
         return self._gathered
 
     def pin_memory(self) -> "Unrendered":
-        """The loader calls this in a thread of its own, so that the trainer's is spared the copying."""
+        """Pin the pixels and gather those from the pack. This runs in the loader's thread, not in the trainer's."""
         self.flat = self.flat.pin_memory()
         self.gathered(Resident.of(self.pack_folder), pinned=True)
         return self
 
     def plain_pixels(self, count: int) -> Any:
-        """Of the first images."""
+        """Return the first `count` images as plain Ultralytics would make them."""
 
         def pixels(recipe: Recipe) -> Any:
             tiles = [tile._replace(image=self._on_the_host(tile.image)) for tile in recipe.tiles]

@@ -13,27 +13,30 @@ from yolotune.knobs.costs.images import RENDERED_PIXELS
 from yolotune.training.compat.pixel_recipe import GREY, Box, Recipe
 from yolotune.training.device import ready_to_send
 
-_FIXED_POINT = 4096  # OpenCV turns bytes into hue and saturation with 12 binary places
-_WARP_STEPS, _TERM_STEPS = 32, 1024  # in a pixel, where it warps in fixed point: of a place, and of its two terms
+_FIXED_POINT = 4096  # OpenCV computes hue and saturation in fixed point, with 12 fractional bits
+_WARP_STEPS, _TERM_STEPS = 32, 1024  # steps per pixel in OpenCV's fixed-point warp: of a position, and of its terms
 
 
 @functools.cache
 def _warps_in_steps() -> bool:
-    """As OpenCV 4 does, which therefore cannot show a shift by a hundredth of a pixel."""
+    """Return whether OpenCV warps in fixed point. OpenCV 4 does, so a shift by 0.01 pixels changes nothing."""
     edge = np.tile(np.array([0, 255], np.uint8)[None, :, None], (8, 32, 3))
     return not cv2.warpAffine(edge, np.array([[1, 0, 0.01], [0, 1, 0]]), (64, 8))[4, 32, 0]
 
 
 @functools.cache
 def _added_before_truncating(width: int) -> Any:
-    """For each column. On the way back from HSV, OpenCV's vector code truncates, and its code for the rest rounds."""
+    """Return, for each column, 0.5 if OpenCV rounds it when converting from HSV, or 0 if it truncates it.
+
+    OpenCV's vectorised code truncates, and its code for the remaining columns rounds.
+    """
     row = cv2.cvtColor(np.full((2, width, 3), (0, 100, 101), np.uint8), cv2.COLOR_HSV2BGR)[0]  # blue is 61.4
     other = cv2.cvtColor(np.full((2, width, 3), (0, 99, 101), np.uint8), cv2.COLOR_HSV2BGR)[0]  # and here 61.8
     return 0.5 * (other[:, 0] > row[:, 0])
 
 
 def _frame(recipe: Recipe) -> Box:
-    """The part of the canvas that its tiles cover, with a grey border that stands for all the rest."""
+    """Return the part of the canvas that the tiles cover, plus a grey border that stands for all the rest."""
     top, left, bottom, right = zip(*(tile.shown for tile in recipe.tiles), strict=True) if recipe.tiles else [(0,)] * 4
     return Box(min(top) - 1, min(left) - 1, max(bottom) + 1, max(right) + 1)
 
@@ -48,19 +51,19 @@ def _canvases(recipes: Sequence[Recipe], frames: Sequence[Box], device: Any) -> 
 
 
 def _only_shifts(recipe: Recipe) -> bool:
-    """By whole or half pixels."""
+    """Return whether the warp only shifts the image, by whole or half pixels."""
     return recipe.matrix is not None and not (2 * recipe.matrix % 1).any()
 
 
 def _numbers(recipe: Recipe) -> list[float]:
-    """The hue's shift, the gains of saturation and value, and three flags."""
+    """Return the hue shift, the saturation and value gains, and three flags: recolour, convert to RGB, only shift."""
     gains = (0, 0, 0) if recipe.gains is None else recipe.gains
-    hue, saturation, value = (1 + gain - 1 for gain in gains)  # as far as Ultralytics' sums keep them
+    hue, saturation, value = (1 + gain - 1 for gain in gains)  # rounded as in Ultralytics' sums
     return [math.floor(180 * hue), saturation, value, recipe.gains is not None, recipe.to_rgb, _only_shifts(recipe)]
 
 
 def _terms(recipe: Recipe, frame: Box) -> Any:
-    """The columns', then the rows'. A pixel's place in the frame is its column's term plus its row's."""
+    """Return the warp's terms for all columns, then all rows. A pixel's position in the frame is the sum of its two."""
     (height, width, _), (by_x, by_y, constant) = recipe.shape, recipe.to_canvas().T[..., None]
     columns = by_x * np.arange(width)[:: -1 if recipe.mirrored else 1]
     rows = by_y * np.arange(height)[:: -1 if recipe.upside_down else 1] + constant
@@ -84,17 +87,18 @@ def _warped(canvases: Any, terms: Any, width: int, perspective: bool) -> Any:
 
 
 def _ratio(part: Any, whole: Any, scale: int) -> Any:
+    """Return `scale * part / whole`, rounded as in OpenCV's fixed-point division."""
     factor = whole.clamp(min=1).reciprocal_().mul_(scale * _FIXED_POINT).round_()
     return factor.mul_(part).div_(_FIXED_POINT).add_(0.5).floor_()
 
 
 def _gained(levels: Any, gain: Any) -> Any:
-    """As a share of 255. The gain is not added to 1 first, where float32 would lose a small one."""
+    """Apply a gain to 0-255 levels and scale them to 0-1. Avoid `1 + gain`, where float32 would lose a small gain."""
     return (levels * gain).floor_().add_(levels).clamp_(0, 255).mul_(1 / 255)
 
 
 def _recoloured(images: Any, gains: Sequence[Any], rounding: Any) -> Any:
-    """Hue runs from 0 to 180, so that each sixth of the colour wheel takes 30."""
+    """Apply the HSV gains to BGR images. Hue runs from 0 to 180, so each sixth of the colour wheel is 30 wide."""
     (blue, green, red), (shift, saturation_gain, value_gain) = images.split(1, 1), gains
     value = images.amax(1, keepdim=True)
     span = value - images.amin(1, keepdim=True)
@@ -108,13 +112,14 @@ def _recoloured(images: Any, gains: Sequence[Any], rounding: Any) -> Any:
 
 
 def _where(chosen: Sequence[bool], flags: Any, change: Any, images: Any) -> Any:
+    """Apply `change` to the chosen images. `flags` is `chosen` on the device."""
     if not any(chosen):
         return images
     return change(images) if all(chosen) else torch.where(flags > 0, change(images), images)
 
 
 def _rounded(images: Any, shifts_only: Sequence[bool], flags: Any) -> Any:
-    """A shift by half a pixel puts many values exactly between two levels, where the grid's noise must not decide."""
+    """Round to whole levels. A half-pixel shift makes many exact ties, which sampling noise must not decide."""
     upwards = 0.125 * _warps_in_steps()
     return _where(shifts_only, flags, lambda x: (4 * x).round_().div_(4).add_(upwards), images).round_()
 
@@ -138,7 +143,7 @@ def _rendered(recipes: Sequence[Recipe], device: Any) -> Any:
 
 
 def render(recipes: Sequence[Recipe], device: Any) -> Any:
-    """Their tiles are tensors on the device. Returns bytes, as Ultralytics' loader does, without a wait."""
+    """Render recipes whose tiles are on the device. Return uint8 images, like Ultralytics' loader, without a sync."""
     count = max(1, RENDERED_PIXELS // math.prod(recipes[0].shape[:2]))
     parts = [_rendered(recipes[start : start + count], device) for start in range(0, len(recipes), count)]
     return torch.cat(parts) if parts[1:] else parts[0]

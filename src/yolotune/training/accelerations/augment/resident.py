@@ -1,4 +1,4 @@
-"""The images of a pack that stay on the device, so that they are sent only once."""
+"""Keeps a pack's images on the device, so that each is sent only once."""
 
 import weakref
 from pathlib import Path
@@ -15,7 +15,7 @@ _LEFT_FREE = 0.25  # of the GPU, for other jobs and for batches with more labels
 
 
 def room_on(device: Any) -> int:
-    """Once training and validation have both had their peaks."""
+    """Return the bytes that images may take on the device. Call it after training and validation have both run."""
     if device.type != "cuda" or getattr(torch.cuda.get_device_properties(device), "is_integrated", False):
         return 0
     free, total = torch.cuda.mem_get_info(device)
@@ -28,7 +28,7 @@ class Resident:
 
     def __init__(self, pack_folder: Path, room: int) -> None:
         self.images: dict[int, Any] = {}
-        """By their offsets in the pack."""
+        """The images on the device, by their offsets in the pack."""
         self.has_room, self._room = room > 0, room
         self._unused: Any = torch.empty(0)
         self._folder, self._by_pack[pack_folder] = pack_folder, self
@@ -50,6 +50,6 @@ class Resident:
         self.images[offset] = place.view(image.shape).copy_(image)
 
     def let_go(self) -> None:
-        """Queued batches still refer to this, and must not keep its memory."""
+        """Free the images. Queued batches still refer to this object, so dropping it would not free them."""
         self.images, self._unused, self.has_room = {}, torch.empty(0), False
         self._by_pack.pop(self._folder, None)

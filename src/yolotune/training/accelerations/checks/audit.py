@@ -1,6 +1,6 @@
 """Compares an acceleration's work with plain Ultralytics' on real steps, for as long as the run lasts.
 
-Steps are chosen by number and not by the clock, and an audit that passes changes nothing. So a run repeats itself.
+Steps are chosen by number, not by the clock, and an audit that passes changes nothing. So runs stay reproducible.
 """
 
 import math
@@ -11,9 +11,10 @@ import torch
 
 from yolotune.domain.trial import Check
 
-# A judgement. An audit of all accelerations costs about three accelerated steps, so under 1% from 1,000 steps on.
+# The audited steps, chosen by judgement. An audit of all accelerations costs about three accelerated steps, so under 1%
+# from 1,000 steps on.
 _EARLY, _LATER_EVERY = (1, 2, 3, 16, 64, 256), 1024
-_SMALL_SHARE = 0.01  # of all tensors' size, under which one tensor's own size is too small to measure against
+_SMALL_SHARE = 0.01  # of all tensors' norm; added to each tensor's norm, so that tiny tensors do not raise alarms
 
 
 class Differs(Exception):
@@ -25,6 +26,7 @@ class Differs(Exception):
 
 
 def severity(check: Check) -> float:
+    """Return the check's deviation as a multiple of its tolerance."""
     if check.deviation is None or (check.deviation and not check.tolerance):
         return math.inf
     return check.deviation and check.deviation / (check.tolerance or 1)
@@ -36,9 +38,10 @@ def _norms(tensors: Sequence[Any]) -> Any:
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def apart(ours: Sequence[Any], plain: Sequence[Any], start: Sequence[Any] | None = None) -> float:
-    """The largest relative difference of any tensor, read from the device once. What overflows plainly is left out.
+    """Return the largest relative difference of any tensor, with one read from the device.
 
-    With `start`, it is relative to how far plain training has moved from there, less the rounding of the values.
+    Tensors that overflow in plain training are left out. With `start`, the difference is relative to how far plain
+    training has moved from there, and the values' own rounding error is subtracted.
     """
     if [each.shape for each in ours] != [each.shape for each in plain]:
         return math.inf
@@ -55,27 +58,27 @@ def apart(ours: Sequence[Any], plain: Sequence[Any], start: Sequence[Any] | None
 
 
 class Audit:
-    """One acceleration's. It is off in a trial that is timed."""
+    """The schedule and results of one acceleration's audits. It is off in a timed trial."""
 
     def __init__(self) -> None:
         self.on = False
         self.worst: Check | None = None
-        """Of the comparisons that have passed, the one nearest to its tolerance."""
+        """The passed comparison that came nearest to its tolerance."""
         self._count = self._misses = 0
         self._owed = False
 
     def is_due(self) -> bool:
-        """Each call counts as one more step."""
+        """Count one more step, and return whether to audit it."""
         self._count += not self._owed
         self._owed = False
         return self.on and (self._count in _EARLY or self._count % _LATER_EVERY == 0)
 
     def postpone(self) -> None:
-        """This step could not tell, so the next is audited in its place."""
+        """Audit the next step too, because this one gave no clear answer."""
         self._owed = True
 
     def judge(self, what: str, deviation: float, tolerance: float, chances: int = 1) -> bool:
-        """Whether it has passed. Raises `Differs` once it has missed as often in a row as it has `chances`."""
+        """Return whether the deviation is within the tolerance. Raise `Differs` after `chances` misses in a row."""
         if deviation <= tolerance:
             check = Check(
                 "", "close" if deviation else "equal", deviation, tolerance, f"Largest in {what}." * bool(deviation)

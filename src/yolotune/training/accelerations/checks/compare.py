@@ -1,11 +1,11 @@
-"""Compares training steps with plain Ultralytics', within tolerances that a control sets.
+"""Compares training steps with plain Ultralytics', within tolerances that a control run sets.
 
-The control is plain Ultralytics with every weight moved by one rounding step. A deep network magnifies that, untrained
-ones a thousandfold, so no fixed tolerance could both pass honest rounding and catch a fault. Each step starts from the
-plain run's weights, so that differences do not add up.
+The control is plain Ultralytics with every weight moved by one rounding step. A deep network magnifies that change, an
+untrained one a thousandfold, so no fixed tolerance could both accept normal rounding and catch a fault. Each step
+starts from the plain run's weights, so that differences do not add up.
 
-In half precision, the control turns most gradients in quite another direction. Their size stays, though, and so do the
-gradients of the last layers. So those two are compared as well, and a fault shows at any precision.
+In half precision, most of the control's gradients point in a very different direction. But their size stays the same,
+and so do the last layers' gradients. Those two are compared as well, so that a fault shows at any precision.
 """
 
 import contextlib
@@ -21,17 +21,16 @@ import torch
 from yolotune.domain.trial import Check, CheckStatus
 from yolotune.training.compat import models, state
 
-MARGIN = 8  # times the control's deviation. A judgement, which `benchmarks/checks.py` puts to the test.
+MARGIN = 8  # times the control's deviation. Chosen by judgement, and tested by `benchmarks/checks.py`.
 _METRIC_STEP = 1e-4  # mAP moves in steps as detections swap places, which a control may happen not to show
-PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # judgements, which `benchmarks/loading.py` puts to the test
+PIXELS_OFF, PIXEL_BIAS = 0.002, 0.05  # chosen by judgement, and tested by `benchmarks/loading.py`
 _STEADY_SHARE = 0.02  # of the tensors: about the head's last biases
-_WIDEST = (
-    0.3  # of those two tolerances for gradients, however far the control went, so that half a gradient never passes
-)
+# The limit on the tolerances for the gradients' size and for the steadiest gradients, so that a halved gradient fails.
+_WIDEST = 0.3
 
 
 class Deviation(NamedTuple):
-    """Norms, one for each tensor."""
+    """The norms of the difference, of our values and of the plain values. Each array has one entry per tensor."""
 
     apart: Any
     ours: Any
@@ -45,7 +44,7 @@ class Deviation(NamedTuple):
         return np.divide(self.apart, self.plain, out=np.full(len(self.plain), np.nan), where=self.plain > 0)
 
     def in_size(self) -> float:
-        """Of the middle tensor."""
+        """Return how far the median ratio of our norms to the plain ones is from 1."""
         ratios = self.ours[self.plain > 0] / self.plain[self.plain > 0]
         return abs(float(np.median(ratios)) - 1) if len(ratios) else 0.0
 
@@ -55,7 +54,7 @@ def _copies(tensors: Any) -> list[Any]:
 
 
 def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation | None:
-    """None where shapes differ, or ours is not finite. What overflows in plain fp16 training counts as zero."""
+    """Compare tensors. Return None if shapes differ or ours are not finite. Plain fp16 overflows count as zero."""
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in plain]:
         return None
     pairs = ((one.float(), other.float()) for one, other in zip(ours, plain, strict=True))
@@ -67,7 +66,7 @@ def deviation(ours: Sequence[Any], plain: Sequence[Any]) -> Deviation | None:
 
 
 def identical(ours: Any, plain: Any) -> bool:
-    """Of nested lists and dicts of arrays, tensors and plain values."""
+    """Return whether two values are exactly equal. They may be arrays, tensors, or nested lists and dicts."""
     if isinstance(plain, dict):
         return (
             isinstance(ours, dict) and ours.keys() == plain.keys() and all(identical(ours[k], plain[k]) for k in plain)
@@ -80,7 +79,7 @@ def identical(ours: Any, plain: Any) -> bool:
 
 
 def pixels(ours: Sequence[Any], plain: Sequence[Any]) -> Check:
-    """Of images in levels from 0 to 255. The deviation is the share of values that are more than one level apart."""
+    """Compare images with levels from 0 to 255. The deviation is the share of values more than one level apart."""
     if [each.shape for each in ours] != [each.shape for each in plain]:
         return Check("pixels", "differs", None, PIXELS_OFF, "its images have another shape than plain Ultralytics'.")
     errors = torch.cat([(one.float() - other).flatten() for one, other in zip(ours, plain, strict=True)])
@@ -95,9 +94,9 @@ def pixels(ours: Sequence[Any], plain: Sequence[Any]) -> Check:
 
 
 class Recorder:
-    """Without `plain`, it keeps what it sees. With it, it keeps how far that is from what `plain` saw.
+    """Records the tensors of a run or, if `plain` is given, their deviation from those that `plain` recorded.
 
-    With a `rounding` it is a control.
+    With a `rounding`, the run is a control.
     """
 
     def __init__(self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0) -> None:
@@ -119,7 +118,7 @@ class Recorder:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def align(self, network: Any) -> None:
-        """Give the network the weights that the plain run's had at this point. A control then moves them."""
+        """Load the plain run's weights at this point (the plain run saves them). A control then moves them."""
         tensors = [*network.parameters(), *network.buffers()]
         if self._plain is None:
             self._starts.append(_copies(tensors))
@@ -154,7 +153,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def ending_step(self) -> Iterator[None]:
-        """Around the optimizer's step."""
+        """Wrap the optimizer step, and record the gradients and how far the weights, statistics and EMA moved."""
         averages = self._averages()
         with state.gradients_before_clipping(self._trainer) as gradients:
             yield
@@ -167,7 +166,7 @@ class Recorder:
 
 
 def _in_the_steadiest(control: list[Deviation]) -> Callable[[Deviation], float]:
-    """Measures the tensors that the control moved least."""
+    """Return a function that measures the deviation of only the tensors that the control changed least."""
     moved = np.max([step.each() for step in control], axis=0)
     places = np.argsort(moved)[: min(np.isfinite(moved).sum(), max(3, int(_STEADY_SHARE * len(moved))))]
     return lambda step: float(np.median(np.nan_to_num(step.each()[places]))) if len(places) else 0.0

@@ -21,10 +21,11 @@ from yolotune.training.trainer import chain
 from yolotune.training.usercode.dependencies import Dependencies
 from yolotune.training.usercode.layers import LayerCode
 
-_IMAGES = 2  # in each step: enough for BatchNorm, and little enough for any memory that holds the job
+_IMAGES = 2  # in each step: enough for BatchNorm, and few enough to fit wherever the job fits
 
 
 def failed(name: str, error: Exception) -> Check:
+    """Return the `Check` that reports this error."""
     if isinstance(error, Differs):
         return replace(error.check, name=name)
     harmless = isinstance(error, Unavailable | NotRecordable)
@@ -32,7 +33,7 @@ def failed(name: str, error: Exception) -> Check:
 
 
 def _made_up_images(trainer: Any, seed: int) -> Any:
-    """Blotches of several sizes."""
+    """Return random images with blotches of several sizes."""
     generator, side = torch.Generator().manual_seed(seed), trainer.args.imgsz
     shape = _IMAGES, getattr(models.network(trainer), "yaml", {}).get("channels", 3)
     layers = (torch.rand(*shape, count, count, generator=generator) for count in (4, 16, side))
@@ -45,7 +46,7 @@ def _made_up_loss(outputs: Any) -> Any:
 
 
 class _Rehearsal:
-    """Steps of the network on made-up images and a made-up loss, so that no dataset or loss of the user's runs."""
+    """Runs training steps on made-up images with a made-up loss, so that the user's dataset and loss never run."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._start = trainer, snapshot.Snapshot(trainer, everything=True)
@@ -93,7 +94,7 @@ class _Rehearsal:
 
 
 def _summed_up(name: str, checks: Sequence[Check]) -> Check:
-    """The check that is nearest to its tolerance, or furthest past it."""
+    """Combine the checks into one, based on the check that is nearest to its tolerance or furthest past it."""
     worst = max(checks, key=severity)
     wrong = ", ".join(check.name for check in checks if not check.passed)
     reason = f"its {wrong} differ from plain Ultralytics'. {worst.reason}".strip() if wrong else ""
@@ -101,7 +102,7 @@ def _summed_up(name: str, checks: Sequence[Check]) -> Check:
 
 
 def checked(trainer: Any, accelerators: Mapping[str, Accelerator]) -> dict[str, Check]:
-    """One that only audits real steps has no entry."""
+    """Check the accelerators, and return the results by name. One that only audits real steps has no entry."""
     checks = {}
     for name, accelerator in accelerators.items():
         try:

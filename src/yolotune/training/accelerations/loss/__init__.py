@@ -1,4 +1,4 @@
-"""Ultralytics' losses with fixed shapes and no reads from the device, so that they can be recorded too."""
+"""Computes Ultralytics' losses with fixed shapes and no reads from the device, so that they can be recorded."""
 
 import contextlib
 import math
@@ -24,9 +24,9 @@ from yolotune.training.compat import losses, models
 from yolotune.training.trainer import Plain
 from yolotune.training.usercode.dependencies import Code
 
-_HEADROOM = 1.5  # a capacity, against the batch that first needed it. A judgement: padding costs time in every step.
-_MOST_ENTRIES = 2**27  # labels times anchors, at about 20 bytes each. Ultralytics has its own way for more.
-# Judgements, for an audit. Both sides get the same predictions, so the network magnifies nothing.
+_HEADROOM = 1.5  # a new capacity is this times the batch's needs. Chosen by judgement: padding slows every step.
+_MOST_ENTRIES = 2**27  # labels times anchors, at about 20 bytes each. Larger batches are left to Ultralytics.
+# Audit tolerances, chosen by judgement. Both sides get the same predictions, so the network magnifies nothing.
 _IN_FULL_PRECISION, _IN_HALF_PRECISION = 0.005, 0.15
 _SCALE = 64.0  # for the audited gradients, which fp16 would otherwise round to zero
 
@@ -48,7 +48,7 @@ class Loss(Accelerator):
         self._settings: list[Any] = []
         self._known: tuple[losses.Criterion, tuple[float, float]] | None = None
         self._capacity = Capacity(0, 0)
-        self._finding: Exception | None = None
+        self._deferred_error: Exception | None = None
 
     def depends_on(self) -> list[Code]:
         return losses.code_of(models.network(self.trainer))
@@ -64,7 +64,7 @@ class Loss(Accelerator):
         return None
 
     def own_check(self) -> Check | None:
-        """Classification's loss is left as it is, so there is nothing to audit."""
+        # Classification's loss already has fixed shapes and is left as it is, so there is nothing to audit.
         return Check("", "equal", 0.0, 0.0) if self.trainer.args.task == "classify" else None
 
     @staticmethod
@@ -79,14 +79,15 @@ class Loss(Accelerator):
         self._graphs.clear()
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
-        """Keeps the labels as the loader gave them, where preprocessing does no more than send them to the device."""
+        """Keep the loader's copy of the labels on the host, if preprocessing only sends them to the device."""
         given = {name: batch[name] for name in labels.KEYS if name in batch and batch[name].device.type == "cpu"}
         lists = {name: tensor.numpy() for name, tensor in given.items()} if models.only_sends_labels(trainer) else {}
         batch = plain(batch)
         self._on_the_host = {name: (batch[name], batch[name]._version, values) for name, values in lists.items()}
         return batch
 
-    def _list(self, name: str, tensor: Any) -> Any:
+    def _host_labels(self, name: str, tensor: Any) -> Any:
+        """Return the labels as an array. Use the loader's copy if the tensor has not changed, to avoid a wait."""
         sent, version, values = self._on_the_host.get(name, (None, 0, None))
         return values if sent is tensor and version == tensor._version else tensor.detach().cpu().numpy()
 
@@ -96,8 +97,10 @@ class Loss(Accelerator):
             self._grids[key] = Grid(branch.levels, criterion.strides, scores)
         return self._grids[key]
 
-    def _follow(self, stock: Any, predictions: Any, batch: Any) -> tuple[losses.Criterion, tuple[float, float]]:
-        """Checks the loss anew whenever a callback has changed more than its gains."""
+    def _checked_criterion(
+        self, stock: Any, predictions: Any, batch: Any
+    ) -> tuple[losses.Criterion, tuple[float, float]]:
+        """Return the criterion and its rule for tiny boxes. Check it again if more than its gains has changed."""
         settings = [stock, *losses.settings_of(stock)]
         if self._known and len(settings) == len(self._settings) and all(map(operator.is_, settings, self._settings)):
             return self._known
@@ -114,7 +117,7 @@ class Loss(Accelerator):
         return self._known
 
     def _capacity_for(self, needs: Capacity) -> Capacity:
-        """The smallest recorded one that holds the batch, or else one that holds all batches so far."""
+        """Return the smallest recorded capacity that holds the batch, or else one that holds all batches so far."""
         if recorded := [capacity for capacity, *_ in self._graphs.recordings if capacity.holds(needs)]:
             return min(recorded)  # type: ignore[no-any-return]
         if not self._capacity.holds(needs):
@@ -123,7 +126,7 @@ class Loss(Accelerator):
         return self._capacity
 
     def _recording(self, whole: WholeLoss, criterion: losses.Criterion) -> _Recording | None:
-        """None where this step's loss runs without a graph."""
+        """Return the recording of this step's loss, or None if it must run without a graph."""
         shared = workspace.of(self.trainer)
         if shared.replayed:
             self._graphs.clear_if_changed((shared.inventory.version, self.trainer.batch_size))
@@ -142,7 +145,7 @@ class Loss(Accelerator):
         return terms.clone(), logged.clone()  # the trainer keeps them past the next replay
 
     def _ours(self, criterion: losses.Criterion, tiny: tuple[float, float], *given: Any) -> WholeLoss:
-        """`given` is the predictions, the batch, and its labels on the host."""
+        """Build our loss for one batch. `given` is the predictions, the batch, and its labels on the host."""
         predicted = criterion.predicted(given[0])
         assert predicted
         return WholeLoss(criterion, tiny, self._grid(criterion, predicted[0]), predicted, *given[1:])
@@ -150,7 +153,10 @@ class Loss(Accelerator):
     def _passes_audit(
         self, criterion: losses.Criterion, tiny: tuple[float, float], recording: _Recording | None, *given: Any
     ) -> bool:
-        """Both losses get copies of this step's predictions. Rounding may now and then give a label another anchor."""
+        """Run both losses on copies of this step's predictions, and return whether they agree.
+
+        Rounding can sometimes give a label another anchor, so only three misses in a row turn this off.
+        """
         predictions, batch, lists = given
         copies = tree_map(lambda each: each.detach().requires_grad_(each.requires_grad), predictions)
         leaves = [each for each in tree_flatten(copies)[0] if each.requires_grad]
@@ -178,7 +184,8 @@ class Loss(Accelerator):
         return self.audit.judge(worst, deviations[worst], tolerance, chances=3)
 
     def _computed(self, stock: Any, predictions: Any, batch: Any, lists: dict[str, Any]) -> tuple[Any, Any] | None:
-        criterion, tiny = self._follow(stock, predictions, batch)
+        """Return our loss and the values to log, or None to leave this step to Ultralytics."""
+        criterion, tiny = self._checked_criterion(stock, predictions, batch)
         whole = self._ours(criterion, tiny, predictions, batch, lists)
         if not 0 < whole.needs.rows * whole.grid.anchors * _HEADROOM <= _MOST_ENTRIES:
             return None
@@ -189,8 +196,8 @@ class Loss(Accelerator):
         return terms, criterion.as_logged(logged)
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
-        if event == "on_train_batch_end" and self._finding:
-            raise self._finding
+        if event == "on_train_batch_end" and self._deferred_error:
+            raise self._deferred_error
 
     def loss(self, trainer: Any, plain: Plain, batch: Any, predictions: Any = None) -> Any:
         network = models.network(trainer)
@@ -198,12 +205,12 @@ class Loss(Accelerator):
         if losses.is_static(stock):
             return plain(batch, predictions)
         predictions = network.forward(batch["img"]) if predictions is None else predictions
-        lists = {name: self._list(name, batch[name]) for name in labels.KEYS if name in batch}
+        lists = {name: self._host_labels(name, batch[name]) for name in labels.KEYS if name in batch}
         if torch.is_grad_enabled() and network.training and labels.are_usual(lists, len(batch["img"])):
             try:
                 if result := self._computed(stock, predictions, batch, lists):
                     return result
             except (Unavailable, Differs) as error:  # raising now would repeat the step, and the user's layers with it
-                self._finding = error
+                self._deferred_error = error
         self.fallback_reason = AS_PLANNED
         return plain(batch, predictions)

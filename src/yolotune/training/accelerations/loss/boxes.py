@@ -1,4 +1,4 @@
-"""The terms that every task has: classes, boxes and the distances to their sides. Also a rotated box's angle."""
+"""The loss terms for classes, boxes and the distances to their sides, and for a rotated box's angle."""
 
 import math
 from typing import Any
@@ -11,24 +11,24 @@ from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import Rows
 from yolotune.training.compat import losses
 
-_SQUARENESS = 3  # Ultralytics' width for the weight that the angle of a nearly square box gets, in log aspect ratio
+_SQUARENESS = 3  # as in Ultralytics: the angle loss fades over this distance from a square, in log aspect ratio
 
 
 def decoded(branch: Any, points: Any, sides: Any, angles: Any) -> Any:
-    """A box in grid cells for each point."""
+    """Return each point's predicted box, in grid cells."""
     more = () if angles is None else (angles[None],)
     return branch.bbox_decode(points, sides[None], *more)[0]
 
 
 def in_pixels(branch: Any, predicted: dict[str, Any], grid: Grid) -> Any:
-    """Every anchor's box."""
+    """Return every anchor's predicted box, in pixels."""
     more = [predicted["angle"].transpose(1, 2)] if "angle" in predicted else []
     boxes = branch.bbox_decode(grid.points, predicted["boxes"].transpose(1, 2).contiguous(), *more)
     return torch.cat([boxes[..., :4] * grid.strides, boxes[..., 4:]], -1).float()
 
 
 def in_cells(rows: Rows, grid: Grid, assigned: Assignment) -> Any:
-    """Each slot's true box."""
+    """Return each slot's true box, in grid cells."""
     boxes = rows.box[assigned.row]
     return torch.cat([boxes[:, :4] / grid.strides[assigned.anchor], boxes[:, 4:]], 1)
 
@@ -43,7 +43,7 @@ def _classes(branch: Any, scores: Any, rows: Rows, assigned: Assignment) -> Any:
 
 
 def _binned(logits: Any, distances: Any) -> Any:
-    """Distribution focal loss (Li et al., 2020): the cross-entropy with the two bins around each true distance.
+    """Return the distribution focal loss (Li et al., 2020): cross-entropy with the two bins around each true distance.
 
     It avoids `gather`, whose deterministic backward pass waits for the GPU on some releases of torch.
     """
@@ -59,7 +59,7 @@ def _angles(boxes: Any, true: Any) -> Any:
 
 
 def terms(branch: Any, predicted: dict[str, Any], rows: Rows, grid: Grid, assigned: Assignment) -> list[Any]:
-    """Box, class and distance losses, and for rotated boxes the angle's."""
+    """Return the box, class and distance losses, and the angle loss for rotated boxes."""
     points, true = grid.points[assigned.anchor], in_cells(rows, grid, assigned)
     sides = assigned.at_slots(predicted["boxes"])
     boxes = decoded(branch, points, sides, assigned.at_slots(predicted["angle"]) if "angle" in predicted else None)

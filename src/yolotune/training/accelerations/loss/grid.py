@@ -1,4 +1,4 @@
-"""The anchors of one image shape, which Ultralytics builds anew in every step."""
+"""The anchors for one image shape. Ultralytics builds them again in every step; here they are built once."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from yolotune.training.compat import losses
 
 
 class Grid:
-    """Its tensors have the predictions' type, as Ultralytics' have, so that they round alike."""
+    """Anchor points and strides. They have the predictions' dtype, as in Ultralytics, so that they round alike."""
 
     def __init__(self, levels: tuple[tuple[int, int], ...], strides: tuple[float, ...], like: Any) -> None:
         self.levels, self.level_strides = levels, strides
@@ -20,4 +20,4 @@ class Grid:
         self.anchors = len(self.points)
         self.size = like.new_tensor([self.width, self.height] * 2)
         self.blur = max(1.0, torch.finfo(like.dtype).eps * max(levels[0]))
-        """How many more anchors a side can span, because their positions are rounded."""
+        """How many extra anchors a box's side can span, because the anchors' positions are rounded."""

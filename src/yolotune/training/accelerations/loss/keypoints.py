@@ -1,4 +1,4 @@
-"""The terms of pose estimation, and the keypoints' part in YOLO26's assignment."""
+"""The pose loss terms, and the part that keypoints play in YOLO26's anchor assignment."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from yolotune.training.accelerations.loss.assign import Assignment, Pairs
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import Rows
 
-_BODY = 0.53  # of its box: the area by which Ultralytics, like xtcocotools, scales keypoint similarity
+_BODY = 0.53  # the share of a box's area by which Ultralytics, like xtcocotools, scales keypoint similarity
 _LARGEST_ERROR = 100  # in predicted standard deviations
 
 
 def on_fitting_levels(assigner: Any, inside: Any, rows: Rows, grid: Grid) -> Any:
-    """Only anchors whose stride suits the label's size, unless that leaves it none."""
+    """Keep only the anchors whose stride suits the label's size, unless that leaves the label with none."""
     side = (rows.box[:, 2:] - rows.box[:, :2]).prod(1, keepdim=True).clamp(min=0).sqrt()
     strides, (fewest, most) = grid.strides[:, 0], assigner.level_range
     fine_enough = (side >= fewest * strides) | (strides == min(grid.level_strides))
@@ -23,15 +23,15 @@ def on_fitting_levels(assigner: Any, inside: Any, rows: Rows, grid: Grid) -> Any
     return torch.where(suited.any(1, keepdim=True), suited, inside)
 
 
-def _true(rows: Rows, row: Any) -> Any:
+def _true_keypoints(rows: Rows, row: Any) -> Any:
     return rows.extra[row].unflatten(1, (-1, 3))
 
 
 def overlaps(branch: Any, predicted: dict[str, Any], rows: Rows, grid: Grid, pairs: Pairs, of_boxes: Any) -> Any:
-    """For each pair, COCO's keypoint similarity. A label with no visible keypoint keeps its boxes' overlap."""
+    """Return each pair's COCO keypoint similarity. A label with no visible keypoint keeps its box overlap."""
     offsets = predicted["kpts"].transpose(1, 2)[pairs.image, pairs.anchor].unflatten(1, tuple(branch.kpt_shape))
     ours = (offsets[..., :2] + grid.points[pairs.anchor, None]) * grid.strides[pairs.anchor, None]
-    true, box, assigner = _true(rows, pairs.row), rows.box[pairs.row], branch.assigner
+    true, box, assigner = _true_keypoints(rows, pairs.row), rows.box[pairs.row], branch.assigner
     visible, area = true[..., 2] > 0, (box[:, 2:] - box[:, :2]).prod(1, keepdim=True) * _BODY
     spread = (2 * assigner.sigmas).pow(2) * (area + assigner.eps) * 2
     near = (-(ours.float() - true[..., :2]).pow(2).sum(2) / spread).exp()
@@ -40,7 +40,7 @@ def overlaps(branch: Any, predicted: dict[str, Any], rows: Rows, grid: Grid, pai
 
 
 def _likelihood(branch: Any, apart: Any, logits: Any, visible: Any) -> Any:
-    """Residual log-likelihood estimation (Li et al., 2021), over the visible keypoints."""
+    """Return the residual log-likelihood loss (Li et al., 2021) over the visible keypoints."""
     sigma = logits.float().sigmoid().clamp(min=torch.finfo(logits.dtype).tiny)
     error = apart / (sigma + 1e-9)
     counted = visible & error.isfinite().all(2)
@@ -53,9 +53,9 @@ def _likelihood(branch: Any, apart: Any, logits: Any, visible: Any) -> Any:
 def terms(
     branch: Any, predicted: dict[str, Any], rows: Rows, grid: Grid, assigned: Assignment, flow: bool
 ) -> list[Any]:
-    """The positions' loss, the visibility's and, with `flow`, the likelihood's."""
+    """Return the position loss, the visibility loss and, with `flow`, the likelihood loss."""
     raw = assigned.at_slots(predicted["kpts"]).unflatten(1, tuple(branch.kpt_shape))
-    points, true = grid.points[assigned.anchor, None], _true(rows, assigned.row)
+    points, true = grid.points[assigned.anchor, None], _true_keypoints(rows, assigned.row)
     ours = raw[..., :2] + points if hasattr(branch, "flow_model") else raw[..., :2] * 2 + (points - 0.5)
     theirs, visible = (
         true[..., :2] / grid.strides[assigned.anchor, None],

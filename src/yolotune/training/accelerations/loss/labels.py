@@ -1,4 +1,4 @@
-"""A batch's labels as one table of a fixed length. All of it is worked out on the host, where the labels come from."""
+"""Turns a batch's labels into one table of fixed length. The work is done on the host, where the labels start."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from yolotune.training.accelerations.loss.grid import Grid
 
 KEYS = ("batch_idx", "cls", "bboxes", "keypoints")
 MASK_ROWS = 4
-"""For masks, each run of so many rows is of one image, whose prototypes they share. More rows mean more padding."""
+"""For masks, each group of this many rows belongs to one image and shares its prototypes. Larger groups pad more."""
 _THINNEST = 2  # pixels; Ultralytics drops thinner rotated boxes
 
 
 class Capacity(NamedTuple):
+    """The sizes that a batch needs, or that its tensors are padded to."""
+
     rows: int
     pairs: int
-    """Of a label and an anchor inside it."""
+    """The number of pairs of a label and an anchor inside it."""
 
     def holds(self, other: "Capacity") -> bool:
         return self.rows >= other.rows and self.pairs >= other.pairs
@@ -25,21 +27,21 @@ class Capacity(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """The table on the device. An image's labels are in consecutive rows, in their own order."""
+    """The label table on the device. An image's labels are in consecutive rows, in their original order."""
 
     image: Any
     first: Any
     """The row of its image's first label."""
     source: Any
-    """Its place in the batch's own lists."""
+    """The label's index in the batch."""
     category: Any
     real: Any
     """False for padding, and for boxes that Ultralytics ignores."""
     box: Any
     reach: Any
-    """The box within which it may claim anchors: a tiny one is widened."""
+    """The box in which the label may claim anchors. A tiny box is widened."""
     extra: Any
-    """For masks, the box in their pixels and its share of the image. For poses, the keypoints."""
+    """For masks, the box in mask pixels and its share of the image's area. For poses, the keypoints."""
 
     @classmethod
     def of(cls, table: Any, sides: int) -> "Rows":
@@ -53,7 +55,10 @@ def _corners(centres: Any, sizes: Any) -> Any:
 
 
 class Labels:
-    """In float32 and in Ultralytics' order of operations, because an anchor may lie exactly on a box's edge."""
+    """Builds the label table on the host.
+
+    It uses float32 and Ultralytics' order of operations, because an anchor may lie exactly on a box's edge.
+    """
 
     def __init__(
         self,
@@ -90,13 +95,13 @@ class Labels:
 
     @staticmethod
     def _most_pairs(sizes: Any, grid: Grid) -> int:
-        """A rectangle of w by h cells holds at most (w + 1)(h + 1) points of a grid, however it is turned."""
+        """Return an upper bound on the pairs. A w by h box holds at most (w + 1)(h + 1) grid points at any angle."""
         levels = zip(grid.levels, grid.level_strides, strict=True)
         spans = (np.minimum((np.abs(sizes) / stride + 1 + grid.blur).prod(1), h * w) for (h, w), stride in levels)
         return int(sum(span.sum() for span in spans)) + 1
 
     def table(self, rows: int) -> Any:
-        """Rows of padding take the images in turn, so that they do not all write to the same memory."""
+        """Return the table, padded to `rows`. Padding cycles through the images, to spread its writes over memory."""
         table, starts = np.zeros((rows, 2 + self._columns.shape[1])), np.cumsum(self._lengths) - self._lengths
         table[:, 0] = np.arange(rows) // self._run % self._images
         table[: self.needs.rows, 0] = np.repeat(np.arange(self._images), self._lengths)
@@ -107,6 +112,6 @@ class Labels:
 
 
 def are_usual(lists: Mapping[str, Any], images: int) -> bool:
-    """Ultralytics' loader gives finite labels in the order of their images. Anything else is left to its loss."""
+    """Return whether there are labels, all finite and in image order. Other batches go to Ultralytics' loss."""
     image, finite = lists["batch_idx"].ravel(), all(np.isfinite(values).all() for values in lists.values())
     return bool(len(image) and finite and (np.diff(image) >= 0).all() and 0 <= image[0] <= image[-1] < images)

@@ -1,4 +1,4 @@
-"""Segmentation's terms for all images at once, and the overlap of masks by which YOLO26 assigns."""
+"""The segmentation loss terms for all images at once, and the mask overlap that YOLO26 assigns anchors by."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from yolotune.training.accelerations.loss.assign import Assignment, Pairs, fit
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import MASK_ROWS, Rows
 
-_LOOKED_AT = 3  # times `topk`: the anchors of a label whose masks Ultralytics compares with its own
+_LOOKED_AT = 3  # times `topk`: for how many of a label's anchors Ultralytics compares masks
 
 
 def _resized(maps: Any, shape: Any) -> Any:
@@ -17,7 +17,7 @@ def _resized(maps: Any, shape: Any) -> Any:
 
 
 def _of_rows(branch: Any, masks: Any, rows: Rows) -> Any:
-    """Each row's mask. With `overlap_mask`, an image has one map, in which its nth label's pixels hold n."""
+    """Return each row's true mask. With `overlap_mask`, an image has one map, where its nth label's pixels hold n."""
     if not branch.overlap:
         return masks[rows.source]
     number = torch.arange(1, len(rows.image) + 1, device=masks.device) - rows.first
@@ -25,7 +25,7 @@ def _of_rows(branch: Any, masks: Any, rows: Rows) -> Any:
 
 
 def _drawn(coefficients: Any, prototypes: Any, rows: Rows) -> Any:
-    """The logits of a mask for each line of `coefficients`, which has as many for every row."""
+    """Return mask logits for each vector in `coefficients`. Every label row must have the same number of vectors."""
     shared = prototypes.flatten(2).index_select(0, rows.image[::MASK_ROWS])
     return (coefficients.reshape(len(shared), -1, shared.shape[1]) @ shared).view(-1, *prototypes.shape[2:])
 
@@ -47,7 +47,7 @@ def overlaps(
     scores: Any,
     of_boxes: Any,
 ) -> Any:
-    """For each pair, the mean of its boxes' overlap and its masks'. The latter is zero for all but the likeliest."""
+    """Return each pair's mean of box overlap and mask overlap. Mask overlap is 0 except for a label's best anchors."""
     assigner, prototypes, image = branch.assigner, predicted["proto"], rows.image[:, None]
     shape, fits = prototypes.shape[2:], pairs.spread(fit(assigner, scores, of_boxes) + assigner.eps)
     likeliest = fits.topk(min(_LOOKED_AT * assigner.topk, grid.anchors)).indices
@@ -64,7 +64,7 @@ def overlaps(
 
 
 def _semantic(branch: Any, logits: Any, labels: dict[str, Any], rows: Rows) -> Any:
-    """Each pixel that some instance covers should show its class."""
+    """Return the semantic loss. The target of a pixel is its class if an instance covers it, and no class otherwise."""
     masks = labels["masks"]
     if branch.overlap:
         covered = masks != 0
@@ -79,7 +79,7 @@ def _semantic(branch: Any, logits: Any, labels: dict[str, Any], rows: Rows) -> A
 def terms(
     branch: Any, predicted: dict[str, Any], labels: dict[str, Any], rows: Rows, assigned: Assignment
 ) -> list[Any]:
-    """The instances' loss and the semantic one."""
+    """Return the instance mask loss and the semantic loss."""
     prototypes, shape, count = predicted["proto"], labels["masks"].shape[1:], assigned.filled.sum()
     if prototypes.shape[2:] != shape:
         prototypes = functional.interpolate(prototypes, shape, mode="bilinear", align_corners=False)

@@ -1,4 +1,7 @@
-"""Tries our loss against the installed one on made-up predictions, with labels that a few real batches may lack."""
+"""Tests our loss against the installed one, on made-up predictions and on hard labels that real batches may lack.
+
+This detects an Ultralytics release whose formula differs from ours.
+"""
 
 import math
 from collections.abc import Mapping
@@ -13,15 +16,17 @@ from yolotune.training.accelerations.loss.labels import KEYS
 from yolotune.training.accelerations.loss.whole import WholeLoss
 from yolotune.training.compat.losses import Criterion
 
-TOLERANCE = (
-    1e-3  # relative. Rounding makes under 1e-5 on a CPU, and TF32 more; one anchor assigned otherwise, over 1e-2.
-)
+# Relative. Rounding gives under 1e-5 on a CPU, and more with TF32. One differently assigned anchor gives over 1e-2.
+TOLERANCE = 1e-3
 _IMAGES, _LABELS = 2, 9
 _SIDES = (3, 7, 12, 15, 30)  # pixels, on both sides of each release's rule for tiny boxes
 
 
 def random_like(predictions: Any, images: int, bins: int, rng: Any) -> Any:
-    """In eighths, so that a mask's logits are exact however they are summed. Boxes are of all sizes."""
+    """Return random predictions with the structure of `predictions`, and with boxes of all sizes.
+
+    Values for masks are multiples of 1/8, so that a mask's logits are exact in any order of summing.
+    """
 
     def made_up(tensor: Any, has_boxes: bool = False) -> Any:
         values = rng.integers(-12, 12, (images, *tensor.shape[1:]), dtype=np.int8).astype(np.float32)
@@ -41,7 +46,7 @@ def random_like(predictions: Any, images: int, bins: int, rng: Any) -> Any:
 
 
 def labelled(criterion: Criterion, like: Mapping[str, Any], image: Any, boxes: Any, images: int, rng: Any) -> Any:
-    """A batch with these boxes, and with random classes, masks and keypoints of the kinds that `like` has."""
+    """Return a batch with these boxes, and with random classes, masks and keypoints of the kinds that `like` has."""
     count, first = len(boxes), criterion.first
     made = {"batch_idx": image, "cls": rng.integers(0, first.nc, (count, 1)), "bboxes": boxes}
     if criterion.task == "pose":
@@ -59,7 +64,7 @@ def labelled(criterion: Criterion, like: Mapping[str, Any], image: Any, boxes: A
 
 
 def _hard_batch(criterion: Criterion, like: Mapping[str, Any], grid: Grid, rng: Any) -> Any:
-    """Tiny, large and duplicate boxes."""
+    """Return a batch with tiny, large and duplicate boxes."""
     boxes = rng.uniform(0.2, 0.8, (_IMAGES, _LABELS, 5 if criterion.task == "obb" else 4))
     boxes[:, : len(_SIDES), 2:4] = np.outer(_SIDES, [1 / grid.width, 1.1 / grid.height])
     boxes[:, -1] = boxes[:, -2]
@@ -73,7 +78,7 @@ def _hard_batch(criterion: Criterion, like: Mapping[str, Any], grid: Grid, rng: 
 
 
 def outcome(criterion: Criterion, predictions: Any, losses: Any, logged: Any) -> list[Any]:
-    """The terms, the logged values, and the gradient of each prediction and of each weight that the loss has."""
+    """Return the loss terms, the logged values, and the gradients of the predictions and of the loss's own weights."""
     weights = criterion.flow.parameters() if criterion.flow is not None else ()
     leaves = [tensor for tensor in (*tree_flatten(predictions)[0], *weights) if tensor.requires_grad]
     grads = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
@@ -83,7 +88,7 @@ def outcome(criterion: Criterion, predictions: Any, losses: Any, logged: Any) ->
 
 
 def deviation(ours: list[Any], theirs: list[Any]) -> float:
-    """The largest relative one."""
+    """Return the largest relative difference of any pair of tensors."""
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
         return math.inf
     each = [
@@ -100,7 +105,7 @@ def ours(criterion: Criterion, tiny: tuple[float, float], predictions: Any, batc
 
 
 def tiny_box_rule(criterion: Criterion, like: Any, batch: Mapping[str, Any], grid: Grid) -> tuple[float, float] | None:
-    """The rule with which our loss gives the installed one's values and gradients, if any does."""
+    """Return the rule for tiny boxes with which our loss matches the installed one, or None if no rule does."""
     rng = np.random.default_rng(0)
     with torch.autocast(grid.size.device.type, enabled=False):
         predictions = random_like(like, _IMAGES, criterion.first.reg_max, rng)
@@ -113,7 +118,7 @@ def tiny_box_rule(criterion: Criterion, like: Any, batch: Mapping[str, Any], gri
         for tiny in criterion.tiny_box_rules():
             loss = ours(criterion, tiny, predictions, batch)
             apart = deviation(outcome(criterion, predictions, *loss.run(*loss.inputs(loss.needs))), theirs)
-            # An anchor that only one rule offers may happen not to be taken, so the offers are counted too.
+            # Two rules can give the same loss if the extra candidate anchors are not chosen, so count those too.
             if apart <= TOLERANCE and int(loss.candidates.sum()) == candidates[0]:
                 return tiny
     return None

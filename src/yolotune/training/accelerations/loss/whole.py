@@ -1,4 +1,4 @@
-"""One batch's whole loss, as a function of tensors alone."""
+"""Computes one batch's whole loss from tensors alone, so that it can be recorded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,10 @@ from yolotune.training.compat.losses import Branch, Criterion
 
 
 class WholeLoss:
-    """`inputs` gives the tensors for a capacity, and `run` takes them. A recording of it serves later batches."""
+    """One batch's loss. `inputs` builds the tensors for a capacity, and `run` computes the loss from them.
+
+    A recording of `run` also serves later batches.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class WholeLoss:
         self.assignments: list[assign.Assignment] = []
 
     def _maps(self, capacity: Capacity) -> dict[str, Any]:
-        """The labels that are images, which stay on the device."""
+        """Return the labels that are images (the masks). They stay on the device."""
         if self._criterion.task != "segment":
             return {}
         semantic, batch = "semantic" in self._predicted[0].tensors, self._batch
@@ -69,7 +72,7 @@ class WholeLoss:
     def _terms(
         self, branch: Any, predicted: dict[str, Any], maps: dict[str, Any], rows: Rows, assigned: assign.Assignment
     ) -> list[Any]:
-        """In Ultralytics' order."""
+        """Return one branch's loss terms, in Ultralytics' order."""
         box, classes, sides, *angle = boxes.terms(branch, predicted, rows, self.grid, assigned)
         if self._criterion.task == "segment":
             instances, semantic = masks.terms(branch, predicted, maps, rows, assigned)
@@ -81,7 +84,7 @@ class WholeLoss:
         return [box, classes, sides, *angle]
 
     def run(self, numbers: Any, *tensors: Any) -> tuple[Any, Any]:
-        """Each term of the loss, and the values to log."""
+        """Return the loss terms and the values to log."""
         criterion, given = self._criterion, iter(tensors)
         maps, *heads = ({name: next(given) for name in names} for names in self._names)
         weights, table = numbers.tensor_split([len(heads) * (criterion.terms + 2)])

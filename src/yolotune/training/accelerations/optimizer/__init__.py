@@ -1,6 +1,7 @@
-"""Unscaling, clipping, the optimizer's step and the EMA, without a wait for the device.
+"""Does the unscaling, the clipping, the optimizer step and the EMA update without waiting for the device.
 
-The optimizer, the scaler and the EMA stay the trainer's own objects with their own state, so checkpoints are the same.
+The optimizer, the scaler and the EMA stay the trainer's own objects, with their own state. So checkpoints are the same,
+and they load and resume without yolotune.
 """
 
 import contextlib
@@ -23,12 +24,12 @@ from yolotune.training.compat import optimizers, state
 from yolotune.training.trainer import Plain
 from yolotune.training.usercode.dependencies import Code
 
-# Judgements, for an audit, relative to how far a step moves a tensor. MuSGD orthogonalises in bf16.
+# Audit tolerances, chosen by judgement, relative to how far a step moves a tensor. MuSGD orthogonalises in bf16.
 _TOLERANCE, _IN_BF16 = 1e-3, 0.2
 
 
 class _Step:
-    """One step's tensors and numbers. `run` takes the numbers from the device, so that it can be recorded."""
+    """One optimizer step. `run` reads rates and momenta from a tensor on the device, so that it can be recorded."""
 
     def __init__(self, trainer: Any, norm: float, slots: list[tuple[optimizers.Slot, optimizers.Slot]]) -> None:
         self._trainer, self._norm = trainer, norm
@@ -43,20 +44,20 @@ class _Step:
         self.written = [*of_groups, *self._averages, *self._scale, *gradients.flat.values()]
 
     def frozen(self) -> Any:
-        """All that a recording holds on to."""
+        """Return the values and addresses that a recording fixes. If they change, the step must be recorded again."""
         scaler, tensors = self._trainer.scaler, (*self.written, *self._followed, *self._weights)
         growth = self._scale and (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
         return self._norm, growth, [group.frozen() for group in self._groups], list(map(torch.Tensor.data_ptr, tensors))
 
     def numbers(self) -> Any:
-        """A row for a step that is taken, and one for a step that is skipped. The EMA moves in both."""
+        """Return the numbers for `run`: a row for a normal step, and one for a skipped step. The EMA moves in both."""
         ema = self._trainer.ema
         share = [1 - ema.decay(ema.updates + 1) if self._averages else 0.0]
         taken, skipped = ([n for group in self._groups for n in group.numbers(skip)] for skip in (False, True))
         return np.array([share + taken, share + skipped])
 
     def _unscale(self) -> Any:
-        """Returns 1 if a gradient has overflowed. All are then zero, which a skipped step multiplies by zero."""
+        """Unscale the gradients and update the loss scale. On overflow, zero all gradients and return 1, else 0."""
         scaler = self._trainer.scaler
         overflowed, grads = scaler._scale.new_zeros(()), [grad for group in self._groups for grad in group.grads]
         torch._amp_foreach_non_finite_check_and_unscale_(grads, overflowed, scaler._scale.double().reciprocal().float())
@@ -126,9 +127,10 @@ class Optimizer(Accelerator):
         self._progress.hand_back()
 
     def _averaged(self) -> list[tuple[optimizers.Slot, optimizers.Slot]]:
-        """NaN recovery gives the trainer another EMA."""
+        """Return the EMA's slots, each paired with the network's slot that it follows."""
         if not optimizers.has_stock_average(self.trainer):
             return []
+        # The EMA is part of the cache key, because NaN recovery gives the trainer a new one.
         owners = self.trainer.ema.ema, workspace.of(self.trainer).inventory.version
         if self._slots[0] != owners:
             self._slots = owners, optimizers.averaged_slots(self.trainer)
@@ -160,16 +162,16 @@ class Optimizer(Accelerator):
             return plain()
         if not self.audit.is_due():
             return self._take_step(norm)
-        before, start = snapshot.Snapshot(trainer, everything=True), self._held()
+        before, start = snapshot.Snapshot(trainer, everything=True), self._state_copies()
         rules.hand_back(trainer.optimizer)
         plain()
-        expected = self._held()
+        expected = self._state_copies()
         before.restore()
         self._take_step(norm)
-        return self._judge(self._held(), expected, start)
+        return self._judge(self._state_copies(), expected, start)
 
-    def _held(self) -> dict[str, dict[Any, Any]]:
-        """Copies of all that a step moves."""
+    def _state_copies(self) -> dict[str, dict[Any, Any]]:
+        """Return copies of all that a step changes: the weights, the moments and the EMA."""
         trainer = self.trainer
         kept = ((id(w), name, v) for w, each in trainer.optimizer.state.items() for name, v in each.items())
         held: dict[str, dict[Any, Any]] = {
@@ -180,7 +182,10 @@ class Optimizer(Accelerator):
         return {what: dict(zip(each, clones([*each.values()]), strict=True)) for what, each in held.items()}
 
     def _judge(self, *sides: dict[str, dict[Any, Any]]) -> None:
-        """Of ours, plain Ultralytics and the start. A moment that was never made is zero."""
+        """Audit a step. `sides` are the states after ours, after plain Ultralytics', and before.
+
+        A moment that does not exist yet counts as zero.
+        """
         rounded = optimizers.is_musgd(self.trainer.optimizer)
         for what in sides[0]:
             shapes = sides[1][what] | sides[0][what]

@@ -1,4 +1,4 @@
-"""The epoch's running losses, kept on the device and read for the progress bar at most twice a second."""
+"""Keeps the epoch's running losses on the device, and reads them for the progress bar at most twice a second."""
 
 import time
 from typing import Any
@@ -11,14 +11,14 @@ READ_EVERY = 0.5  # seconds
 
 
 def _tensors(losses: Any) -> list[Any]:
-    """Newer releases keep a dict of losses, and older ones a tensor."""
+    """Return the losses as a list. Newer releases keep them in a dict, and older ones in one tensor."""
     return list(losses.values()) if isinstance(losses, dict) else [losses]
 
 
 class Progress:
-    """The loop prints `trainer.tloss` after each step, which waits for the device once for each loss.
+    """Manages `trainer.tloss`. The loop prints it after each step, which waits for the device once for each loss.
 
-    So during a step that attribute holds the values last read, and it holds the true ones whenever a callback runs.
+    So during a step it holds the values that were last read. Whenever a callback runs, it holds the true ones.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -28,7 +28,7 @@ class Progress:
         self._steps, self._read_at = 0, -float("inf")
 
     def take_over(self) -> None:
-        """With no running losses, the loop puts this step's there and computes nothing."""
+        """Set `tloss` to None, so that the loop stores this step's losses there and computes no mean."""
         if optimizers.has_stock_loop(self._trainer) and not self._holding:
             self._means, self._trainer.tloss, self._holding = self._trainer.tloss, None, True
             self._steps = 1 if self._means is None else self._steps + 1

@@ -1,6 +1,7 @@
-"""SGD, MuSGD and Adam for one parameter group. What warm-up and schedules change comes as numbers on the device.
+"""The update rules of SGD, MuSGD and Adam, for one parameter group.
 
-A step is skipped by its numbers: with no gradient, a rate of 0 and a momentum of 1, nothing moves.
+Values that warm-up and schedules change are passed as numbers on the device. Those numbers can also skip a step: with a
+zero gradient, a learning rate of 0 and a momentum of 1, nothing moves.
 """
 
 import abc
@@ -17,7 +18,7 @@ _UNUSED_OPTIONS = ("maximize", "dampening", "amsgrad", "differentiable")  # Ultr
 
 
 def add_scaled(targets: list[Any], values: list[Any], factor: Any) -> None:
-    """`alpha=` would have to be a Python number."""
+    """Add `values * factor` to `targets`. `factor` is a tensor, which torch's `alpha=` does not accept."""
     torch._foreach_add_(targets, torch._foreach_mul(values, factor))
 
 
@@ -29,7 +30,10 @@ class Group(abc.ABC):
         self._state: list[Any] = []
 
     def _moments(self, name: str) -> list[Any]:
-        """In the weight's layout, as fused kernels need them. A checkpoint may have another."""
+        """Return each weight's moment, made if missing, in the weight's memory layout.
+
+        Fused kernels need that layout, and a checkpoint may have another.
+        """
         for weight in self._owners:
             kept = self._optimizer.state[weight]
             if kept.get(name) is None:
@@ -45,11 +49,11 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def frozen(self) -> Hashable:
-        """The options that `step` takes from Python."""
+        """Return the options that `step` reads from Python, which a recording fixes."""
 
     @abc.abstractmethod
     def numbers(self, skipped: bool) -> list[float]:
-        """Those that `step` takes from the device, in its order."""
+        """Return the numbers that `step` reads from the device, in the order that it reads them."""
 
     @abc.abstractmethod
     def step(self, numbers: Iterator[Any], overflowed: Any) -> None: ...
@@ -82,7 +86,7 @@ class _Sgd(Group):
 
 
 class _Muon(_Sgd):
-    """An orthogonalised step along the mean of recent gradients, and then one of SGD."""
+    """MuSGD's rule: an orthogonalised step along the mean of recent gradients, and then an SGD step."""
 
     def __init__(self, optimizer: Any, options: dict[str, Any]) -> None:
         super().__init__(optimizer, options, "momentum_buffer_SGD")
@@ -100,7 +104,7 @@ class _Muon(_Sgd):
 
 
 class _Adam(Group):
-    """torch's fused kernel, which skips a step by itself."""
+    """Adam or AdamW through torch's fused kernel, which skips the step by itself after an overflow."""
 
     def __init__(self, optimizer: Any, options: dict[str, Any]) -> None:
         super().__init__(optimizer, options)
@@ -142,7 +146,7 @@ def why_unknown(optimizer: Any) -> str | None:
 
 
 def groups(optimizer: Any) -> list[Group]:
-    """Those with a gradient to apply. Their state is made if it is missing."""
+    """Return a `Group` for each parameter group that has gradients, creating any missing optimizer state."""
     used = (group for group in optimizer.param_groups if any(weight.grad is not None for weight in group["params"]))
     return [
         (_Adam if _is_adam(optimizer) else _Muon if each.get("use_muon") else _Sgd)(optimizer, each) for each in used
@@ -150,7 +154,7 @@ def groups(optimizer: Any) -> list[Group]:
 
 
 def hand_back(optimizer: Any) -> None:
-    """Unless it is fused, torch's Adam counts steps on the host."""
+    """Move Adam's step counts back to the host, where torch keeps them unless it is fused or capturable."""
     for group in optimizer.param_groups if _is_adam(optimizer) else ():
         for weight in () if group["fused"] or group["capturable"] else group["params"]:
             if "step" in (kept := optimizer.state.get(weight, {})):

@@ -1,6 +1,6 @@
 """Records a piece of work once, and replays it without Python: as a CUDA graph, or on a CPU with a stand-in.
 
-A replay runs the same operators on the same addresses. Python's numbers and decisions stay as they were recorded.
+A replay runs the same operators on the same addresses. Python values and branches stay as they were recorded.
 """
 
 from collections.abc import Callable
@@ -18,13 +18,16 @@ class Pool(Protocol):
     """Memory that recordings share. A replay may overwrite what any later recording in its pool has returned."""
 
     def try_out(self, work: Callable[[], object]) -> None:
-        """Run the work as it will be recorded, so that libraries set themselves up. Raises `NotRecordable`."""
+        """Run the work once without recording, so that libraries initialise. Raise `NotRecordable` if it is unfit."""
 
     def record(self, work: Callable[[], T]) -> tuple[T, Replay]:
-        """The work may or may not run, so what it writes is undefined until the first replay."""
+        """Record the work, and return its result and a replay function.
+
+        The work may or may not run, so what it writes is undefined until the first replay.
+        """
 
     def crowds_the_device(self) -> bool:
-        """Whether work that is not recorded, and as large, would find too little memory beside all live pools."""
+        """Return whether unrecorded work of the same size would run out of memory beside all live pools."""
 
 
 def new_pool(device: Any) -> Pool:

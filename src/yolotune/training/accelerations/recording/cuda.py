@@ -1,4 +1,4 @@
-"""The only part of recording that needs CUDA."""
+"""Records work as CUDA graphs. This is the only part of recording that needs CUDA."""
 
 import contextlib
 import functools
@@ -18,19 +18,25 @@ from yolotune.training.trainer import CaptureFailed
 
 @functools.cache
 def _side_stream(device: Any) -> Any:
-    """The default stream cannot be captured."""
+    """Return the stream to capture on. The default stream cannot be captured."""
     return torch.cuda.Stream(device)
 
 
 def _drop_workspaces() -> None:
-    """Around a capture, so that its cuBLAS workspace lies in its own pool. A shared one would be freed with whichever
-    graph goes first (pytorch issue 193402)."""
+    """Free cuBLAS's workspaces. Call it before and after a capture, so that the graph's workspace is in its own pool.
+
+    A shared workspace would be freed with whichever graph is freed first (pytorch issue 193402).
+    """
     getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
 
 
 @contextlib.contextmanager
 def _refusing_waits() -> Iterator[None]:
-    """torch's mode that raises would also hit other threads, such as the one that plots the first batches."""
+    """Raise `NotRecordable` afterwards if this thread waited for the GPU inside the block.
+
+    It collects torch's warnings. torch's "error" mode would also raise in other threads, such as the one that plots the
+    first batches.
+    """
     ours, waits, show = threading.get_ident(), [], warnings.showwarning
 
     def note(message: Any, *details: Any) -> None:
@@ -58,10 +64,10 @@ class GraphPool:
         self._all.add(self)
 
     def try_out(self, work: Callable[[], object]) -> None:
-        """Waiting for the device would spoil a capture. Here it does no harm."""
         torch.cuda.synchronize(self._device)
-        torch.cuda.empty_cache()  # what the default stream has cached is of no use to another
+        torch.cuda.empty_cache()  # what the default stream has cached is of no use to another stream
         try:
+            # A wait for the device would break a capture, so look for one here, where it does no harm.
             with torch.cuda.stream(_side_stream(self._device)), _refusing_waits():
                 work()
         finally:
@@ -79,7 +85,7 @@ class GraphPool:
             after.callback(_drop_workspaces)
             gc.disable()
             try:
-                # Only this thread counts: the loader's goes on pinning memory, which a capture otherwise forbids.
+                # Restrict only this thread: the loader's thread keeps pinning memory, which a capture would forbid.
                 with torch.cuda.graph(graph, self._handle, stream, capture_error_mode="thread_local"):
                     result = work()
             except Exception as error:

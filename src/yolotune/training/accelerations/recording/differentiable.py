@@ -1,4 +1,4 @@
-"""A function of tensors, recorded as two graphs: its forward pass, and its backward pass into permanent gradients.
+"""Records a function of tensors as two graphs: its forward pass, and a backward pass that adds to fixed gradients.
 
 torch's own `make_graphed_callables` hands its static gradients to autograd, which can corrupt accumulated ones
 (pytorch issue 181723).
@@ -17,7 +17,7 @@ from yolotune.training.accelerations.state.gradients import Gradients
 
 
 class Statics:
-    """Tensors outside any pool. Recordings that never run in the same step share them."""
+    """Tensors at fixed addresses, outside any pool. Recordings that never run in the same step share them."""
 
     def __init__(self) -> None:
         self._kept: dict[Any, Any] = {}
@@ -32,10 +32,10 @@ class Statics:
 
 @contextlib.contextmanager
 def _new_leaves(modules: Sequence[Any]) -> Iterator[dict[int, tuple[Any, Any]]]:
-    """Gives the modules aliases of their weights, and yields each weight and its alias by the alias's id.
+    """Replace the modules' weights with aliases, and yield each (weight, alias) pair by the alias's id.
 
-    Autograd ties a weight to the stream that first used it for as long as an old loss or DDP refers to it, and a
-    backward pass that touches the default stream cannot be captured.
+    Autograd ties a weight to the stream that first used it, for as long as an old loss or DDP refers to it. A backward
+    pass that touches the default stream cannot be captured.
     """
     places = [(m._parameters, name, w) for m in modules for name, w in m._parameters.items() if w is not None]
     aliases = {id(w): (w, torch.nn.Parameter(w.data, w.requires_grad)) for _, _, w in places}
@@ -50,7 +50,7 @@ def _new_leaves(modules: Sequence[Any]) -> Iterator[dict[int, tuple[Any, Any]]]:
 
 @contextlib.contextmanager
 def _without_autocast_cache() -> Iterator[None]:
-    """A half-precision copy of a weight that came from the cache would never be made again."""
+    """Turn off autocast's cache. A replay would never refresh a half-precision weight that came from it."""
     enabled = torch.is_autocast_cache_enabled()
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(False)
@@ -61,6 +61,7 @@ def _without_autocast_cache() -> Iterator[None]:
 
 
 def _leaves_behind(output: Any) -> set[int]:
+    """Return the ids of the leaf tensors that the output's gradient reaches."""
     leaves, seen, nodes = {id(output)} if output.is_leaf else set(), set(), [output.grad_fn]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
@@ -72,7 +73,7 @@ def _leaves_behind(output: Any) -> set[int]:
 
 
 class Recorded:
-    """Call it like the function, with tensors like those that it was recorded with, and once for each backward pass."""
+    """A recorded function. Call it with tensors like those that it was recorded with, once per backward pass."""
 
     def __init__(
         self,
@@ -144,7 +145,7 @@ class Recorded:
             if add and grad is not None:
                 buffer = self._gradients.buffers[self._gradients.place[id(weight)]]
                 sums.setdefault(buffer.stride() == grad.stride(), []).append((buffer, grad))
-        for pairs in sums.values():  # one gradient in another layout would cost them all the fused kernel
+        for pairs in sums.values():  # grouped, since one gradient in another layout would disable the fused kernel
             torch._foreach_add_(*map(list, zip(*pairs, strict=True)))
 
     def __call__(self, *inputs: Any) -> Any:
@@ -180,7 +181,7 @@ class Recorded:
 
 
 class _Replayed(torch.autograd.Function):  # type: ignore[misc]
-    """The anchor requires a gradient, so that autograd comes back here even when no input does."""
+    """Connects a replay to autograd. `anchor` requires a gradient, so that backward runs even if no input does."""
 
     @staticmethod
     def forward(context: Any, recorded: Recorded, anchor: Any, *inputs: Any) -> Any:
@@ -190,7 +191,7 @@ class _Replayed(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, *grads: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotRecordable("the loss takes a gradient of a gradient")
-        # The trainer holds this node through its last loss, and must not hold the graphs' memory with it.
+        # Drop the reference: the trainer's last loss keeps this node alive, and must not keep the graphs' memory too.
         recorded, context.recorded = context.recorded, None
         if recorded is None:
             raise NotRecordable("a backward pass came twice, when its activations were gone")

@@ -1,4 +1,4 @@
-"""The recordings of one part of a step, and the decision when to make another."""
+"""Caches the recordings of one part of a step, and decides when to make another."""
 
 import time
 from collections import Counter
@@ -16,19 +16,21 @@ from yolotune.training.trainer import CaptureFailed
 T = TypeVar("T")
 _MOST = 8  # recordings of one part. They share their activations' memory, but each keeps its inputs and outputs.
 MOST_UNSAVED_STEPS = 150
-"""A capture can end the process, so none is tried later than this after a checkpoint. At batch 1, accumulation puts
-the second optimizer step at 128."""
+"""The most steps after a checkpoint, or the start, at which a capture is tried. A failed one ends the process.
+
+It is above 128 because, at batch 1, gradient accumulation puts the second optimizer step there.
+"""
 
 
 def kernel_choices(device: Any) -> Hashable:
-    """torch's switches that a recording freezes."""
+    """Return the torch settings that choose kernels, which a recording fixes."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     cudnn = tuple(getattr(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic"))
     return autocast, cudnn, _tf32(), torch.are_deterministic_algorithms_enabled()
 
 
 def _tf32() -> Hashable:
-    """Once torch 2.9's own switch has been set, reading the older one raises."""
+    """Return the TF32 settings. Once torch 2.9's `fp32_precision` has been set, reading `allow_tf32` raises."""
     if hasattr(torch.backends, "fp32_precision"):
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
     return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
@@ -39,15 +41,15 @@ def shapes(tensors: Sequence[Any]) -> Hashable:
 
 
 class GraphCache:
-    """Work is recorded when it comes for the second time, so that what changes in every step is never recorded."""
+    """Recordings by key. Work is recorded the second time it is seen, so work that always changes never is."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._frozen: Any = None
         self.postponed = False
-        """Whether the latest work must wait for a checkpoint to be recorded."""
+        """Whether recording the latest work must wait until after the next checkpoint."""
         self.refusal: str | None = None
-        """Why the work cannot be recorded, once that has turned out."""
+        """Why the work cannot be recorded, once that is known."""
         self.clear()
 
     def clear(self) -> None:
@@ -57,18 +59,18 @@ class GraphCache:
         self._statics = Statics()
 
     def clear_if_changed(self, frozen: Any) -> None:
-        """Forget every recording if `frozen`, which holds for all of them, has changed."""
+        """Forget every recording if `frozen`, the state that they all assume, has changed."""
         if frozen != self._frozen:
             self._frozen = frozen
             self.clear()
 
     def make_room(self) -> None:
-        """Before work that is not recorded. Where both do not fit, recording again is cheaper than running out."""
+        """Free all recordings if unrecorded work would not fit beside them. That costs less than running out."""
         if self._pool and self._pool.crowds_the_device():
             workspace.of(self._trainer).forget_recordings()
 
     def is_due(self, key: Hashable) -> bool:
-        """Whether the work is recorded, or should be now. Each call counts as one more time that it has come."""
+        """Count one more occurrence of the work, and return whether it is recorded or should be now."""
         self.postponed = False
         if key in self.recordings:
             return True
@@ -80,7 +82,10 @@ class GraphCache:
         return wanted and not self.postponed
 
     def get(self, key: Hashable, record: Callable[[Pool], T], written: Sequence[Any]) -> T:
-        """`written` is what the work changes beside BatchNorm's statistics. Recording leaves it as it was."""
+        """Return the recording for `key`, making it if needed.
+
+        `written` lists the tensors that the work changes, besides BatchNorm's statistics. Recording restores them.
+        """
         if key not in self.recordings:
             shared, start = workspace.of(self._trainer), time.perf_counter()
             shared.clear_functions.add(self.clear)

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on a CPU. It is no faster, and has the same limits, so that tests meet them."""
+"""A stand-in for CUDA graphs on a CPU. It gains no speed, but has the same limits, so that tests can hit them."""
 
 import contextlib
 import math
@@ -15,11 +15,11 @@ from yolotune.training.accelerations.recording import NotRecordable, Replay, T
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
 CONVERSIONS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu)
-"""They wait for a GPU, and on a CPU reach no operator."""
+"""Methods that wait for a GPU. On a CPU they call no operator, so `waits` cannot see them."""
 
 
 def waits(operator: Any, args: tuple[Any, ...]) -> bool:
-    """Whether on a GPU the host would wait here: for a value, for a size, or to send a list of numbers."""
+    """Return whether, on a GPU, the host would wait here: for a value, for a size, or to send a list of numbers."""
     if operator.overloadpacket in _INDEXING:
         masks = [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
         return bool(masks) and (operator.overloadpacket is _aten.index or args[2].numel() > 1)
@@ -33,7 +33,7 @@ def _tensors(tree: Any) -> list[Any]:
 
 
 def _by_address(tree: Any) -> Any:
-    """Aliases, which keep to this memory and shape whatever becomes of the tensors."""
+    """Return aliases of the tensors, which keep this memory and shape even if the tensors later change theirs."""
     return tree_map(lambda leaf: leaf.data if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
@@ -82,7 +82,7 @@ class TapePool:
         later = len(results)
 
         def replay() -> None:
-            """As with a graph, autograd, autocast and observers of operators see nothing of it."""
+            """Play the tape hidden from autograd, autocast and dispatch modes, as a CUDA graph would be."""
             with contextlib.ExitStack() as unseen:
                 for context in (_disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False)):
                     unseen.enter_context(context)

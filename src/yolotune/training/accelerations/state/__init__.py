@@ -1,1 +1,1 @@
-"""What the accelerations share: the model's tensors, gradients at fixed addresses, and copies to go back to."""
+"""State that the accelerations share: the model's tensors, gradients at fixed addresses, and snapshots."""

@@ -1,4 +1,4 @@
-"""Copies of many tensors at the cost of a few launches."""
+"""Copies many tensors with only a few kernel launches."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
 def copy_all(targets: Sequence[Any], sources: Sequence[Any]) -> None:
-    """One call for each type: a list of mixed types would be copied tensor by tensor."""
+    """Copy sources to targets, with one call per dtype. torch would copy a mixed list tensor by tensor."""
     by_type: dict[Any, list[tuple[Any, Any]]] = {}
     for target, source in zip(targets, sources, strict=True):
         by_type.setdefault(target.dtype, []).append((target, source))
@@ -31,7 +31,7 @@ def clones(tensors: Sequence[Any]) -> list[Any]:
 
 
 class Spares:
-    """Memory for copies that every step takes. A copy lasts until the next one with the same name."""
+    """Reusable memory for the copies that every step makes. A copy is valid until the next one with its name."""
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Hashable, list[Any]]] = {}

@@ -1,4 +1,4 @@
-"""Gradients at addresses that never change, side by side in one tensor for each type.
+"""Keeps gradients at fixed addresses, side by side in one flat tensor for each dtype.
 
 Ultralytics' `zero_grad()` stays as it is, and sets each gradient to None. A weight whose gradient is None is skipped
 by the optimizer, so a buffer is attached only to a weight that plain training would have given a gradient.
@@ -31,7 +31,7 @@ class Gradients:
             self.flat[weight.dtype].as_strided(weight.shape, torch.empty_like(weight, device="meta").stride(), start)
             for weight, start in zip(weights, starts, strict=True)
         ]
-        # Others get aliases, since they may point a gradient's `.data` elsewhere.
+        # Weights get aliases of the buffers, since other code may point a gradient's `.data` elsewhere.
         self._aliases = [buffer.detach() for buffer in self.buffers]
         self._addresses = [buffer.data_ptr() for buffer in self.buffers]
 
@@ -40,7 +40,7 @@ class Gradients:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def attach(self, places: Sequence[int]) -> None:
-        """Make these weights' buffers their gradients, with the values that they have now, or zero."""
+        """Make the buffers these weights' gradients. Keep a gradient's current values, or use zero if it has none."""
         held = {place: self.weights[place].grad for place in places}
         empty = [place for place, grad in held.items() if grad is None]
         elsewhere = [p for p, grad in held.items() if grad is not None and grad.data_ptr() != self._addresses[p]]

@@ -1,4 +1,4 @@
-"""A model's tensors, and whether anything about it has changed, at a cost that every step can afford."""
+"""Lists a model's tensors, and detects changes to the model cheaply enough to do so in every step."""
 
 import itertools
 import operator
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# What yolotune stands in for during a step, and what only the loss reads.
+# Attributes to ignore: those that yolotune patches during a step, and those that only the loss reads.
 _NOT_THE_NETWORK = ("forward", "predict", "loss", "criterion", "args")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PLAIN_VALUES = (bool, int, float, str, tuple, torch.Size)
@@ -24,7 +24,7 @@ def _is_hooked(weight: Any) -> bool:
 
 
 def _contents(holder: Any, depth: int = 2) -> list[Any]:
-    """Live views of what it holds, and of what the containers among that hold."""
+    """Return live views of a container's values, and of the values of the containers inside it."""
     if isinstance(holder, SimpleNamespace):
         holder = vars(holder)
     if not depth or not isinstance(holder, dict | list):
@@ -34,9 +34,10 @@ def _contents(holder: Any, depth: int = 2) -> list[Any]:
 
 
 class Inventory:
-    """Walking a model takes a millisecond. This walks it once, and then only compares what it saw.
+    """A model's modules and tensors, with a `version` that rises when `refresh` finds a change.
 
-    It notices a new attribute value on any layer, training mode, hooks, frozen weights, and tensors that have moved.
+    Walking a model takes a millisecond, so this walks it once and then only compares what it saw. It notices changes to
+    any layer's attributes, training mode, hooks, frozen weights and tensors' addresses.
     """
 
     def __init__(self, model: Any) -> None:
@@ -56,7 +57,7 @@ class Inventory:
         self._places = self._places_now()
         on_layers = (getattr(module, name, None) for module in self.modules for name in _HOOKS)
         self.has_hooks = any(on_layers) or any(map(_is_hooked, self.parameters))
-        """Python functions that torch calls during a step."""
+        """Whether a layer or weight has hooks: Python functions that torch calls during a step."""
 
     def _own_values(self) -> list[Any]:
         return [value for name, value in vars(self.model).items() if name not in _NOT_THE_NETWORK]

@@ -14,14 +14,14 @@ from yolotune.training.compat.state import averages, host_random_state, loss_sca
 
 
 def weights(trainer: Any) -> list[Any]:
-    """The network's parameters, and its EMA."""
+    """Return the network's parameters and the EMA's tensors."""
     return [*workspace.of(trainer).inventory.refresh().parameters, *averages(trainer)]
 
 
 class Snapshot:
-    """The random state and BatchNorm's statistics. With `everything`, also all that an optimizer step changes.
+    """A copy of the random state and BatchNorm's statistics; with `everything`, also of all that the optimizer changes.
 
-    One with a `name` reuses the memory of the last one with that name, which it thereby ends.
+    A snapshot with a `name` reuses the memory of the previous one with that name, which is then no longer valid.
     """
 
     def __init__(self, trainer: Any, everything: bool = False, name: str | None = None) -> None:
@@ -55,7 +55,7 @@ class Snapshot:
         self._device_random = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 
     def host_has_drawn(self) -> bool:
-        """Whether a generator has moved on that is not the training device's own."""
+        """Return whether any random generator but the training device's has been used since the snapshot."""
         (python, numpy, of_torch), then = host_random_state(), self._random
         same_torch = self._trainer.device.type == "cpu" or torch.equal(of_torch, then[2])
         return not (python == then[0] and all(map(np.array_equal, numpy, then[1])) and same_torch)
@@ -89,11 +89,11 @@ class Snapshot:
 
 @contextlib.contextmanager
 def restored_afterwards(trainer: Any) -> Iterator[None]:
-    """Train inside as you like. Afterwards the trainer and its network hold what they held before."""
+    """Put the network in training mode for the block, and restore the trainer and the network afterwards."""
     network = models.network(trainer)
     before = Snapshot(trainer, everything=True)
     attributes = [(vars(owner), dict(vars(owner))) for owner in (trainer, trainer.ema or trainer, *network.modules())]
-    getattr(trainer, "_model_train", network.train)()  # it keeps frozen layers' BatchNorm still
+    getattr(trainer, "_model_train", network.train)()  # `_model_train` keeps frozen BatchNorm in eval mode
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""What the accelerations, their guard and the ranks share for one trainer."""
+"""The state that the accelerations, their guard and the gradient exchange between ranks share for one trainer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,16 +14,16 @@ _ATTRIBUTE = "_yolotune_workspace"
 class Workspace:
     def __init__(self, network: Any) -> None:
         self.inventory = Inventory(network)
-        """As of its last refresh, which the guard does at the start of each step."""
+        """The network's tensors as of the last refresh. The guard refreshes them at the start of each step."""
         self.spares = Spares()
         self.recording = False
         """Whether the network is being recorded, so that the other parts of a step may be recorded too."""
         self.replayed = False
         """Whether the network was replayed in this step."""
         self.unsaved_steps = 0
-        """Steps of a real run that a crash would lose."""
+        """The number of steps of a real run that a crash would lose."""
         self.recording_seconds = 0.0
-        """Time that went into recording, which a run spends once and not in every step."""
+        """The time spent on recording. It is a one-time cost, not part of every step."""
         self.clear_functions: set[Callable[[], None]] = set()
         self._gradients: Gradients | None = None
         self._gradients_version = -1
@@ -41,7 +41,7 @@ class Workspace:
             self.clear_functions.pop()()
 
     def follow(self, network: Any) -> None:
-        """A callback may give the trainer another model."""
+        """Start a new inventory if a callback has given the trainer another model."""
         if network is not self.inventory.model:
             version, self.inventory = self.inventory.version, Inventory(network)
             self.inventory.version = version + 1
@@ -57,6 +57,6 @@ def of(trainer: Any) -> Workspace:
 
 
 def drop(trainer: Any) -> None:
-    """Frees its memory, which a finished trainer would keep."""
+    """Remove the trainer's workspace and free its memory, which a finished trainer would otherwise keep."""
     if workspace := vars(trainer).pop(_ATTRIBUTE, None):
         workspace.forget_recordings()

@@ -1,4 +1,4 @@
-"""Validation whose images are decoded once, and which waits for the device a few times a batch."""
+"""Speeds up validation: it decodes each image once, and waits for the device only a few times per batch."""
 
 import contextlib
 import functools
@@ -45,7 +45,7 @@ class Validation(Accelerator):
         self._review_loading()
 
     def _review_loading(self) -> None:
-        """Where the user's code has come to load the images, the rest goes on without the pack."""
+        """Stop using the pack if the user's code now loads the images. The rest of this acceleration stays on."""
         if self._loading.users_code() and (loading := decoding.loading_of(self.trainer.test_loader.dataset)):
             loading.switches.get("validation", Switch()).turn(False)
 
@@ -59,10 +59,12 @@ class Validation(Accelerator):
         return validation.why_not_batched(self.trainer)
 
     def _or_plainly(self, ours: Plain, plain: Plain) -> Any:
-        """Ours changes nothing, so a fault costs only this batch's time, even where ranks validate together."""
-        self.fallback_reason = (
-            self.fallback_reason or self.dependencies.reason()
-        )  # a callback of this validation may have patched it
+        """Run `ours`, or `plain` if `ours` fails now or has failed before.
+
+        `ours` changes no state, so only this batch is repeated. That is safe even when ranks validate together.
+        """
+        # A callback of this validation may have patched Ultralytics' NMS.
+        self.fallback_reason = self.fallback_reason or self.dependencies.reason()
         if self.fallback_reason is None:
             try:
                 return ours()
@@ -85,7 +87,7 @@ class Validation(Accelerator):
         return nms.suppressed(call.prediction, rules, together=self._waits_cost)
 
     def _audited(self, call: validation.NmsCall) -> Any:
-        """On one image, because Ultralytics stops suppressing a whole batch after two seconds."""
+        """Run our NMS, and audit it when due. Audit one image only: Ultralytics' NMS stops after two seconds."""
         rows = self._suppressed(call)
         if self.audit.is_due():
             first = validation.NmsCall(call.arguments | {"prediction": call.prediction[:1].clone()})
@@ -109,6 +111,7 @@ class Validation(Accelerator):
 
     @contextlib.contextmanager
     def _batched(self, validator: Any) -> Iterator[None]:
+        """Patch the validator to use our NMS and, where possible, to match on the host."""
         with contextlib.ExitStack() as ours:
             on_the_host = self._waits_cost and validation.can_match_on_the_host(validator)
             small_masks = on_the_host and validation.makes_small_masks(validator)  # only our matching takes them

@@ -6,7 +6,7 @@ import torch
 
 from yolotune.training.compat import validation
 
-_LARGE = ("img", "masks", "sem_masks")  # which stay on the device
+_LARGE = ("img", "masks", "sem_masks")  # these stay on the device
 
 
 class OnTheHost(NamedTuple):
@@ -17,6 +17,7 @@ class OnTheHost(NamedTuple):
 
 
 def _fetched(tensors: list[Any]) -> list[Any]:
+    """Copy the tensors to the host in one transfer."""
     flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu()
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
@@ -51,7 +52,10 @@ def to_the_host(predictions: list[dict[str, Any]], batch: dict[str, Any], masks_
 
 
 def masks_of(prototypes: Any, coefficients: Any, boxes: Any, shape: Any) -> Any:
-    """At the prototypes' size. Ultralytics' way sends four numbers to the device for each image, and waits for that."""
+    """Return the predicted masks at the prototypes' size.
+
+    Ultralytics' version sends four numbers to the device for each image, and waits for that.
+    """
     _, height, width = prototypes.shape
     logits = (coefficients @ prototypes.float().flatten(1)).view(len(boxes), height, width)
     across, down = boxes[:, 0::2] * (width / shape[1]), boxes[:, 1::2] * (height / shape[0])

@@ -1,7 +1,8 @@
 """Non-maximum suppression of a whole batch, with the result that Ultralytics gets image by image.
 
 Whether a box survives depends only on the boxes with higher scores. Validation keeps the first `max_det` survivors, so
-the search can stop there, and most of an image's 30,000 candidates are never looked at.
+the search can stop there, and most of an image's 30,000 candidates are never looked at. Unlike Ultralytics' NMS, this
+has no time limit, so it never drops an image.
 """
 
 import itertools
@@ -13,13 +14,13 @@ import torch
 
 _CANDIDATES_AT_ONCE = 4_000_000  # sorting them takes about 60 bytes each
 _BLOCK = 512  # boxes of each image that are compared with each other at a time
-_ROUNDS = 6  # between two looks at whether a block has settled; most need about so many
-_FIRST_LOOK, _GROWTH = 3, 3  # times `max_det` candidates, and then so many times more
+_ROUNDS = 6  # between two tests of whether a block has settled; most blocks need about this many
+_FIRST_LOOK, _GROWTH = 3, 3  # look at 3 * `max_det` candidates first, then at 3 times more in each round
 
 
 @dataclass(frozen=True)
 class Rules:
-    """Ultralytics' arguments, and its functions for corners and for the overlap of rotated boxes."""
+    """The arguments of Ultralytics' NMS, and its functions for box corners and for the IoU of rotated boxes."""
 
     conf_thres: float
     iou_thres: float
@@ -34,7 +35,7 @@ class Rules:
 
 
 def _first(mask: Any, most: int) -> Any:
-    """The places of each row's first true values, and after them any others."""
+    """Return `most` indices for each row: those of its true values first, then the others."""
     return mask.to(torch.uint8).sort(stable=True, descending=True).indices[:, :most]
 
 
@@ -47,12 +48,13 @@ def _cut(table: Any, counts: Any) -> list[Any]:
 
 
 def above_threshold(prediction: Any, conf_thres: float, max_det: int) -> list[Any]:
-    """For a head that needs no suppression."""
+    """Return each image's first `max_det` rows above the threshold, for a head that needs no NMS."""
     confident = prediction[..., 4] > conf_thres
     return _cut(_rows(prediction, _first(confident, max_det)), confident.sum(1))
 
 
 def _groups(counts: list[int], most: int) -> Iterator[slice]:
+    """Split the images into slices with at most `most` candidates each, but at least one image."""
     start = total = 0
     for end, count in enumerate(counts):
         if end > start and total + count > most:
@@ -63,7 +65,7 @@ def _groups(counts: list[int], most: int) -> Iterator[slice]:
 
 
 def _order_on_a_cpu(scores: Any, rules: Rules) -> Any:
-    """Of one image. Where Ultralytics uses a sort that shuffles equal scores, so does this."""
+    """Return one image's candidates by falling score. The sort is unstable where Ultralytics' is, so ties match."""
     order = scores.float().argsort(stable=len(scores) <= rules.max_nms and not rules.rotated, descending=True)
     if rules.rotated and len(scores) > rules.max_nms:
         order = order[: rules.max_nms]
@@ -72,7 +74,7 @@ def _order_on_a_cpu(scores: Any, rules: Rules) -> Any:
 
 
 def _ranked(scores: Any, over: Any, width: int, rules: Rules, together: bool) -> Any:
-    """Each image's candidates by falling score, as places in its row."""
+    """Return each image's candidates by falling score, as indices into its row of `scores`."""
     image, place = over.nonzero().unbind(1)
     if not len(place):
         return place.new_zeros(len(scores), width)
@@ -87,7 +89,7 @@ def _ranked(scores: Any, over: Any, width: int, rules: Rules, together: bool) ->
 
 
 def _overlap(higher: Any, lower: Any, threshold: float) -> Any:
-    """Whether each pair's IoU is over the threshold, in the order of operations that torchvision has."""
+    """Return whether each pair's IoU is over the threshold, computed in torchvision's order of operations."""
     (left, top, right, bottom), others = higher[:, :, None].unbind(-1), lower[:, None].unbind(-1)
     shared = (torch.minimum(right, others[2]) - torch.maximum(left, others[0])).clamp_(min=0)
     shared *= (torch.minimum(bottom, others[3]) - torch.maximum(top, others[1])).clamp_(min=0)
@@ -96,7 +98,7 @@ def _overlap(higher: Any, lower: Any, threshold: float) -> Any:
 
 
 def _in_blocks(boxes: Any, counts: Any, rules: Rules) -> Any:
-    """All images at once. Within a block, the greedy rule is applied to its own result until nothing changes."""
+    """Run NMS on all images at once, block by block. In a block, repeat the greedy rule until nothing changes."""
     kept = torch.arange(boxes.shape[1], device=boxes.device) < counts[:, None]
     for start in range(0, boxes.shape[1], _BLOCK):
         block, end = boxes[:, start : start + _BLOCK], start + _BLOCK
@@ -116,8 +118,8 @@ def _in_blocks(boxes: Any, counts: Any, rules: Rules) -> Any:
     return kept
 
 
-def _by_growing_starts(boxes: Any, counts: list[int], rules: Rules, survivors: Callable[[Any], Any]) -> Any:
-    """`survivors` gives the mask of one image's first boxes. Images that have too few get a longer look."""
+def _by_growing_prefixes(boxes: Any, counts: list[int], rules: Rules, survivors: Callable[[Any], Any]) -> Any:
+    """Run NMS on each image's first boxes, and on more if too few survive. `survivors` returns a mask of boxes."""
     kept, open_images = boxes.new_zeros(boxes.shape[:2], dtype=torch.bool), [i for i, n in enumerate(counts) if n]
     for length in (_FIRST_LOOK * rules.max_det * _GROWTH**power for power in itertools.count()):
         for image in open_images:
@@ -138,16 +140,19 @@ def _greedy(boxes: Any, threshold: float) -> Any:
 
 def _survivors(boxes: Any, counts: Any, known: list[int], rules: Rules, together: bool) -> Any:
     if rules.rotated:  # here even a suppressed box suppresses others
-        return _by_growing_starts(
+        return _by_growing_prefixes(
             boxes, known, rules, lambda some: ~(rules.rotated_iou(some, some).triu_(1) > rules.iou_thres).any(0)
         )
     if together:
         return _in_blocks(boxes, counts, rules)
-    return _by_growing_starts(boxes, known, rules, lambda some: _greedy(some, rules.iou_thres))
+    return _by_growing_prefixes(boxes, known, rules, lambda some: _greedy(some, rules.iou_thres))
 
 
 def suppressed(prediction: Any, rules: Rules, together: bool) -> list[Any]:
-    """Each image's rows of box, score, class and extras. `together` does more arithmetic to spare a GPU its waits."""
+    """Run NMS, and return each image's rows of box, score, class and extras.
+
+    With `together`, all images are processed at once. That takes more arithmetic, but fewer waits for a GPU.
+    """
     anchors, classes = prediction.transpose(1, 2), rules.classes
     scores = anchors[..., 4 : 4 + classes].flatten(1)
     over = scores > rules.conf_thres

@@ -1,4 +1,4 @@
-"""Made-up predictions for the start-up check: a model that has not learned yet finds nothing to suppress or match."""
+"""Made-up predictions for the check before the run. An untrained model finds nothing to suppress or match."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _ANCHORS, _CLASSES = 700, 2
 
 
 def crowded_boxes(device: Any, extras: int) -> Any:
-    """As a head gives them, for three images: with many candidates, with few and with none."""
+    """Return a head's raw output for three images: one with many candidates, one with few and one with none."""
     generator = torch.Generator().manual_seed(0)
     boxes = 40 + 30 * torch.rand(3, 4, _ANCHORS, generator=generator)
     scores = torch.randperm(3 * _CLASSES * _ANCHORS, generator=generator).view(3, _CLASSES, -1)
@@ -18,7 +18,7 @@ def crowded_boxes(device: Any, extras: int) -> Any:
 
 
 def near(labels: dict[str, Any]) -> dict[str, Any]:
-    """Three predictions for each of one image's labels, the later ones further off."""
+    """Return three predictions near each of one image's labels, each off by a different amount."""
     count, device = len(labels["cls"]), labels["cls"].device
     guesses = {"cls": labels["cls"].repeat(3), "conf": torch.linspace(0.9, 0.1, 3 * count, device=device)}
     for key in {"bboxes", "keypoints"} & labels.keys():
