@@ -1,4 +1,4 @@
-"""The only package that imports torch and Ultralytics."""
+"""Everything that runs inside a training process. No other package imports torch or Ultralytics."""
 
 import os
 

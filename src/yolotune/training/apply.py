@@ -1,4 +1,4 @@
-"""Applies settings to a process and its trainer, and reads them back. Trials, real runs and `verify` all come here."""
+"""Applies settings to a process and its trainer, and reads them back. Used by trials, real runs and `verify`."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from yolotune.training.trainer import Hook, hooked, load_class
 
 
 class Applied:
-    """With `stock`, or without settings, nothing of ours is applied: Ultralytics' own arguments do it all."""
+    """Settings as applied to one process and trainer. With `stock`, or no settings, no knob's code is applied."""
 
     def __init__(
         self,
@@ -54,20 +54,20 @@ class Applied:
         return [name for name, applier in self._appliers.items() if name in changed or applier.always]
 
     def _apply_in_order(self) -> None:
-        """Line up every speed-up around the trainer, the outermost first."""
+        """Put the hooks in the order in which they wrap the trainer, the outermost first."""
         once_a_step = any(each.bypasses_autograd for each in knobs.accelerations(self._settings))
         ranks = [RankHook(self._group, once_a_step)] if self._group else []
         self._hooks[:] = [
-            *self._outer,  # the caller's, so that a timer sees all that a step costs
-            *ranks,  # which exchange gradients before a step that may be taken again
-            self._loaders,  # their options, and how their workers start
+            *self._outer,  # the caller's hooks come first, so that a timer sees all that a step costs
+            *ranks,  # ranks exchange gradients before an optimizer step that the guard may retry
+            self._loaders,  # the loaders' options, and how their workers start
             *self._active,  # the knobs, in the order of the fields of `Settings`
             self.guard,  # the accelerations, in the order of `knobs/accelerations.py`
         ]
 
     @contextlib.contextmanager
     def process(self) -> Iterator[None]:
-        """Hands the process back as it was: it may be a user's notebook."""
+        """Apply the process-wide settings, and undo them on exit: the process may be a user's notebook."""
         with contextlib.ExitStack() as undo:
             environment.make_room_for_sockets()
             undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -79,13 +79,13 @@ class Applied:
             yield
 
     def trainer(self, base: Any, *outer: Hook, on_fault: Callable[[str], None] | None = None) -> Any:
-        """With `on_fault`, training goes on after a fault in a hook that it can do without."""
+        """Return a subclass of `base` with all hooks. With `on_fault`, training survives a dispensable hook's error."""
         self._outer = outer
         self._apply_in_order()
         return hooked(base, self._hooks, on_fault)
 
     def change(self, trainer: Any, settings: Settings, stock: bool) -> None:
-        """Between two epochs, to settings that need no new model. Loaders that are built from now on follow them."""
+        """Switch, between two epochs, to settings that need no new model. Loaders built from now on follow them."""
         if settings != self._settings:
             if settings.batch != self._settings.batch:  # or the old batch's graphs would count towards the new peak
                 workspace.of(trainer).forget_recordings()
@@ -97,5 +97,5 @@ class Applied:
                 applier.created(trainer)
 
     def in_effect(self, trainer: Any) -> Settings:
-        """The settings as the running process shows them. The trainer's arguments show only the request."""
+        """Read the settings back from the running process. Ultralytics may silently change what was asked for."""
         return self._settings.but(**{name: self._appliers[name].read_back(trainer) for name in self._in_play()})

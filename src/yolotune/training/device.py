@@ -1,4 +1,4 @@
-"""All that differs between CPU, CUDA and MPS during a trial."""
+"""Timing, copying and memory calls that differ between CPU, CUDA and MPS."""
 
 import time
 from collections import deque
@@ -17,7 +17,7 @@ def synchronise(device: Any) -> None:
 
 
 class Span:
-    """Times a piece of a step without waiting for the device. Read `seconds` once the device has caught up."""
+    """Times a part of a step without waiting for the device. Read `seconds` once the device has caught up."""
 
     def __init__(self, device: Any) -> None:
         self._cuda = device.type == "cuda"
@@ -44,7 +44,7 @@ class Span:
 
 
 class StepLimiter:
-    """Where no step waits for the GPU, Python would run far ahead, and hold each batch's pinned RAM meanwhile."""
+    """Keeps Python from running many steps ahead of the GPU, which would hold pinned RAM for each queued batch."""
 
     _STEPS = 2  # enough that the GPU always has the next one queued
 
@@ -52,7 +52,7 @@ class StepLimiter:
         self._ends: deque[Any] = deque()
 
     def hold(self, device: Any) -> None:
-        """At the end of each step."""
+        """Wait until at most `_STEPS` steps are queued on the GPU. Call it at the end of each step."""
         if device.type == "cuda":
             self._ends.append(torch.cuda.current_stream(device).record_event())
             if len(self._ends) > self._STEPS:
@@ -60,7 +60,7 @@ class StepLimiter:
 
 
 class CopyStream:
-    """Copies to a GPU on a stream of its own, while the GPU is still busy with the step before."""
+    """Copies tensors to a GPU on a separate stream, while the GPU is still busy with the previous step."""
 
     def __init__(self, device: Any) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -77,13 +77,13 @@ class CopyStream:
 
 
 def ready_to_send(numbers: Any, device: Any) -> Any:
-    """A NumPy array as a float32 tensor that a `non_blocking` copy takes to the device without a wait."""
+    """Convert a NumPy array to a flat float32 tensor, pinned for CUDA so that a `non_blocking` copy does not wait."""
     tensor = torch.frombuffer(numbers.astype("float32").ravel(), dtype=torch.float32)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def plans_each_shape(trainer: Any) -> bool:
-    """Whether the first batch of each shape is slow. Validation's batches are rectangles of many shapes."""
+    """Return whether the device is slow on the first batch of each shape. Validation has many shapes."""
     return bool(trainer.device.type != "cpu" or getattr(trainer, "simulated", False))
 
 
@@ -94,7 +94,7 @@ def peak_memory(device: Any) -> int | None:
 
 
 def held_and_free(device: Any) -> tuple[int, int] | None:
-    """The bytes that tensors take on a GPU, and those that they could still have. It does not wait for the device."""
+    """Return the GPU bytes that tensors use, and the bytes still available to them. It does not wait for the GPU."""
     if device.type != "cuda":
         return None
     held = torch.cuda.memory_allocated(device)
@@ -102,7 +102,7 @@ def held_and_free(device: Any) -> tuple[int, int] | None:
 
 
 def forget_memory(device: Any) -> None:
-    """Give back what earlier settings left in torch's cache, and start the peak anew."""
+    """Free what earlier settings left in torch's cache, and reset the memory peak."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         getattr(torch._C, "_host_emptyCache", lambda: None)()  # pinned RAM, from torch 2.5
@@ -112,14 +112,14 @@ def forget_memory(device: Any) -> None:
 
 
 def limit_memory(device: Any, count: int | None) -> None:
-    """Make our own allocation fail before another job's does."""
+    """Cap this process's GPU memory at `count` bytes, so that our allocation fails before another job's does."""
     if device.type == "cuda" and count:
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, count / total), device)
 
 
 def cuda_devices() -> tuple[Gpu, ...]:
-    """The GPUs in CUDA's order. This creates no context, so it takes no memory from any of them."""
+    """List the GPUs in CUDA's order. This creates no CUDA context, so it takes no GPU memory."""
     if not torch.cuda.is_available():
         return ()
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]

@@ -1,4 +1,7 @@
-"""`python -m yolotune.training.download KIND NAME`: what `--download` runs, and what converts NDJSON."""
+"""Downloads weights or a dataset for `--download`, or converts an NDJSON dataset.
+
+Run it as `python -m yolotune.training.download KIND NAME`.
+"""
 
 import asyncio
 import inspect
@@ -17,7 +20,7 @@ from yolotune.training.compat import environment
 
 
 def _convert(file: Path, local: bool) -> None:
-    """Downloaded images go where training will look for them."""
+    """Convert an NDJSON dataset to YOLO format, and put its images where training will look for them."""
     options = {"split": "val"} if "split" in inspect.signature(convert_ndjson_to_yolo).parameters else {}
     place = asyncio.run(convert_ndjson_to_yolo(file, archives.folder_for(file) if local else None, **options))
     archives.remember(file, Path(place).absolute())

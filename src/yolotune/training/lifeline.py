@@ -24,7 +24,7 @@ def exit_with_children(code: int) -> None:
 
 
 def start_over(command: list[str], env: dict[str, str]) -> None:
-    """Gives this process's place, and all its GPU memory, to the command. Windows can only wait for another."""
+    """Replace this process with the command, which frees its GPU memory. Windows runs it as a child instead."""
     _end_children()
     sys.stdout.flush()
     sys.stderr.flush()

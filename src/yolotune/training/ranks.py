@@ -27,7 +27,7 @@ class Group:
 
     @classmethod
     def local(cls, rank: int, size: int, folder: Path) -> "Group":
-        """Ranks on one machine meet in a file, so they need no port."""
+        """Return a group on one machine. Its ranks meet through a file, so they need no port."""
         file = folder / "rendezvous"  # torch decodes a URL's escapes only on Windows
         return cls(rank, rank, size, file.as_uri() if sys.platform == "win32" else f"file://{file}")
 
@@ -41,7 +41,7 @@ class Group:
 
 @contextlib.contextmanager
 def membership(group: Group | None) -> Iterator[None]:
-    """Have Ultralytics see this process as a rank, and as an ordinary process afterwards."""
+    """Make Ultralytics treat this process as a rank inside the block, and as an ordinary process afterwards."""
     if group is None:
         yield
         return
@@ -60,7 +60,7 @@ def membership(group: Group | None) -> Iterator[None]:
 
 
 def size() -> int:
-    """Some builds of torch, such as Jetson's, have no `distributed`."""
+    """Return the number of ranks. Some builds of torch, such as Jetson's, have no `distributed`."""
     return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
 
 
@@ -74,7 +74,7 @@ def _voters() -> Any:
 
 
 def slowest(*values: float) -> list[float]:
-    """Each value's maximum over the ranks, so that all of them decide alike. It never waits for a GPU."""
+    """Return each value's maximum over the ranks, so that they all decide the same. It never waits for a GPU."""
     if size() == 1:
         return list(values)
     tensor = torch.tensor(values, dtype=torch.float64)
@@ -83,7 +83,7 @@ def slowest(*values: float) -> list[float]:
 
 
 def leave(wait: bool = True) -> None:
-    """After an error, the other ranks may never come to the exchange that ending a group waits for."""
+    """Leave the process group. Pass `wait=False` after an error, when the other ranks may never answer."""
     _voters.cache_clear()
     if size() == 1:
         return

@@ -1,4 +1,4 @@
-"""Stands in for an attribute or a function for a while, without other threads or objects seeing it."""
+"""Helpers that temporarily replace an attribute or a function, as locally as possible."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ _INSTALLING = threading.Lock()
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """For the trainer's own objects. Other threads would see a module change, so only a trial's process may do that."""
+    """Set an attribute inside the block. Only a trial may use it on a module, since other threads see the change."""
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -24,7 +24,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def shadowed(instance: Any, name: str, value: Any) -> Iterator[None]:
-    """Stand in for one object's method. Unlike `replaced`, this leaves no bound method behind to be copied."""
+    """Replace one object's method inside the block. Unlike `replaced`, it leaves no bound method to be copied later."""
     own, original = name in vars(instance), vars(instance).get(name)
     vars(instance)[name] = value
     try:
@@ -37,7 +37,7 @@ def shadowed(instance: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class Overlay:
-    """Reads as a module or an object, but for some of its attributes."""
+    """A proxy for a module or an object that overrides some of its attributes."""
 
     def __init__(self, original: Any, /, **attributes: Any) -> None:
         vars(self).update(attributes, _original=original)
@@ -47,7 +47,7 @@ class Overlay:
 
 
 def with_globals(function: Any, **values: Any) -> Any:
-    """A copy of the function that sees these values in place of its module's. No one else does."""
+    """Return a copy of the function that sees these values in place of its module's globals."""
     copy = FunctionType(
         function.__code__, function.__globals__ | values, None, function.__defaults__, function.__closure__
     )
@@ -70,9 +70,11 @@ def _seam(owner: Any, name: str) -> ContextVar[Callable[..., Any] | None]:
 
 @contextlib.contextmanager
 def diverted(owner: Any, name: str, ours: Callable[..., Any]) -> Iterator[None]:
-    """Inside, this thread's calls of a function go to `ours`, which gets the function first. For want of another way.
+    """Send this thread's calls of a function to `ours` inside the block.
 
-    The function is wrapped once and for good, and passes everyone else's calls through.
+    `ours` gets the original as its first argument.
+
+    Use it as a last resort: the function stays wrapped for good, though all other calls pass straight through.
     """
     with _INSTALLING:
         diversion = _seam(owner, name)

@@ -1,4 +1,4 @@
-"""The one source of step timings, for trials and real runs. It never waits for the device."""
+"""Times each training step, for both trials and real runs. It never waits for the device."""
 
 import time
 from collections.abc import Callable
@@ -11,17 +11,17 @@ from yolotune.training.trainer import Hook, Plain
 
 @dataclass
 class Step:
-    """One batch, in seconds by the host's clock."""
+    """The timings of one batch, in seconds by the host's clock."""
 
     images: int = 0
     wait: float = 0.0
-    """From asking for the batch until it came."""
+    """The time from asking for the batch until it arrived."""
     work: float = 0.0
-    """From then until the step ended. It includes `transfer` and `optimizer`."""
+    """The time from the batch's arrival until the step ended. It includes `transfer` and `optimizer`."""
     transfer: float = 0.0
     optimizer: device.Span | None = None
     load: float = 0.0
-    """What reading and decoding took in the loader. Like `augment`, it is known only in a trial."""
+    """The loader's time for reading and decoding. Like `augment`, it is known only in a trial."""
     augment: float = 0.0
 
 

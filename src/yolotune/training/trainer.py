@@ -1,4 +1,4 @@
-"""The one subclass of Ultralytics' trainer, and the points at which hooks wrap it."""
+"""Hooks, and the subclass of Ultralytics' trainer that calls them."""
 
 import functools
 import importlib
@@ -21,43 +21,43 @@ _STOCK_ARGUMENTS: dict[str, dict[str, Any]] = {
 
 
 class CaptureFailed(Exception):
-    """CUDA refused a capture that a trial run had allowed. This process's CUDA state can no longer be trusted."""
+    """A CUDA graph capture failed although it had passed our checks. CUDA is no longer safe to use in this process."""
 
     @classmethod
     def behind(cls, error: BaseException | None) -> "CaptureFailed | None":
-        """Cleaning up after one may raise further errors."""
+        """Find the failed capture in an error's chain, if any. Cleaning up after one may raise further errors."""
         while error is not None and not isinstance(error, cls):
             error = error.__context__
         return error
 
 
 class Hook:
-    """The one way to change training: for knobs, accelerations, trials and a real run's records.
+    """The base class for everything that changes or watches training: knobs, accelerations, trials and run records.
 
     Override what you need. A method with a `plain` wraps the trainer's method of the same name.
     """
 
     dispensable = False
-    """True where training is right without it. After a fault in its own code, it is then left out."""
+    """True if training is correct without this hook. It is then dropped after an error in its own code."""
 
     def wraps(self, point: str) -> bool:
         return getattr(type(self), point) is not getattr(Hook, point)
 
     def give_up(self, error: Exception) -> None:
-        """That has happened."""
+        """React to being dropped because of `error`."""
 
     def without(self, point: str, plain: Plain) -> Plain:
-        """What runs at a point once it is left out."""
+        """Return what runs at `point` once this hook has been dropped."""
         return plain
 
     def created(self, trainer: Any) -> None:
-        """The trainer's constructor has returned."""
+        """Run after the trainer's constructor has returned."""
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
-        """An Ultralytics event, before the user's callbacks get it."""
+        """Handle an Ultralytics event before the user's callbacks get it."""
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
-        """The same, after them."""
+        """Handle an Ultralytics event after the user's callbacks."""
 
     def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> Any:
         return plain(overrides)
@@ -83,10 +83,10 @@ class Hook:
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         return plain(batch)
 
-    # Ultralytics' loop has no method for the next three. The guard opens them, for accelerations only.
+    # Ultralytics' loop has no method for the next three. The guard calls them, for accelerations only.
 
     def forward(self, trainer: Any, plain: Plain, inputs: Any) -> Any:
-        """Wrap the model's call. `inputs` is the batch, or its images where the trainer computes the loss apart."""
+        """Wrap the model's call. `inputs` is the batch, or its images where the loss is a separate call."""
         return plain(inputs)
 
     def loss(self, trainer: Any, plain: Plain, batch: Any, predictions: Any = None) -> Any:
@@ -94,7 +94,7 @@ class Hook:
         return plain(batch, predictions)
 
     def before_backward(self, trainer: Any) -> None:
-        """Called once the trainer has taken note of the step's losses."""
+        """Run after the trainer has recorded the step's losses, and before the backward pass."""
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
         return plain()
@@ -122,7 +122,7 @@ def chain(hooks: Sequence[Hook], point: str, trainer: Any, plain: Plain, call: P
 
 
 def is_trial(trainer: Any) -> bool:
-    """Whether it trains for a trial or for `verify`, and not the real job."""
+    """Return whether the trainer belongs to a trial or to `verify`, rather than to the real job."""
     return hasattr(trainer, TRIAL_MARK)
 
 
@@ -132,13 +132,13 @@ def load_class(code: str) -> Any:
 
 
 class _FaultBarrier:
-    """Calls hooks. With `say`, a fault in a dispensable one costs only that hook."""
+    """Calls hooks. With `say`, an error in a dispensable hook drops that hook and training goes on."""
 
     def __init__(self, say: Callable[[str], None] | None) -> None:
         self._say, self._dropped = say, list[Hook]()
 
     def call(self, hook: Hook, point: str, trainer: Any, plain: Plain | None, /, *args: Any, **options: Any) -> Any:
-        """`plain` is None at a point that wraps nothing."""
+        """Call the hook's method for `point`. `plain` is None at a point that wraps nothing."""
         outcome: list[Any] = []
 
         def noting(*args: Any, **options: Any) -> Any:
@@ -169,7 +169,7 @@ class _FaultBarrier:
 
 
 def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None = None) -> Any:
-    """A subclass of `base`, which may be the user's own trainer. The first hook is the outermost."""
+    """Return a subclass of `base` (maybe the user's trainer) that calls the hooks, the first one outermost."""
     barrier = _FaultBarrier(say)
 
     def through(trainer: Any, point: str, plain: Plain) -> Plain:
@@ -185,7 +185,10 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
     def with_own_arguments(
         trainer: Any, point: str, method: Plain, args: tuple[Any, ...], options: dict[str, Any]
     ) -> Any:
-        """Hooks see Ultralytics' own arguments. The user's method may have more, or fewer, and is called as it was."""
+        """Call the hooks with Ultralytics' standard arguments, and `method` with the arguments that it was given.
+
+        A user's method may take more or fewer than the standard ones.
+        """
         stock = _STOCK_ARGUMENTS[point]
         seen = {name: options.get(name, default) for name, default in stock.items()} | dict(
             zip(stock, args, strict=False)
@@ -229,5 +232,5 @@ def hooked(base: Any, hooks: Sequence[Hook], say: Callable[[str], None] | None =
 
     for name in _WITHOUT_ARGUMENTS:
         setattr(Trainer, name, wrapped(name))
-    Trainer.__name__ = base.__name__  # which scripts and trackers show
+    Trainer.__name__ = base.__name__  # scripts and trackers show this name
     return Trainer

@@ -1,4 +1,4 @@
-"""The code behind each knob."""
+"""The code that applies each knob and reads it back."""
 
 import abc
 import contextlib
@@ -14,18 +14,18 @@ class Applier(Hook, abc.ABC):
     """Applies one knob, through `change_process` or any hook point, unless Ultralytics' own argument does that."""
 
     always = False
-    """It is applied and read back even at its default, which Ultralytics may not keep."""
+    """True if the knob is applied and read back even at its default, which Ultralytics may change."""
 
     def __init__(self, settings: Settings, cores: Sequence[int], guard: Guard) -> None:
         self.settings, self.cores, self.guard = settings, cores, guard
 
     def change_process(self, undo: contextlib.ExitStack) -> None:
-        """Runs before the trainer is built. Whatever is pushed on `undo` runs after training."""
+        """Change the process before the trainer is built. Whatever is pushed on `undo` runs after training."""
 
     def loader_options(self, mode: str) -> dict[str, Any]:
-        """Those of torch's DataLoader that it sets."""
+        """Return the DataLoader options that this knob sets."""
         return {}
 
     @abc.abstractmethod
     def read_back(self, trainer: Any) -> Any:
-        """The value that is in effect, from the process itself and never from the settings."""
+        """Return the value in effect, read from the running process and not from the settings."""

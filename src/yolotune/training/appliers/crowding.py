@@ -1,6 +1,6 @@
 """Keeps torch's threads from spinning while another job needs their cores.
 
-Between two operators they wait in a busy loop. That is fastest on cores of their own, and many times slower where the
+Between two operators the threads busy-wait. That is fastest on cores of their own, and many times slower when the
 thread that they wait for has lost its core. Using fewer threads instead would make the weights depend on the load.
 """
 
@@ -14,14 +14,14 @@ from typing import NamedTuple
 import psutil
 import torch
 
-_SECONDS = 0.3  # between two looks: the kernel counts in hundredths
-_TOLERATED = 0.5  # cores that others take from ours. A judgement.
+_SECONDS = 0.3  # between two checks; the kernel counts CPU time only in hundredths of a second
+_TOLERATED = 0.5  # how many of our cores other processes may use (a guess)
 
 
 class _Reading(NamedTuple):
     time: float
     others: float
-    """The CPU seconds that other processes have had on this one's cores."""
+    """The CPU seconds that other processes have used on this process's cores."""
 
 
 def _read() -> _Reading:
@@ -31,7 +31,10 @@ def _read() -> _Reading:
 
 
 def _keep_an_idle_team(until: threading.Event) -> None:
-    """GNU OpenMP stops spinning while it has more threads than cores, and has no other switch once it is loaded."""
+    """Keep more idle OpenMP threads than there are cores, until the event is set.
+
+    GNU OpenMP then stops spinning. It has no other switch for that once it is loaded.
+    """
     if start := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None):
         start(ctypes.CDLL(None).getpid, None, (os.cpu_count() or 1) + 1, 0)
         until.wait()

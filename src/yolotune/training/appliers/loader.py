@@ -29,7 +29,7 @@ class Prefetch(Applier):
         return {"prefetch_factor": self.settings.prefetch}
 
     def read_back(self, trainer: Any) -> Any:
-        """Without workers there is no queue, so any depth holds."""
+        # Without workers there is no queue, so any depth counts as applied.
         depths = [loader.prefetch_factor for loader in loaders.of(trainer) if loader.num_workers]
         return max(depths, default=self.settings.prefetch)
 
@@ -39,7 +39,7 @@ class ValWorkers(Applier):
         return {} if mode == "train" else {"num_workers": self.settings.val_workers}
 
     def read_back(self, trainer: Any) -> Any:
-        validating = loaders.of(trainer)[1:]  # on older releases, only rank 0 is
+        validating = loaders.of(trainer)[1:]  # on older releases, only rank 0 has a validation loader
         return validating[0].num_workers if validating else self.settings.val_workers
 
 
@@ -48,8 +48,8 @@ class ValBatch(Applier):
         return plain(path, batch if mode == "train" else self.settings.val_batch, rank, mode)
 
     def read_back(self, trainer: Any) -> Any:
-        """A batch is cut to the size of its split."""
         asked = self.settings.val_batch or 0
+        # Ultralytics caps the batch at the size of the split, which does not count as a change.
         others = (val.batch_size for val in loaders.of(trainer)[1:] if val.batch_size != min(asked, len(val.dataset)))
         return next(others, asked)
 
@@ -62,7 +62,7 @@ class Cache(Applier):
 
 
 class Staged(Applier):
-    """The copy is made before the trainer starts, and `FromCopy` reads it."""
+    """Only reads the knob back. The staged copy is made before the trainer starts, and `FromCopy` reads from it."""
 
     def read_back(self, trainer: Any) -> Any:
         image = Path(datasets.image_files(trainer.train_loader.dataset, 0)[0])
@@ -70,7 +70,7 @@ class Staged(Applier):
 
 
 class FromCopy(Hook):
-    """Reads the training images from a staged copy. Validation, and all that the run saves, keep to the source."""
+    """Reads the training images from a staged copy. Validation, and all that the run saves, use the original."""
 
     def __init__(self, copy: Callable[[], str | None]) -> None:
         self._copy = copy

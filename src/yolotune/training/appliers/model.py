@@ -25,7 +25,7 @@ class Device(Applier):
     always = True
 
     def read_back(self, trainer: Any) -> Any:
-        """A rank sees only its own GPU, and under another number on older releases, so the kind is what counts."""
+        # Compare only the kind of device: a rank sees only its own GPU, which older releases also renumber.
         kind = next(trainer.model.parameters()).device.type
         return self.settings.device if kind == self.settings.kind else kind
 

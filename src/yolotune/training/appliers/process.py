@@ -34,18 +34,21 @@ def glibc() -> Any:
 
 
 def _keep_freed_memory(keep: bool) -> None:
-    """By default glibc hands each large tensor back to the kernel, and pays a page fault per 4 KiB to get it again."""
+    """Tell glibc whether to keep freed memory.
+
+    By default it returns each large tensor to the kernel, and pays a page fault per 4 KiB to get it again.
+    """
     if libc := glibc():
         libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 64 << 20)
 
 
 def _large_blocks_stay_on_the_heap() -> bool:
-    """Asks for more than the heap has free, so that glibc must choose between growing it and mapping a block."""
     if not (libc := glibc()):
         return False
     libc.mallinfo.restype, libc.malloc.restype = _MallInfo, ctypes.c_void_p
     before = libc.mallinfo()
+    # Ask for more than the heap has free, so that glibc must either grow the heap or map a block.
     block = libc.malloc(ctypes.c_size_t(min(before.counts[_FREE_BYTES], 1 << 30) + _LARGE_BLOCK))  # never touched
     mapped = libc.mallinfo().counts[_MAPPED_BLOCKS] > before.counts[_MAPPED_BLOCKS]
     libc.free(ctypes.c_void_p(block))
@@ -53,7 +56,7 @@ def _large_blocks_stay_on_the_heap() -> bool:
 
 
 def _pin(cores: Sequence[int]) -> None:
-    """Linux keeps a mask for each thread, and threads that already run do not follow their process."""
+    """Pin this process to the cores. On Linux each running thread has its own mask, and must be pinned too."""
     process = psutil.Process()
     if hasattr(os, "sched_setaffinity"):
         for thread in process.threads():

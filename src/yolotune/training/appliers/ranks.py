@@ -14,7 +14,7 @@ from yolotune.training.trainer import Hook, Plain
 
 
 def _average_gradients(trainer: Any) -> None:
-    """One exchange for each optimizer step gives the same sum as DDP's one for each batch."""
+    """Average the ranks' gradients once per optimizer step. The sum is the same as with DDP's exchange per batch."""
     shared = workspace.of(trainer)
     shared.inventory.refresh()  # a callback may have unfrozen layers
     gradients = shared.gradients()
@@ -23,7 +23,8 @@ def _average_gradients(trainer: Any) -> None:
     gradients.marks.fill_(1)
     if missing:
         gradients.marks[missing] = 0
-    # Ultralytics multiplies each rank's loss by their number, which suits a sum. Its GPUs do so for a mean too.
+    # Ultralytics multiplies each rank's loss by the number of ranks, which is right only for a summed loss.
+    # On the CPU, undo that for a mean loss. On GPUs, keep what plain Ultralytics does.
     as_one_process = trainer.device.type == "cpu" and models.has_mean_loss(trainer)
     for flat in gradients.flat.values():
         dist.all_reduce(flat.div_(dist.get_world_size() ** (1 + as_one_process)))
@@ -61,13 +62,13 @@ class RankHook(Hook):
         with distributed.ddp_on(trainer.device):
             plain()
         wanted = trainer.device.type == "cpu" or (self._once_a_step and not trainer.args.compile)
-        if wanted and optimizers.has_stock_loop(trainer):  # another might never call `optimizer_step`
+        if wanted and optimizers.has_stock_loop(trainer):  # a custom loop might never call `optimizer_step`
             trainer.model.require_backward_grad_sync = False
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_batch_start" and "optimizer_step" in vars(
             trainer
-        ):  # a replacement on the object may never come to ours
+        ):  # a method set on the trainer object may bypass our `optimizer_step`
             trainer.model.require_backward_grad_sync = True
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:
@@ -80,7 +81,7 @@ class RankHook(Hook):
             return plain()
 
     def final_eval(self, trainer: Any, plain: Plain) -> None:
-        """Rank 0 does it alone: Ultralytics' shared version needs GPUs, and one disk under every node."""
+        """Run the final validation on rank 0 alone. Ultralytics' own needs GPUs, and a disk that all nodes share."""
         dist.destroy_process_group()
         if self._group.rank == 0:
             environment.set_rank(-1, -1)

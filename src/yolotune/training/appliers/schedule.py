@@ -15,7 +15,10 @@ class ValEvery(Applier):
         setattr(trainer, _EVERY, self.settings.get("val_every"))
 
     def validate(self, trainer: Any, plain: Plain) -> Any:
-        """An epoch without a fitness is never the best, and never stops the run."""
+        """Validate only when it is due.
+
+        A skipped epoch has no fitness, so it is never the best and never stops the run.
+        """
         number = trainer.epoch + 1
         at_an_end = trainer.epoch == trainer.start_epoch or number >= trainer.epochs or trainer.stop
         diverged = not trainer.loss.isfinite()  # some releases recover from that only if the fitness shows it too

@@ -1,6 +1,6 @@
-"""Starts spawned loader workers side by side.
+"""Gives loaders their options, and starts their spawned workers in parallel.
 
-torch starts them in a loop, and each start blocks until that worker has imported torch and read its dataset.
+torch starts them one by one, and each start blocks until that worker has imported torch and read its dataset.
 """
 
 import functools
@@ -20,7 +20,7 @@ from yolotune.training.usercode import carry, workers
 
 _PICKLING = threading.Lock()  # pickling a tensor moves it to shared memory, which two threads must not do at once
 _Preparations = list[Callable[[], None]] | None
-"""What a worker does first. None leaves it to import the main module, as Python does."""
+"""Functions that a worker runs first. With None it imports the main module instead, as Python normally does."""
 
 
 class _Task:
@@ -44,7 +44,7 @@ def _carry_out(call: tuple[Any, ...]) -> None:
 
 
 class _Starting:
-    """A process that starts in the background. Its `pid` waits for that, and raises what starting raised."""
+    """A process that starts in the background. Reading its `pid` waits for the start, and raises any error from it."""
 
     _started: "Future[None]"
 
@@ -90,7 +90,7 @@ class _Starting:
 
 
 def side_by_side(method: str, first: _Preparations = None) -> Any:
-    """A multiprocessing context for a DataLoader."""
+    """Return a multiprocessing context for a DataLoader, whose workers start in parallel."""
     plain: Any = multiprocessing.get_context(method)
 
     class Context(type(plain)):  # type: ignore[misc]
@@ -102,13 +102,13 @@ def side_by_side(method: str, first: _Preparations = None) -> Any:
 
 
 class Loaders(Hook):
-    """Gives each loader the options that the knobs ask for, and starts its spawned workers side by side."""
+    """Gives each loader the options that the knobs ask for, and starts its spawned workers in parallel."""
 
     def __init__(self, options: Callable[[str], dict[str, Any]], own_code: bool, say: Callable[[str], None]) -> None:
         self._options, self._own_code, self._say = options, own_code, say
 
     def _preparations(self, trainer: Any) -> _Preparations:
-        """Workers are sent the user's code, except where plain Ultralytics would have them import the script too."""
+        """Return the user's patches for a worker, or None where it imports the script, as in plain Ultralytics."""
         if workers.fence or carry.has_received():
             return workers.preparations()
         imports_it = trainer.device.type == "cuda" and workers.has_a_main_guard()

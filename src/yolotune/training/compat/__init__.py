@@ -1,1 +1,1 @@
-"""All that leans on Ultralytics' internals, by subject. `inputs/features.py` says which release does what."""
+"""Code that depends on Ultralytics' internals, by subject. `inputs/features.py` tells the releases apart."""

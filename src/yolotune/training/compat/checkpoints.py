@@ -1,4 +1,4 @@
-"""Has Ultralytics' own `save_model` write a snapshot of the trainer, into a folder of our choice."""
+"""Runs Ultralytics' own `save_model` on a snapshot of the trainer, and into a folder of our choice."""
 
 import copy
 import sys
@@ -31,12 +31,12 @@ def why_not_apart(trainer: Any) -> str | None:
 
 
 def code_of_saving(trainer: Any) -> list[Code]:
-    """What goes to another thread, and what the trainer runs meanwhile, which might read the files."""
+    """Return the saving code, and the code that runs during a background save and might read its files."""
     return [Code(trainer, ["save_model"]), Code(trainer, _MEANWHILE, alone=True)]
 
 
 def saving_into(trainer: Any, folder: Path) -> Any:
-    """A stand-in for the trainer, on which `save` writes the same files there."""
+    """Return a copy of the trainer on which `save` writes its files to `folder`."""
     other = copy.copy(trainer)
     other.wdir, other.last, other.best = folder, folder / trainer.last.name, folder / trainer.best.name
     return other
@@ -57,7 +57,7 @@ def _on_the_host(tensor: Any) -> Any:
 
 
 def _spared_one_copy(model: Any) -> Any:
-    """Saving starts by copying the model, and this one is a copy already."""
+    """Make the next `deepcopy` of the model return the model itself. Saving copies it, but it is a copy already."""
 
     def itself(memo: Any) -> Any:
         del vars(model)["__deepcopy__"]
@@ -68,9 +68,9 @@ def _spared_one_copy(model: Any) -> Any:
 
 
 def snapshot(trainer: Any) -> Any | None:
-    """A stand-in for the trainer, with all that saving reads copied to the host in one wait.
+    """Return a copy of the trainer with all that saving reads moved to the host. It waits for the device only once.
 
-    None if the weights are not finite: Ultralytics then repairs them in place, or skips the checkpoint.
+    Return None if the weights are not finite: Ultralytics then repairs them in place, or skips the checkpoint.
     """
     average, optimizer = trainer.ema.ema, trainer.optimizer.state_dict()
     weights = [*average.parameters(), *average.buffers()]
@@ -93,7 +93,7 @@ def snapshot(trainer: Any) -> Any | None:
 
 
 def may_be_read(trainer: Any, event: str) -> bool:
-    """Whether the checkpoint's files may be opened from this event on."""
+    """Return whether anything may open the checkpoint's files from this event on."""
     if event == "on_train_epoch_end" or (event == "on_fit_epoch_end" and trainer.stop):
         return True  # by NaN recovery or the final validation, on any rank
     for callback in trainer.callbacks.get(event, ()):
@@ -109,6 +109,6 @@ def may_be_read(trainer: Any, event: str) -> bool:
 
 
 def contents(file: Path) -> Any:
-    """All but the date, with the model as its tensors."""
+    """Load a checkpoint for comparison: without its date, and with the model as a state dict."""
     stored = torch.load(file, map_location="cpu", weights_only=False)
     return stored | {"date": None, "ema": stored["ema"].state_dict()}

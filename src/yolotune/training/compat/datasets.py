@@ -15,7 +15,7 @@ _BUFFER_LISTS = ("buffer", "ims", "im_hw0", "im_hw")
 
 
 def build_cached(create: Callable[[], Any]) -> tuple[Any, float]:
-    """A dataset with its image cache filled, and the seconds that filling it took."""
+    """Build a dataset and fill its image cache. Return it and the seconds that filling took."""
     fill, seconds = BaseDataset.cache_images, []
 
     def timed(dataset: Any) -> None:
@@ -34,7 +34,7 @@ def build_cached(create: Callable[[], Any]) -> tuple[Any, float]:
 
 
 class Repeated:
-    """A dataset's items in a given order, for one whose lists we do not know."""
+    """A view of a dataset's items in a given order, for a custom dataset whose per-image lists we do not know."""
 
     def __init__(self, dataset: Any, order: list[int]) -> None:
         self.distinct, self.order = dataset, order
@@ -55,7 +55,7 @@ class Repeated:
 
 
 def innermost(dataset: Any) -> Any:
-    """The job's own, which a trial wraps."""
+    """Return the job's own dataset, without a trial's wrappers."""
     dataset = getattr(dataset, "untimed", dataset)
     return dataset.distinct if isinstance(dataset, Repeated) else dataset
 
@@ -70,7 +70,11 @@ def _order(dataset: Any, length: int, batch: int) -> list[int]:
 
 
 def repeated_to_length(dataset: Any, length: int, batch: int, own: bool) -> Any:
-    """The dataset with its images repeated up to `length`. They miss the mosaic buffer as often as new ones would."""
+    """Return the dataset with its images repeated up to `length`.
+
+    A small sample would stay in the mosaic buffer, which would then act as a cache. The repeats miss the buffer as
+    often as new images would.
+    """
     if length <= len(dataset):
         return dataset
     order = _order(dataset, length, batch)
@@ -102,7 +106,7 @@ def _repeat_lists(dataset: Any, order: list[int], batch: int) -> None:
 
 
 def forget_images(dataset: Any) -> None:
-    """Empty the mosaic buffer, which a declined cache's size check leaves filled."""
+    """Empty the mosaic buffer. Ultralytics' cache size check leaves it filled when it decides not to cache."""
     for index in getattr(dataset, "buffer", ()):
         dataset.ims[index] = None
     getattr(dataset, "buffer", []).clear()
@@ -110,7 +114,7 @@ def forget_images(dataset: Any) -> None:
 
 @contextlib.contextmanager
 def buffer_kept(dataset: Any) -> Iterator[None]:
-    """Images that are loaded inside leave the mosaic buffer as it was."""
+    """Restore the mosaic buffer after the block, whatever images were loaded in it."""
     kept = [(held, list(held)) for name in _BUFFER_LISTS if isinstance(held := getattr(dataset, name, None), list)]
     try:
         yield
@@ -120,13 +124,13 @@ def buffer_kept(dataset: Any) -> Iterator[None]:
 
 
 def items(dataset: Any, indices: list[int]) -> list[Any]:
-    """As a loader takes them."""
+    """Fetch these items the way a DataLoader does."""
     whole_batches = getattr(dataset, "__getitems__", None)
     return list(whole_batches(indices) if whole_batches else (dataset[index] for index in indices))
 
 
 def image_files(dataset: Any, index: int) -> tuple[str, str]:
-    """An image's file and its disk-cache file."""
+    """Return the paths of an image and of its disk-cache file."""
     if isinstance(dataset, Repeated):
         dataset, index = dataset.distinct, dataset.order[index]
     if hasattr(dataset, "samples"):

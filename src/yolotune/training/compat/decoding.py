@@ -1,4 +1,4 @@
-"""Gives a dataset's `load_image` its pixels from a pack, and keeps the mosaic buffer as that would."""
+"""Serves a dataset's `load_image` from a pack of decoded images, and updates the mosaic buffer as Ultralytics does."""
 
 import contextlib
 import functools
@@ -48,7 +48,7 @@ def code_of_loading(dataset: Any) -> list[Code]:
 
 
 def _decoders() -> str:
-    """The code that turns a file into pixels, in each of its versions and builds."""
+    """Return a hash of the versions and builds of the code that decodes images."""
     plugins = sorted(
         f"{name} {getattr(sys.modules[name], '__version__', '')}" for name in _PLUGINS if name in sys.modules
     )
@@ -57,15 +57,15 @@ def _decoders() -> str:
 
 
 def _decoding(dataset: Any) -> str:
-    """All else that decides a pixel, beside the file. A script may change any of it during a run."""
+    """Describe the options that affect the decoded pixels. A script may change any of them during a run."""
     load = type(dataset).load_image
-    by_split = load is not base.BaseDataset.load_image and dataset.augment  # semantic's resizes by the split
+    by_split = load is not base.BaseDataset.load_image and dataset.augment  # the semantic task resizes by split
     switches = cv2.useOptimized(), cv2.ipp.useIPP(), ImageFile.LOAD_TRUNCATED_IMAGES
     return repr((load.__qualname__, load.__defaults__, dataset.imgsz, dataset.cv2_flag, by_split, switches))
 
 
 def _keep_for_mosaic(dataset: Any, index: int, loaded: tuple[Any, ...]) -> None:
-    """What `load_image` does with an image that it has decoded."""
+    """Put a decoded image in the mosaic buffer, as Ultralytics' `load_image` does."""
     if dataset.augment:
         dataset.ims[index], dataset.im_hw0[index], dataset.im_hw[index] = loaded
         dataset.buffer.append(index)
@@ -83,7 +83,7 @@ def why_not_packed(dataset: Any) -> str | None:
 
 
 class OpenPack:
-    """A pack, and what this run knows of it. Its splits, and the batches that its workers send, find it here."""
+    """An open pack and this run's state for it. Both splits, and batches from workers, find it through `by_folder`."""
 
     by_folder: ClassVar["weakref.WeakValueDictionary[Path, OpenPack]"] = weakref.WeakValueDictionary()
 
@@ -99,7 +99,10 @@ class OpenPack:
         self.is_given_up = Switch()
 
     def give_up(self) -> None:
-        """Deletes the file. Its room comes back as each process lets go of it: a worker at its next image."""
+        """Delete the pack's file.
+
+        The space is freed once each process closes it, which a worker does at its next image.
+        """
         self.is_given_up.turn(True)
         self.pack.delete()
 
@@ -114,13 +117,13 @@ class OpenPack:
 
 
 class PackedLoading:
-    """Stands in for one dataset's `load_image`, while any of its switches is on."""
+    """Replaces one dataset's `load_image`, and reads from the pack while any of its switches is on."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.opened = dataset, OpenPack.of(dataset)
         self.switches: dict[str, Switch] = {}
         self.share = 1.0
-        """Of the images. A trial's few would all fit, where the real job's do not."""
+        """The share of the images to pack. A trial's sample would all fit, even where the real dataset does not."""
         self._lending = False
 
     @classmethod
@@ -150,7 +153,7 @@ class PackedLoading:
         plain = functools.partial(type(dataset).load_image, dataset, index)
         if self.opened.is_given_up.on:
             return plain()
-        if os.path.exists(dataset.npy_files[index]):  # which Ultralytics may read in the image's place
+        if os.path.exists(dataset.npy_files[index]):  # Ultralytics may read this in place of the image
             return plain()
         try:
             source = Source.of(_real_path(dataset.im_files[index]), _decoding(dataset))
@@ -164,7 +167,7 @@ class PackedLoading:
         return loaded
 
     def both_ways(self, index: int) -> tuple[Any, Any]:
-        """What loading gives and leaves in the mosaic buffer: from the file, and from the pack once it is there."""
+        """Load an image from its file and from the pack. Return both results, each with the mosaic buffer's state."""
         dataset, outcomes = self._dataset, []
         for load in (functools.partial(type(dataset).load_image, dataset), self.load, self.load):
             with datasets.buffer_kept(dataset):
@@ -173,7 +176,7 @@ class PackedLoading:
         return outcomes[0], outcomes[-1]
 
     def fill(self, share: float) -> None:
-        """As the real job's first epoch does."""
+        """Put this share of the images in the pack, as the real job's first epoch does."""
         self.share = share
         with datasets.buffer_kept(self._dataset):
             for index in filter(self._is_held, range(len(self._dataset))):
@@ -190,7 +193,7 @@ def loading_of(dataset: Any) -> PackedLoading | None:
 
 @contextlib.contextmanager
 def lending(dataset: Any, allowed: bool = True) -> Iterator[None]:
-    """Inside, packed images come without a copy, and cannot be written to."""
+    """Return packed images read-only and without a copy, inside the block."""
     loading = loading_of(dataset)
     with replaced(loading, "_lending", allowed) if loading else contextlib.nullcontext():
         yield
@@ -198,7 +201,7 @@ def lending(dataset: Any, allowed: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def timed() -> Iterator[list[float]]:
-    """The seconds that each image which is read inside takes to decode. For a trial's process."""
+    """Collect the decoding time of each image that is read inside the block. Use it only in a trial's process."""
     seconds = []
 
     def timed_read(read: Any, *args: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What Ultralytics' trainer assumes of several ranks, which holds only for GPUs that it has launched itself."""
+"""Works around what Ultralytics assumes about ranks, which is true only of GPU ranks that it launched itself."""
 
 import contextlib
 from typing import Any
@@ -10,8 +10,8 @@ from yolotune.training.seams import diverted
 
 
 def ddp_on(device: Any) -> contextlib.AbstractContextManager[None]:
-    """Ultralytics wraps the model for a GPU whose index it guesses. Name the real device instead."""
-    # A static graph insists on an exchange in every backward pass, and CPU ranks have one a step.
+    """Make DDP use this device inside the block, in place of the GPU index that Ultralytics guesses."""
+    # A static graph needs a gradient exchange in every backward pass, but CPU ranks exchange once per optimizer step.
     own = {"device_ids": [device.index]} if device.type == "cuda" else {"device_ids": None, "static_graph": False}
     return diverted(
         torch.nn.parallel.DistributedDataParallel,
@@ -21,7 +21,7 @@ def ddp_on(device: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def gloo_average() -> contextlib.AbstractContextManager[None]:
-    """Validation averages its loss with `ReduceOp.AVG`, which only NCCL is sure to have."""
+    """Emulate `ReduceOp.AVG` inside the block. Validation uses it for its loss, but only NCCL is sure to have it."""
 
     def averaging(reduce: Any, tensor: Any, dst: int, op: Any = dist.ReduceOp.SUM) -> None:
         if op == dist.ReduceOp.AVG:

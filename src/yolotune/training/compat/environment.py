@@ -17,7 +17,7 @@ from yolotune.training.seams import diverted
 
 
 def _set_constants(**constants: Any) -> None:
-    """Ultralytics works these out once, at import, and copies them into many modules."""
+    """Set constants in every loaded Ultralytics module. It computes them once, at import, and copies them around."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "ultralytics":
             vars(module).update({key: value for key, value in constants.items() if key in vars(module)})
@@ -28,13 +28,16 @@ def set_rank(rank: int, local_rank: int) -> None:
 
 
 def use_folders(folders: dict[str, str]) -> None:
-    """Carry the user's `datasets_dir` and `weights_dir` into our scratch settings, in memory."""
+    """Copy the user's `datasets_dir` and `weights_dir` into our scratch settings, in memory only."""
     dict.update(SETTINGS, folders)
     _set_constants(DATASETS_DIR=Path(folders["datasets_dir"]), WEIGHTS_DIR=Path(folders["weights_dir"]))
 
 
 def refuse_downloads() -> None:
-    """The AMP check fetches a model, and even a failed download leaves a `weights` folder."""
+    """Make Ultralytics' downloads fail at once.
+
+    Its AMP check fetches a model, and even a failed try leaves a folder.
+    """
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise ConnectionError("yolotune downloads nothing during a trial")
@@ -43,20 +46,20 @@ def refuse_downloads() -> None:
 
 
 def cut_integrations() -> None:
-    """No tracker, analytics or Platform callback, and no font download."""
+    """Turn off trackers, analytics, Platform callbacks and the font download."""
     callbacks.add_integration_callbacks = lambda instance: None
     data_utils.check_font = lambda *args, **kwargs: None
 
 
 def make_room_for_sockets() -> None:
-    """multiprocessing chooses the folder for its workers' sockets once, and under a long TMPDIR they would hang."""
+    """Make multiprocessing put its sockets in /tmp if TMPDIR's path is too long for them, which would hang workers."""
     if not holds_sockets(tempfile.gettempdir()):
         with diverted(tempfile, "mkdtemp", lambda plain, **options: plain(**options | {"dir": "/tmp"})):
             multiprocessing.util.get_temp_dir()
 
 
 def accepted(args: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as this release takes them. Where it has no key for channels-last, an acceleration does that."""
+    """Adapt the arguments to the installed release. If it has no `channels_last`, an acceleration does that instead."""
     stored = args.get("augmentations")
     if stored and isinstance(stored[0], dict) and not features.restores_transforms():
         import albumentations

@@ -1,4 +1,4 @@
-"""Reaches the GPUs that were named, and no other job's, on releases that overwrite CUDA_VISIBLE_DEVICES."""
+"""Selects the requested GPUs, and never another job's, on releases that overwrite CUDA_VISIBLE_DEVICES."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ _claimed: list[str] = []
 
 
 def as_on_the_host(device: str) -> str:
-    """These GPUs as a release that overwrites CUDA_VISIBLE_DEVICES must be told them: by that variable's entries."""
+    """Translate GPU indices to entries of CUDA_VISIBLE_DEVICES, if this release overwrites that variable."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not (visible and gpu_indices(device) and features.hides_gpus()):
         return device
@@ -23,7 +23,7 @@ def as_on_the_host(device: str) -> str:
 
 @contextlib.contextmanager
 def claimed(device: str) -> Iterator[str]:
-    """The `device=` value that reaches these GPUs, and no other job's, on every Ultralytics release."""
+    """Yield the `device=` value that selects these GPUs, and no other job's, on every Ultralytics release."""
     if not (gpu_indices(device) and features.hides_gpus()):
         yield device
         return

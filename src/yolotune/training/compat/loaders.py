@@ -43,14 +43,14 @@ def _start_anew(loader: Any, options: dict[str, Any], at_once: bool) -> None:
 
 
 class NotStarted(Exception):
-    """A loader has been built, and could not be given its options."""
+    """A loader was built, but could not be restarted with our options."""
 
 
 def built_with(trainer: Any, build: Callable[[], Any], mode: str, options: dict[str, Any], late: bool) -> Any:
-    """The loader that `build` makes, with these DataLoader options, past Ultralytics' caps.
+    """Build a loader and give it these DataLoader options, even beyond Ultralytics' limits.
 
-    With `late`, its workers start on first use, as they do by themselves on newer releases. A loader of a class of the
-    user's stays as it is.
+    With `late`, its workers start on first use, as they always do on newer releases. A loader of the user's own class
+    is left as it is.
     """
     if not (options or late):
         return build()
@@ -74,28 +74,28 @@ def built_with(trainer: Any, build: Callable[[], Any], mode: str, options: dict[
 
 
 def of(trainer: Any) -> list[Any]:
-    """The training loader, and the validation loader if this rank has one."""
+    """Return the training loader, and the validation loader if this rank has one."""
     return [loader for loader in (trainer.train_loader, getattr(trainer, "test_loader", None)) if loader is not None]
 
 
 def workers(loader: Any) -> list[Any]:
-    """Its worker processes, once they have been started."""
+    """Return the loader's worker processes, or an empty list if they are not running."""
     iterator = getattr(loader, "iterator", None)
     return [] if getattr(iterator, "_shutdown", True) else list(loader.iterator._workers)
 
 
 def index_batches(loader: Any) -> list[list[int]]:
-    """One epoch's batches, as indices into the dataset."""
+    """Return one epoch's batches, as indices into the dataset."""
     return list(BatchSampler(loader.sampler, loader.batch_size, drop_last=False))
 
 
 def is_sharded(loader: Any) -> bool:
-    """Whether all ranks share this loader's split. On older releases rank 0 validates alone."""
+    """Return whether the ranks divide this loader's data among them. On older releases rank 0 validates alone."""
     return hasattr(loader.sampler, "num_replicas")
 
 
 def close(loader: Any) -> None:
-    """Ends its workers, and lets go of the batches that they have queued."""
+    """Stop the loader's workers, and free the batches that they have queued."""
     if workers(loader):
         loader.iterator._shutdown_workers()
     loader.iterator = None

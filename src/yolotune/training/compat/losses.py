@@ -38,7 +38,7 @@ _READ_IN_EACH_STEP = ("hyp", "flow_model")
 
 
 def criterion_of(network: Any) -> Any:
-    """Made as its first step would make it."""
+    """Return the network's criterion. If it has none yet, create it as the first step would."""
     if getattr(network, "criterion", None) is None:
         network.criterion = network.init_criterion()
     return network.criterion
@@ -49,7 +49,7 @@ def has_stock_loss_method(network: Any) -> bool:
 
 
 def is_static(criterion: Any) -> bool:
-    """Classification's has fixed shapes and no host reads as it is."""
+    """Return whether the loss already has fixed shapes and no host reads. Only classification's does."""
     return type(criterion) is loss.v8ClassificationLoss
 
 
@@ -70,7 +70,7 @@ def _own_classes(kind: type) -> list[type]:
 
 
 def settings_of(criterion: Any) -> list[Any]:
-    """All that a callback could set, but for the gains. Compare them by identity."""
+    """Return every value of the loss that a callback could change, except the gains. Compare them by identity."""
     values: list[Any] = []
     for part in _parts(criterion):
         values += (member for owner in _own_classes(type(part)) for member in vars(owner).values())
@@ -93,7 +93,7 @@ def _why_not_stock(part: Any) -> str | None:
 
 
 def why_unknown(criterion: Any) -> str | None:
-    """Why its parts are not those that we know. `code_of` has their code."""
+    """Return why the loss's parts are not the ones that we know, or None. For their code, see `code_of`."""
     branches = _branches(criterion)
     if not all(type(each).__name__ in _KNOWN for each in branches):
         return f"it is {type(branches[0]).__name__}"
@@ -101,7 +101,7 @@ def why_unknown(criterion: Any) -> str | None:
 
 
 def code_of(network: Any) -> list[Code]:
-    """All that computes the loss. Before the first step there is no criterion yet."""
+    """Return all the code that computes the loss. Before the first step there is no criterion to include."""
     criterion = getattr(network, "criterion", None)
     parts = _parts(criterion) if criterion is not None else ()
     return [Code(network, ["loss"], alone=True), *(Code(part, ["__call__", "forward"]) for part in parts)]
@@ -122,7 +122,7 @@ class Branch:
 
 
 class Criterion:
-    """A known loss, the same way on every release."""
+    """A known loss, with the same interface on every release."""
 
     def __init__(self, stock: Any) -> None:
         self.stock, self.branches = stock, _branches(stock)
@@ -137,7 +137,7 @@ class Criterion:
         )
 
     def weights(self) -> list[float]:
-        """For each branch: its terms' gains, its share of the loss, and its share of the logged values."""
+        """Return, for each branch, its terms' gains, its share of the loss and its share of the logged values."""
         weighted = hasattr(self.stock, "o2m")
         shares = [(self.stock.o2m, 0), (self.stock.o2o, 1)] if weighted else [(1, 1)] * len(self.branches)
         rows = (
@@ -146,13 +146,16 @@ class Criterion:
         return [float(number) for row in rows for number in row]
 
     def tiny_box_rules(self) -> list[tuple[float, float]]:
-        """A side below the first number is widened to the second. Releases differ, the newest coming first."""
+        """Return the rules that releases use for tiny boxes, newest first.
+
+        Each is (limit, size): a side below the limit is widened to the size.
+        """
         finest, next_finest = self.strides[0], getattr(self.first.assigner, "stride_val", self.strides[:2][-1])
         return [(next_finest, next_finest), (finest, next_finest), (0.0, 0.0)]
 
     @contextlib.contextmanager
     def counting_candidates(self) -> Iterator[list[int]]:
-        """The pairs of a label and an anchor that the first branch's assigner considers in each call."""
+        """Count, for each call inside the block, the label-anchor pairs that the first branch's assigner considers."""
         counts, assigner = list[int](), self.first.assigner
         plain = assigner.select_candidates_in_gts
 
@@ -168,7 +171,7 @@ class Criterion:
         return dict(zip(names, items.unbind(), strict=True)) if names else items
 
     def predicted(self, predictions: Any) -> list[Branch] | None:
-        """None for a form that we do not know, such as an older release's for masks."""
+        """Split the predictions into branches. Return None for an unknown form, such as an older release's masks."""
         heads = [predictions] if len(self.branches) == 1 else [predictions["one2many"], predictions["one2one"]]
         found = [self._branch(head) for head in heads]
         return [branch for branch in found if branch] if all(found) else None
@@ -195,7 +198,7 @@ def corners(boxes: Any) -> Any:
 
 
 def distances(branch: Any, points: Any, boxes: Any) -> Any:
-    """From each point to its box's four sides, within what the head can express."""
+    """Return the distances from each point to its box's four sides, limited to what the head can express."""
     most = branch.reg_max - 1 if branch.use_dfl else None
     if boxes.shape[-1] == 4:
         return tal.bbox2dist(points, boxes, most)
@@ -203,7 +206,7 @@ def distances(branch: Any, points: Any, boxes: Any) -> Any:
 
 
 def box_overlap(branch: Any) -> Any:
-    """The function of predicted and true boxes that the box loss maximises."""
+    """Return the overlap function of predicted and true boxes that the box loss maximises."""
     if type(branch).__name__ != "v8OBBLoss":
         return functools.partial(loss.bbox_iou, xywh=False, CIoU=True)
     floor = {"floor": branch.bbox_loss.floor} if hasattr(branch.bbox_loss, "floor") else {}

@@ -1,4 +1,4 @@
-"""The trainer's class, its network, and the parts of one step as its loop takes them."""
+"""Finds a model's trainer class and network, and runs the parts of a step as Ultralytics' loop does."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,12 +13,12 @@ from yolotune.training.usercode.origin import is_upstream
 
 
 def stock_trainer(model: Any) -> Any:
-    """The class that `model.train()` would use."""
+    """Return the trainer class that `model.train()` would use."""
     return model.task_map[model.task]["trainer"]
 
 
 def takes_text(model: Any) -> bool:
-    """YOLO-World and YOLOE do. Their trainers keep the class names' vectors beside the dataset."""
+    """Return whether this is YOLO-World or YOLOE, whose trainers save text embeddings beside the dataset."""
     return hasattr(model.model, "get_text_pe")
 
 
@@ -31,12 +31,12 @@ def is_compiled(model: Any) -> bool:
 
 
 def network(trainer: Any) -> Any:
-    """The model without its DDP and compiler wrappers."""
+    """Return the model without its DDP and compiler wrappers."""
     return torch_utils.unwrap_model(trainer.model)
 
 
 def only_sends_labels(trainer: Any) -> bool:
-    """Whether the trainer's class preprocesses as Ultralytics does, which changes only the images."""
+    """Return whether the trainer preprocesses as Ultralytics does, which only moves the labels to the device."""
     base: Any = type(trainer).__base__
     return is_upstream(base.preprocess_batch) and "preprocess_batch" not in vars(trainer)
 
@@ -50,7 +50,7 @@ def autocast(trainer: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def loss_of(trainer: Any, batch: Any, forward: Callable[[Any], Any], loss: Callable[[Any, Any], Any]) -> Any:
-    """The loss and its items. A compiled network gets only the images."""
+    """Return the loss and its items. A compiled network gets only the images."""
     return loss(batch, forward(batch["img"])) if trainer.args.compile else forward(batch)
 
 
@@ -59,5 +59,5 @@ def backward(trainer: Any, losses: Any) -> None:
 
 
 def stock_optimizer_step(trainer: Any) -> None:
-    """Ultralytics' own, since a user's may count, log or wait for other ranks."""
+    """Run Ultralytics' own optimizer step, since a user's override may count steps, log or wait for other ranks."""
     BaseTrainer.optimizer_step(trainer)

@@ -1,4 +1,4 @@
-"""What Ultralytics' optimizer step consists of, and whether this trainer's is still that."""
+"""The parts of Ultralytics' optimizer step, and checks that a trainer has not changed them."""
 
 import functools
 import importlib
@@ -16,7 +16,7 @@ from yolotune.training.usercode.origin import is_upstream
 
 _CALLS = ["scaler.unscale_", "clip", "scaler.step", "scaler.update", "optimizer.zero_grad", "ema.update"]
 Slot = tuple[dict[str, Any], str]
-"""Where a layer keeps a tensor. Validation puts new tensors there on older releases."""
+"""The dict and key under which a layer keeps a tensor. On older releases, validation puts new tensors there."""
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def _clipping_norm(step: Any) -> float | None:
 
 
 def clipping_norm(trainer: Any) -> float | None:
-    """None unless the step is the one that we know, which is found out by watching it work on a dummy."""
+    """Return the gradient clipping norm, found by running the step on a mock. Return None for an unknown step."""
     base: Any = type(trainer).__base__
     step = base.optimizer_step
     return _clipping_norm(step) if step is BaseTrainer.optimizer_step and is_upstream(step) else None
@@ -48,7 +48,10 @@ def is_musgd(optimizer: Any) -> bool:
 
 
 def is_watched(optimizer: Any) -> bool:
-    """Whether code of the user's runs with each `step()`. torch's schedulers wrap it too, only to count."""
+    """Return whether user code runs with each `step()`.
+
+    The wrapper of torch's schedulers only counts, and is ignored.
+    """
     wrapper, everyones = vars(optimizer).get("step"), importlib.import_module("torch.optim.optimizer")
     hooks = [getattr(optimizer, f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
     hooks += [getattr(everyones, f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
@@ -56,7 +59,7 @@ def is_watched(optimizer: Any) -> bool:
 
 
 def _muon_update(*args: Any) -> Any:
-    """With a momentum of 1 and no look-ahead, it only orthogonalises."""
+    """Call Ultralytics' Muon update with a momentum of 1 and no Nesterov term, so that it only orthogonalises."""
     return importlib.import_module("ultralytics.optim.muon").muon_update(*args, beta=1.0, nesterov=False)
 
 
@@ -69,7 +72,7 @@ def muon_takes_lists() -> bool:
 
 
 def orthogonalised(updates: list[Any], in_one_call: bool) -> list[Any]:
-    """By the installed release, since its rounding to bf16 decides the result."""
+    """Orthogonalise the updates with the installed release's code, since its rounding to bf16 decides the result."""
     if in_one_call:
         return list(_muon_update(updates, updates))
     dense = (update.contiguous() for update in updates)
@@ -82,7 +85,7 @@ def has_stock_average(trainer: Any) -> bool:
 
 
 def averaged_slots(trainer: Any) -> list[tuple[Slot, Slot]]:
-    """Each tensor of the EMA, and the network's that it follows."""
+    """Pair each floating-point tensor of the EMA with the network's tensor that it follows."""
 
     def slot(model: Any, key: str) -> Slot:
         path, _, name = key.rpartition(".")

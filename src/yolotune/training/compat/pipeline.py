@@ -36,11 +36,11 @@ class Pipeline:
 
 
 def close_mosaic(trainer: Any) -> None:
-    """Before the workers start, and in place of the trainer's own closing, which would restart them."""
+    """Turn mosaic off before the workers start. The trainer would do it later, and restart them."""
     trainer._close_dataloader_mosaic()
     trainer.args.close_mosaic = 0
 
 
 def extend_epochs(trainer: Any) -> None:
-    """The next epoch is not the last, and mosaic does not close in it."""
+    """Make sure that the next epoch is not the last, and that mosaic does not close in it."""
     trainer.epochs, trainer.args.close_mosaic = max(trainer.epochs, trainer.epoch + 3), 0

@@ -1,4 +1,4 @@
-"""What augmentation has decided to do to one image."""
+"""A record of the augmentations chosen for one image, so that its pixels can be computed later."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Box(NamedTuple):
         return Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
 
     def slices(self, top: int = 0, left: int = 0) -> tuple[slice, slice]:
-        """Into an array whose corner lies there."""
+        """Return this box as slices into an array whose top left corner is at (`top`, `left`)."""
         return slice(self.top - top, self.bottom - top), slice(self.left - left, self.right - left)
 
 
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     image: Any
     top: int
     left: int
-    """Where the image's own corner lies on the canvas."""
+    """With `top`, the position of the image's top left corner on the canvas."""
     shown: Box
 
     @property
@@ -46,17 +46,20 @@ class Tile(NamedTuple):
 
 @dataclass
 class Recipe:
-    """It stands in for the image in Ultralytics' label code, which asks only for its shape."""
+    """The augmentations chosen for one image.
+
+    It replaces the image in Ultralytics' label code, which reads only `shape`.
+    """
 
     tiles: list[Tile]
     canvas: tuple[int, int]
     shape: tuple[int, int, int]
     last_step: int = PASTE
     matrix: Any = None
-    """From the canvas to the image."""
+    """The transform from the canvas to the output image."""
     perspective: bool = False
     gains: Any = None
-    """Of hue, saturation and value."""
+    """The gains of hue, saturation and value."""
     upside_down: bool = False
     mirrored: bool = False
     to_rgb: bool = False
@@ -66,11 +69,11 @@ class Recipe:
         return cls([Tile(image, 0, 0, Box(0, 0, *image.shape[:2]))], image.shape[:2], image.shape)
 
     def to_canvas(self) -> Any:
-        """The matrix from a pixel of the image, before its flips, to its place on the canvas."""
+        """Return the matrix that maps a pixel of the output image, before its flips, to the canvas."""
         return np.eye(3) if self.matrix is None else np.linalg.inv(self.matrix.astype(float))
 
     def visible_tiles(self) -> list[Tile]:
-        """Cut to what the finished image can show."""
+        """Return the tiles, cropped to what the output image can show."""
         height, width, _ = self.shape
         x, y, depth = (self.to_canvas() @ [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]).tolist()
         if min(depth) <= 0:  # the horizon is in the image

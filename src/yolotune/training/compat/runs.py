@@ -1,4 +1,4 @@
-"""Run folders and checkpoints."""
+"""Finds run folders and reads checkpoints, as the installed Ultralytics release does."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from yolotune.training.seams import diverted
 
 
 def runs_folder(project: str | None, task: str) -> Path:
-    """Where this release puts the runs of a project."""
+    """Return the folder where this release puts a project's runs."""
     place = SimpleNamespace(project=project, name="run", task=task, mode="train", exist_ok=True)
     with diverted(files, "increment_path", lambda plain, path, **options: path):  # it may make the folder
         return Path(get_save_dir(place)).parent
@@ -24,7 +24,7 @@ def unused_folder(folder: str) -> Path:
 
 
 def checkpoint_state(file: Path) -> tuple[dict[str, Any], bool]:
-    """The arguments that a checkpoint was trained with, and whether its run has finished."""
+    """Return the arguments that a checkpoint was trained with, and whether its run has finished."""
     try:
         checkpoint = torch_safe_load(str(file))[0]
     except Exception as error:

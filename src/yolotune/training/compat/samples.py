@@ -1,4 +1,4 @@
-"""A few of a loader's images for a check, taken without a trace."""
+"""Takes a few of a loader's images for a check, without changing the dataset's state."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from yolotune.training.compat import datasets, transforms
 
 
 def batches(loader: Any, count: int, size: int) -> list[Any]:
-    """Each is the start of one real batch, whose images share a shape."""
+    """Return `count` batches of up to `size` images. Each is the start of a real batch, so its images share a shape."""
     dataset, batch = getattr(loader.dataset, "untimed", loader.dataset), loader.batch_size
     starts = (number % (len(dataset) // batch) * batch for number in range(count))
     with datasets.buffer_kept(dataset), transforms.albumentations_unmoved(dataset):

@@ -10,11 +10,11 @@ import torch
 
 from yolotune.training.seams import shadowed
 
-_LOW_SCALE = 32.0  # a guess at one that fp16 holds in the first steps of any job; torch starts at 65,536
+_LOW_SCALE = 32.0  # a guess at a scale that never overflows fp16 in a job's first steps; torch starts at 65,536
 
 
 def averages(trainer: Any) -> list[Any]:
-    """All of the EMA, which on older releases only rank 0 has."""
+    """Return all tensors of the EMA. On older releases only rank 0 has one."""
     modules = trainer.ema.ema.modules() if trainer.ema else ()
     held = (tensor for module in modules for kind in (module._parameters, module._buffers) for tensor in kind.values())
     return [tensor for tensor in held if tensor is not None]
@@ -29,18 +29,21 @@ def moments(trainer: Any) -> list[Any]:
 
 
 def forget_addresses(trainer: Any) -> None:
-    """After weights have moved. Newer releases' EMA would go on averaging the memory that they have left."""
+    """Clear the EMA's cached tensors after weights have moved. Newer releases would go on averaging the old memory."""
     if getattr(trainer.ema, "_pairs", None):
         trainer.ema._pairs = None
 
 
 def loss_scale(trainer: Any) -> list[Any]:
-    """The scale and the count of steps since it changed. They exist from fp16's first backward pass."""
+    """Return the loss scale and the count of steps since it changed. They exist after fp16's first backward pass."""
     return [value for value in vars(trainer.scaler).values() if torch.is_tensor(value)]
 
 
 def lower_loss_scale(trainer: Any) -> None:
-    """For a comparison. fp16's first steps otherwise overflow and are skipped, which would leave nothing to compare."""
+    """Lower the loss scale for a comparison.
+
+    Otherwise fp16's first steps overflow and are skipped, leaving nothing to compare.
+    """
     if trainer.scaler.is_enabled():
         trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": _LOW_SCALE})
 
@@ -57,7 +60,7 @@ def set_host_random_state(state: tuple[Any, ...]) -> None:
 
 @contextlib.contextmanager
 def draws_undone() -> Iterator[list[Any]]:
-    """The host's generators are put back afterwards. The list then holds the state that they had reached."""
+    """Restore the host's random generators after the block. The yielded list then holds the state that they reached."""
     before, reached = host_random_state(), list[Any]()
     try:
         yield reached
@@ -68,9 +71,9 @@ def draws_undone() -> Iterator[list[Any]]:
 
 @contextlib.contextmanager
 def gradients_before_clipping(trainer: Any) -> Iterator[list[Any]]:
-    """Around an optimizer step. Clipping would hide a wrong scale. They are seen as Ultralytics' step unscales them.
+    """Record the unscaled gradients of the optimizer step inside the block, before clipping can hide a wrong scale.
 
-    Where no such step runs, they are those at the start.
+    If Ultralytics' step does not run, the list holds the gradients from the start of the block.
     """
     scale, unscale = trainer.scaler.get_scale(), trainer.scaler.unscale_
     seen = [gradient / scale for gradient in gradients(trainer)]

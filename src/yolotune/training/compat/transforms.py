@@ -1,4 +1,4 @@
-"""Runs a dataset's own transforms for their random draws and their labels, and only notes what they do to pixels."""
+"""Runs a dataset's transforms for their random draws and labels, but only records what they would do to the pixels."""
 
 import contextlib
 import copy
@@ -29,18 +29,18 @@ def why_not_deferred(dataset: Any) -> str | None:
 
 
 def code_of_a_batch(dataset: Any) -> list[Code]:
-    """What is skipped or stood in for, whatever the transforms are."""
+    """Return the code that deferred augmentation skips or replaces, whatever the transforms are."""
     return [Code(dataset, ["__getitem__"], alone=True), Code(dataset, ["collate_fn"])]
 
 
 def code_of_a_sample(dataset: Any) -> list[Code]:
-    """All that runs when an item is taken."""
+    """Return all the code that runs when an item is fetched."""
     steps = steps_of(getattr(dataset, "transforms", None))
     return [Code(dataset, ["__getitem__", "collate_fn"]), *(Code(step, ["__call__"]) for step in steps)]
 
 
 def plain_pixels(recipe: Recipe) -> Any:
-    """The very bytes that Ultralytics would have had at this point, in new memory."""
+    """Compute, in new memory, exactly the pixels that Ultralytics would have at this point."""
     image = np.full((*recipe.canvas, recipe.shape[2]), GREY, np.uint8)
     for tile in recipe.tiles:
         image[tile.shown.slices()] = tile.pixels
@@ -66,7 +66,7 @@ def _with_pixels(labels: Any) -> Any:
 
 
 def _recipe_for(labels: Any, step: int) -> Recipe:
-    """The image's recipe, if it can take this step, or else a new one that starts from the pixels."""
+    """Return the image's recipe if it can take this step, or else a new recipe that starts from the pixels."""
     image = labels["img"]
     if not (isinstance(image, Recipe) and (image.last_step < step or image.last_step == step == FLIP)):
         labels["img"] = Recipe.of(_with_pixels(labels)["img"])
@@ -108,15 +108,15 @@ def _flip(flip: Any, labels: Any, params: Any) -> Any:
 
 
 def _format(formatting: Any, labels: Any, params: Any) -> Any:
-    """It draws the channels' order for one pixel that holds their numbers."""
     recipe = _recipe_for(labels, FORMAT)
+    # Find the channel order that Ultralytics draws, by formatting one pixel that holds the channel numbers.
     numbered = np.arange(recipe.shape[2], dtype=np.uint8).reshape(1, 1, -1)
     recipe.to_rgb = bool(type(formatting).apply_image(formatting, {"img": numbered}, params)["img"].numpy()[0, 0, 0])
     return labels
 
 
 def _mix(mix: Any, labels: Any, params: Any) -> Any:
-    """Reached only for the samples that it changes."""
+    """Apply MixUp, CutMix or CopyPaste to real pixels. It is called only for the samples that they change."""
     return type(mix).apply_image(mix, _with_pixels(labels), params)
 
 
@@ -143,7 +143,10 @@ def _is_bytes(labels: Any) -> bool:
 
 
 class DeferredTransforms:
-    """Gives a dataset's items with a `Recipe` for their image. A transform that needs pixels gets Ultralytics' own."""
+    """Fetches a dataset's items with a `Recipe` in place of the image.
+
+    A transform that needs pixels still gets them.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -188,9 +191,9 @@ class DeferredTransforms:
         return labels
 
     def _through_albumentations(self, step: Any, labels: Any) -> Any:
-        """It gets a blank array, which is filled as soon as one of its transforms has chosen to run.
+        """Run Albumentations on a blank array, and fill that only when one of its transforms chooses to run.
 
-        That needs it to pass the array on as it is, which is first seen on real pixels.
+        This works only if Albumentations passes the same array on, which is first checked with real pixels.
         """
         if step.transform is None:
             return step(labels)
@@ -223,7 +226,7 @@ def _asks_before_it_runs(part: Any) -> bool:
 
 @contextlib.contextmanager
 def albumentations_unmoved(dataset: Any) -> Iterator[None]:
-    """Albumentations has random generators of its own, which items taken inside do not move."""
+    """Keep Albumentations' own random generators from advancing inside the block."""
     steps = steps_of(getattr(dataset, "transforms", None))
     with contextlib.ExitStack() as copies:
         for step in (step for step in steps if isinstance(step, augment.Albumentations)):

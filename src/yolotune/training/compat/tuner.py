@@ -1,4 +1,4 @@
-"""`model.tune()` runs each trial as a `yolo train` command. This has it run another in its place."""
+"""Replaces the `yolo train` command that `model.tune()` runs for each of its trainings."""
 
 import contextlib
 import subprocess
@@ -18,7 +18,7 @@ def trial_arguments(args: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def trials_through(command: Sequence[str]) -> Iterator[None]:
-    """The command gets the words that follow `yolo`."""
+    """Make the tuner run `command` in place of `yolo`, with the same arguments, inside the block."""
 
     def run(plain: Any, args: Any, *more: Any, **options: Any) -> Any:
         caller = sys._getframe(2).f_globals.get("__name__")

@@ -1,4 +1,4 @@
-"""Ultralytics' validation."""
+"""Access to Ultralytics' validation: its NMS, its matching and its callbacks."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ def _raise_some_scores(branch: Any, inputs: Any, logits: Any) -> None:
 
 @contextlib.contextmanager
 def finding_boxes(trainer: Any) -> Iterator[None]:
-    """A head that has not learned yet finds nothing, and so would spare validation its NMS and its matching."""
+    """Raise some scores inside the block. An untrained head finds no boxes, so NMS and matching would cost nothing."""
     layers = getattr(trainer.ema and trainer.ema.ema, "model", None)
     head = layers[-1] if hasattr(layers, "__getitem__") and layers is not None else None
     with contextlib.ExitStack() as hooks:
@@ -50,7 +50,7 @@ def why_not_batched(trainer: Any) -> str | None:
 
 
 def code_of_nms() -> list[Code]:
-    """A validator of the user's may do what it likes around these."""
+    """Return the code of NMS and its caller. A user's validator is free to do anything around these."""
     return [Code(nms, ["non_max_suppression"]), Code(DetectionValidator, ["postprocess"], alone=True)]
 
 
@@ -73,7 +73,7 @@ def mask_iou(first: Any, second: Any) -> Any:
 @dataclass(frozen=True)
 class NmsCall:
     arguments: dict[str, Any]
-    """By name, with the defaults."""
+    """The arguments by name, including the defaults."""
 
     @classmethod
     def of(cls, *args: Any, **options: Any) -> "NmsCall":
@@ -100,14 +100,14 @@ class NmsCall:
 
 @functools.cache
 def end_to_end_type(given: Any) -> Any:
-    """Newer releases widen half precision, and older ones keep it."""
+    """Return the dtype of end-to-end NMS output. Newer releases widen half precision, and older ones keep it."""
     return nms.non_max_suppression(torch.ones(1, 1, 6, dtype=given), end2end=True)[0].dtype
 
 
 def postprocessed(validator: Any, plain: Any, predictions: Any, ours: Callable[[NmsCall], Any]) -> Any:
-    """What the validator's `plain` method gives, with `ours` for its NMS. No other validator sees that.
+    """Run the validator's `plain` postprocessing with `ours` as its NMS. Other validators are not affected.
 
-    A subclass reaches Ultralytics' method through `super()`, so meanwhile its class has one more base before that.
+    A subclass reaches Ultralytics' method through `super()`, so it gets one more base class during the call.
     """
 
     def suppress(*args: Any, **options: Any) -> Any:
@@ -141,7 +141,7 @@ def makes_small_masks(validator: Any) -> bool:
 
 @contextlib.contextmanager
 def callbacks_called_once(validator: Any) -> Iterator[Callable[[], None]]:
-    """Yields a function to call before each attempt at one validation. What an earlier one has called is skipped."""
+    """Keep a retried validation from repeating callbacks. Call the yielded function before each attempt."""
     plain, done, now = validator.run_callbacks, Counter[str](), Counter[str]()
 
     def run_callbacks(event: str) -> None:
@@ -155,7 +155,7 @@ def callbacks_called_once(validator: Any) -> Iterator[Callable[[], None]]:
 
 
 def can_match_on_the_host(validator: Any) -> bool:
-    """Saved predictions and their pictures need the masks, and a user's own code may need the device."""
+    # Saving or drawing predictions needs the masks, and the user's own code may need the device.
     args = validator.args
     code = Dependencies(lambda: [Code(validator, _MATCHING)])
     return (
@@ -167,7 +167,7 @@ def can_match_on_the_host(validator: Any) -> bool:
 
 @contextlib.contextmanager
 def matching_on_the_host(validator: Any, mask_overlaps: list[Any] | None) -> Iterator[None]:
-    """Inside, `update_metrics` takes tensors on the host. Masks are matched by the overlaps given, image by image."""
+    """Make `update_metrics` take host tensors inside the block. Masks are matched by the given per-image overlaps."""
     overlaps = iter(mask_overlaps or ())
 
     def with_masks(predicted: Any, labels: Any) -> Any:
@@ -187,7 +187,7 @@ def matching_on_the_host(validator: Any, mask_overlaps: list[Any] | None) -> Ite
 
 
 def spare_validator(trainer: Any) -> Any:
-    """Ready for `update_metrics`, with results of its own."""
+    """Return a copy of the validator that has its own metrics and is ready for `update_metrics`."""
     spare = copy.copy(trainer.validator)
     spare.args, spare.metrics = copy.copy(spare.args), copy.deepcopy(spare.metrics)
     spare.device, spare.data, spare.training, spare.args.plots = trainer.device, trainer.data, True, False

@@ -1,1 +1,1 @@
-"""Real training: its one launcher, its record, resuming, and the warnings that it gives."""
+"""Real training: launching it, recording it, resuming it, and its warnings."""

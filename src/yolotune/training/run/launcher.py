@@ -1,6 +1,6 @@
-"""Real training under a plan. The calling process is rank 0, so that its callbacks and its output stay its own.
+"""Runs real training under a plan. The calling process is rank 0, so it keeps its callbacks and its output.
 
-`python -m yolotune.training.run.launcher FOLDER RANK OWNER_PID` is one of the other ranks.
+`python -m yolotune.training.run.launcher FOLDER RANK OWNER_PID` runs one of the other ranks.
 """
 
 import contextlib
@@ -51,13 +51,13 @@ class Run:
     cores: tuple[tuple[int, ...], ...] = ()
     record: RunRecord | None = None
     args_are_final: bool = False
-    """The plan's arguments are a script's own, and reach Ultralytics as they are."""
+    """True if the plan's arguments come from a script, and must reach Ultralytics unchanged."""
     carried: Carried | None = None
-    """For the other ranks."""
+    """The user's code, packed for the other ranks."""
     baseline: Settings | None = None
-    """What plain Ultralytics would have run."""
+    """The settings that plain Ultralytics would have used."""
     copy: str | None = None
-    """A staged copy, from which it reads the training images."""
+    """The staged copy to read the training images from, if any."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class _Trainable:
     train: Callable[..., Any]
     own_code: bool
     started: Callable[[Path], None] | None = None
-    """Gets the run's folder."""
+    """A function that is called with the run's folder, once that is known."""
 
 
 def is_training() -> bool:
@@ -76,7 +76,7 @@ def is_training() -> bool:
 
 @contextlib.contextmanager
 def without_interception() -> Iterator[None]:
-    """Calls of `model.train` inside have their settings already."""
+    """Keep calls of `model.train` inside the block from being intercepted: they have their settings already."""
     before, _ours.now = is_training(), True
     try:
         yield
@@ -144,12 +144,12 @@ def _train(
 
 @contextlib.contextmanager
 def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[tuple[Group, Callable[[], None]]]:
-    """Yields this process's place among them, and a function that ends them."""
+    """Start the other ranks. Yield this process's group, and a function that ends them."""
     with scratch_folder() as folder:
         name, finished = str(folder), threading.Event()
         pickles.pack(folder / "run", run)
         env = installed.for_a_child(os.environ) | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true", "TMPDIR": name}
-        env["YOLOTUNE_WORKDIR"] = os.getcwd()  # from which they must not import another Ultralytics than ours
+        env["YOLOTUNE_WORKDIR"] = os.getcwd()  # they start elsewhere, so as not to import an Ultralytics from here
         commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
         ranks = [subprocess.Popen(command, cwd=name, env=env, start_new_session=True) for command in commands]
 
@@ -189,7 +189,7 @@ def load_model(name: str, task: str | None) -> Any:
 
 
 def _for_other_ranks(run: Run, trainable: _Trainable, warn: Callable[[str], None]) -> Run:
-    """Callbacks run on every rank, as in plain Ultralytics."""
+    """Pack the user's code for the other ranks, with its callbacks: plain Ultralytics runs them on every rank."""
     settings = run.plan.settings
     assert settings
     try:
@@ -216,7 +216,7 @@ def _without_refused_processes(run: Run, trainable: _Trainable, warn: Callable[[
 
 
 def _with_changes_noted(run: Run) -> Run:
-    """A resumed run's record has them already."""
+    """Record how the settings differ from the baseline. A resumed run keeps the changes that its record has."""
     settings, baseline = _without_disabled(run.plan.settings), run.baseline
     if not (run.record and settings and baseline):
         return run
@@ -235,9 +235,9 @@ def run_training(
     train: Callable[..., Any] | None = None,
     started: Callable[[Path], None] | None = None,
 ) -> Any:
-    """Every real training starts here.
+    """Train under the run's plan. Every real training starts here.
 
-    `trainer` is the user's own class, and `train` the model's method if it is not to be looked up.
+    `trainer` is the user's own class, if any. `train` is called in place of the model's `train` method.
     """
     plan, args = run.plan, dict(run.plan.train)
     if not run.args_are_final:
@@ -275,7 +275,7 @@ def _join(folder: Path, rank: int, owner: int) -> None:
     except CaptureError as error:
         print(f"yolotune: On rank {rank}: {error}", file=sys.stderr, flush=True)
         exit_with_children(1)
-    except BaseException:  # Python's own way out would wait for the other ranks
+    except BaseException:  # a normal exit would wait for the other ranks
         traceback.print_exc()
         exit_with_children(1)
 

@@ -16,7 +16,7 @@ from yolotune.training.trainer import Hook
 
 
 def _readings(trainer: Any) -> Iterator[tuple[str, int, int]]:
-    """Each kind of memory, how much of it the run holds, and how much more it could have."""
+    """Yield each kind of memory's name, the bytes that the run holds, and the bytes still free."""
     own = psutil.Process()
     yield "RAM", own_bytes([own, *own.children(recursive=True)]), probe_memory(Cgroups(), os.environ).available_bytes
     if on_the_gpu := device.held_and_free(trainer.device):

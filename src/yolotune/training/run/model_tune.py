@@ -23,7 +23,10 @@ from yolotune.training.run.launcher import Run, run_training
 
 @contextlib.contextmanager
 def trials_under(run: Run, searched: Collection[str]) -> Iterator[None]:
-    """`run.plan.train` has the arguments that the plan changes. One that the tuner searches stays the tuner's."""
+    """Run the tuner's trainings under the plan, inside the block.
+
+    `run.plan.train` holds the arguments that the plan changes. The tuner keeps control of those that it searches.
+    """
     plan = replace(run.plan, train={key: value for key, value in run.plan.train.items() if key not in searched})
     if "batch" in searched and plan.settings and plan.settings.kind == "cpu":  # it may not divide among ranks
         plan = replace(plan, settings=plan.settings.but(ranks=1))

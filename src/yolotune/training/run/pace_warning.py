@@ -1,4 +1,4 @@
-"""Warns, once, when real training is not what its plan measured."""
+"""Warns, once, when real training is much slower than its plan measured, or its dataset has another size."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from yolotune.domain.result import Measured
 from yolotune.training.step_clock import Step
 from yolotune.training.trainer import Hook
 
-# Judgements, wide enough that a shared machine's usual swings raise no warning.
+# Guesses, wide enough that the usual noise of a shared machine raises no warning.
 _WELL_BELOW, _OTHER_SIZE = 0.7, 0.2
 _WARM_STEPS, _LEAST_STEPS, _LEAST_SECONDS = 10, 10, 20.0
 

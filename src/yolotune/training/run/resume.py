@@ -1,4 +1,4 @@
-"""Finds the run that `resume` means, and the arguments with which it goes on."""
+"""Finds the run that `resume` refers to, and the arguments to continue it with."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ from yolotune.store.run_record import RunRecord, fingerprint, read_record
 from yolotune.training.compat import runs as compat
 from yolotune.training.run.run_folder import ADJUSTABLE
 
-_WITH_A_PATH = ("data", "imgsz", "distill_model")  # which may change too, once the checkpoint is named
+_WITH_A_PATH = ("data", "imgsz", "distill_model")  # these may change too, if the checkpoint is given by path
 _SET_BY_THE_TRAINER = ("optimizer", "lr0", "warmup_bias_lr", "exist_ok", "task")
 _LISTED = 10
 
@@ -55,7 +55,7 @@ def new_record(file: Path | None, stored: Plan, resolved: Resolved) -> RunRecord
 class EarlierRun:
     checkpoint: Path
     args: dict[str, Any]
-    """From its `args.yaml`, or once it is loaded from the checkpoint itself."""
+    """The run's arguments: from its `args.yaml`, or from the checkpoint after `loaded()`."""
     record: RunRecord | None
     finished: bool = False
 
@@ -67,7 +67,10 @@ class EarlierRun:
         return cls(checkpoint, args, read_record(folder) if checkpoint.parent.name == "weights" else None)
 
     def loaded(self) -> "EarlierRun":
-        """The checkpoint has the last word: another job may have reused the folder."""
+        """Return this run as its checkpoint describes it.
+
+        The files beside it may be from another job in the same folder.
+        """
         args, finished = compat.checkpoint_state(self.checkpoint)
         current = self.record and self.record.trained_as == fingerprint(args, self.record.keys)
         return EarlierRun(self.checkpoint, args, self.record if current else None, finished)
@@ -78,7 +81,7 @@ class EarlierRun:
         if key == "name":  # Ultralytics numbers a name that is taken
             return bool(re.fullmatch(rf"{re.escape(Path(str(value)).name)}-?\d*", self.checkpoint.parents[1].name))
         if key in OUTPUTS or (key == "model" and self.args.get("resume") and not self.record):
-            return True  # the first decided where we looked; resuming replaces the second with the checkpoint
+            return True  # output keys chose where we searched, and resuming overwrites `model`
         if key == "imgsz":  # it is rounded up to the model's stride
             return isinstance(size := self.args.get(key), int) and abs(size - value) < 32
         return bool(records.plain(canonical(key, self.args.get(key, installed.default_args().get(key)))) == value)
@@ -145,7 +148,7 @@ def _search(wanted: RunRecord, file: Path | None) -> EarlierRun:
 
 
 def _named(args: dict[str, Any], given: dict[str, Any]) -> EarlierRun | None:
-    """`resume=PATH`, or Ultralytics' own spelling, `model=PATH resume=True`."""
+    """Return the run named by `resume=PATH` or by Ultralytics' form, `model=PATH resume=True`, if any."""
     if isinstance(args["resume"], str):
         if not (path := Path(args["resume"]).expanduser()).is_file():
             raise InputError(f"There is no checkpoint to resume from at {path}.", "Give resume=path/to/last.pt.")
@@ -160,7 +163,10 @@ def _named(args: dict[str, Any], given: dict[str, Any]) -> EarlierRun | None:
 
 
 def _plan_of_run(run: EarlierRun, plan: Plan) -> Plan:
-    """The run's arguments. Its settings too where it recorded them; otherwise the plan's, at the run's batch."""
+    """Return a plan with the run's arguments and recorded settings.
+
+    Without a record, keep the plan's settings, at the run's batch size.
+    """
     defaults, record = installed.default_args(), run.record
     not_carried = {*OUTPUTS, *WEIGHTS, "mode", "cfg", "resume", "exist_ok"}
     args = {
@@ -191,7 +197,7 @@ def _plan_of_run(run: EarlierRun, plan: Plan) -> Plan:
 
 
 def _folder(run: EarlierRun) -> Path:
-    """Its own, unless going on from this checkpoint would overwrite a later one."""
+    """Return the folder to continue in: the run's own, or a new one if that would overwrite a later checkpoint."""
     if run.checkpoint.parent.name != "weights":
         return compat.unused_folder(run.args.get("save_dir") or "runs/train")
     with contextlib.suppress(InputError):  # a `last.pt` that was cut short is no loss
@@ -201,7 +207,7 @@ def _folder(run: EarlierRun) -> Path:
 
 
 def continued(resolved: Resolved, wanted: RunRecord, file: Path | None) -> tuple[Resolved, RunRecord]:
-    """What runs for `resume`, and the identity that the run keeps."""
+    """Return the resolved job that resumes a run, and the record that the run keeps."""
     given = {key: value for key, value in resolved.given.items() if key != "resume"}
     named = _named(resolved.plan.train, given)
     run = named or _search(wanted, file)

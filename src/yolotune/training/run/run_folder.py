@@ -1,4 +1,4 @@
-"""Marks a run's folder with what started it, and locks it and its data for as long as it trains."""
+"""Records in a run's folder what started it, and locks the folder and the data while it trains."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,7 +20,10 @@ ADJUSTABLE = (
 
 
 class RunRecorder(Hook):
-    """The first rank's. `turned_off` gives the accelerations that plain Ultralytics has had to stand in for."""
+    """Locks the run's folder and writes its record, on rank 0.
+
+    `turned_off` returns the accelerations that have fallen back to plain Ultralytics.
+    """
 
     dispensable = True
 
@@ -35,7 +38,7 @@ class RunRecorder(Hook):
         self._written: RunRecord | None = None
 
     def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
-        """Before the trainer writes anything in the folder."""
+        """Lock a resumed run's folder before the trainer writes anything in it."""
         plain(overrides)
         if (
             trainer.resume
@@ -64,18 +67,21 @@ class RunRecorder(Hook):
                     write_record(Path(trainer.save_dir), record)
                     self._written = record
 
+    # Write the record first, so that no checkpoint is without one.
     def save_model(self, trainer: Any, plain: Plain) -> Any:
-        """Before each checkpoint, so that no checkpoint is without its record."""
         self._write(trainer)
         return plain()
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
-        if event == "on_fit_epoch_end" and not self._written:  # the user's own saving may have passed ours by
+        if event == "on_fit_epoch_end" and not self._written:  # the user's own saving may have bypassed ours
             self._write(trainer)
 
 
 class KeepResumeArguments(Hook):
-    """Older releases would go back to the checkpoint's folder, data, workers and cache, and ignore `save_dir`."""
+    """Keeps our arguments on resume.
+
+    Older releases restore the checkpoint's folder, data, workers and cache instead.
+    """
 
     def __init__(self, args: dict[str, Any]) -> None:
         self._args = args
@@ -87,7 +93,7 @@ class KeepResumeArguments(Hook):
 
 
 class LockDataset(Hook):
-    """Keeps a staged copy, or anything else of ours that the job reads, from being changed or cleared under it."""
+    """Keeps a staged copy, or anything else of ours that the job reads, from being changed or deleted meanwhile."""
 
     dispensable = True
 

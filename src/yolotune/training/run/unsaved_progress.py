@@ -1,4 +1,4 @@
-"""What a real run would lose if its process ended now, and how it goes on after a failed CUDA graph capture."""
+"""Tracks what a real run would lose if it ended now, and how to restart it after a failed CUDA graph capture."""
 
 from pathlib import Path
 from typing import Any

@@ -1,1 +1,1 @@
-"""The process that runs trials: a short piece of the real job, its timing and its loaders."""
+"""The process that runs trials: short, timed runs of the real job."""

@@ -1,4 +1,4 @@
-"""Stand-ins for the dataset and the loaders that note the time, and decide when a trial's epoch ends."""
+"""Wrappers for the dataset and the loaders, which time them and decide when a trial's epoch ends."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from yolotune.training.trial.gate import Gate
 
 
 class TimedDataset:
-    """Sends the cost of each image along with it, from whichever process loaded it."""
+    """Adds each image's loading and augmenting time to its item, in whichever process loads it."""
 
     def __init__(self, dataset: Any, cold: bool, gate: Gate, own: bool = False) -> None:
         self.inner, self.gate, self.own = dataset, gate, own
@@ -37,10 +37,11 @@ class TimedDataset:
     def __getitem__(self, index: int) -> Any:
         if get_worker_info():
             self.gate.pass_through()
+        # The sample sits in the page cache, but a dataset larger than free RAM would not.
         if self.cold:
             self._evict(index)
         start = time.perf_counter()
-        if self.own:  # it may not even load the image that it is asked for
+        if self.own:  # a custom dataset may not even load the image that it is asked for
             with decoding.timed() as reads:
                 (item,) = datasets.items(self.inner, [index])
             loading = sum(reads)
@@ -79,7 +80,7 @@ class Feed:
         return self.script(self)
 
     def reset(self) -> None:
-        """Ultralytics restarts the workers when mosaic closes."""
+        """Restart the workers. Ultralytics calls this when mosaic closes."""
         self.close()
         self.loader.reset()
 
@@ -101,7 +102,7 @@ class Feed:
         return batch
 
     def take_start_seconds(self) -> float:
-        """What starting its workers took, if that has happened since the last call."""
+        """Return the seconds that starting the workers took, or 0 if they have not started since the last call."""
         seconds, self._start_seconds = self._start_seconds, 0.0
         return seconds
 
@@ -110,7 +111,7 @@ class Feed:
         return ValidationBatch(self.loader)
 
     def fetch(self) -> tuple[Any, dict[str, Any]]:
-        """A batch of a `TimedDataset`, and what it tells of its `Step`."""
+        """Return the next batch of a `TimedDataset`, and the fields of its `Step` that the loader measured."""
         batch = self.next_batch()
         return batch, {"images": len(batch["img"])} | {
             key: float(sum(batch.pop(f"_{key}", ())))  # a user's own batching may drop them
@@ -119,11 +120,11 @@ class Feed:
 
     @property
     def backlog(self) -> int:
-        """How many batches the workers prepare ahead."""
+        """The number of batches that the workers prepare ahead."""
         return int(self.loader.num_workers * (self.loader.prefetch_factor or 0))
 
     def drain(self, batch_seconds: float) -> None:
-        """Throw away what was prefetched during the slow first steps, up to the first batch that must be awaited."""
+        """Discard the batches prefetched during the slow first steps, until one has to be waited for."""
         for _ in range(2 * self.backlog):
             start = time.perf_counter()
             self.next_batch()
@@ -131,12 +132,12 @@ class Feed:
                 return
 
     def settle(self, seconds: float) -> None:
-        """Wait, for so long at most, until the workers have filled their queue and gone idle."""
+        """Wait at most `seconds` for the workers to fill their queue and go idle."""
         if self._gate:
             self._gate.open()
         deadline, before = time.perf_counter() + seconds, None
         while (workers := loaders.workers(self.loader)) and time.perf_counter() < deadline:
-            with contextlib.suppress(psutil.Error, OSError):  # unread, they get all the time
+            with contextlib.suppress(psutil.Error, OSError):  # if their CPU time cannot be read, wait to the end
                 used = sum(sum(psutil.Process(worker.pid).cpu_times()[:2]) for worker in workers)
                 if used == before:
                     return

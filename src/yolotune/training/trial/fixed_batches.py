@@ -10,7 +10,10 @@ from yolotune.training.compat import loaders
 
 
 def load(dataset: Any, indices: list[int], fewest: int, seconds: float) -> tuple[list[Any], float]:
-    """Items of a `TimedDataset`, for as long as `seconds` allow, and the time that one took to load."""
+    """Load items of a `TimedDataset` for `seconds`, but at least `fewest`.
+
+    Return them and the mean seconds per item.
+    """
     items, start = [], time.perf_counter()
     for index in indices:
         items.append(dataset[index])
@@ -21,7 +24,7 @@ def load(dataset: Any, indices: list[int], fewest: int, seconds: float) -> tuple
 
 
 def batch_of(loader: Any, items: list[Any], size: int, first: int = 0) -> Any:
-    """The items in turn, as the loader would deliver so many."""
+    """Build a batch of `size` by cycling through the items, collated and pinned as the loader would."""
     batch = loader.collate_fn([copy.deepcopy(items[(first + index) % len(items)]) for index in range(size)])
     if loader.pin_memory and torch.cuda.is_available():
         return {key: value.pin_memory() if hasattr(value, "pin_memory") else value for key, value in batch.items()}
@@ -29,7 +32,7 @@ def batch_of(loader: Any, items: list[Any], size: int, first: int = 0) -> Any:
 
 
 class ValidationBatch:
-    """The middle one of a validation loader. Its images are sorted by shape, so that one's is typical."""
+    """The middle batch of a validation loader. The images are sorted by shape, so this batch's shape is typical."""
 
     def __init__(self, loader: Any) -> None:
         batches = loaders.index_batches(loader)

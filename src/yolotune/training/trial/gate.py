@@ -1,4 +1,4 @@
-"""Holds a loader's workers still between images, so that they take no core while something else is timed."""
+"""Pauses a loader's workers between images, so that they use no core while something else is timed."""
 
 import contextlib
 import multiprocessing
@@ -16,7 +16,7 @@ class Closing(Exception):
 
 
 class Gate:
-    """Its state is files in a folder, which forked and spawned workers see alike."""
+    """Pauses and resumes workers through files in a folder, which both forked and spawned workers can see."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -24,7 +24,7 @@ class Gate:
         self._arrived, self._is_shut = False, False
 
     def pass_through(self) -> None:
-        """In a worker, before each image."""
+        """Wait while the gate is shut. A worker calls this before each image."""
         if not self._arrived:
             self._arrived = True
             (self._folder / str(os.getpid())).touch()
@@ -35,7 +35,7 @@ class Gate:
             time.sleep(_PERIOD)
 
     def await_all(self, workers: Sequence[Any]) -> None:
-        """Spawned workers come up seconds apart."""
+        """Wait until every live worker has reached the gate. Spawned workers come up seconds apart."""
         while any(not (self._folder / str(worker.pid)).exists() and worker.is_alive() for worker in workers):
             time.sleep(_PERIOD)
 

@@ -1,4 +1,4 @@
-"""A trial's datasets and loaders. They outlive its trainer, for as long as the settings that made them stay."""
+"""Keeps a trial's datasets and loaders for the next trainer, as long as the settings that made them do not change."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _HELD_IMAGES = 32  # enough that their count of labels is typical
 
 
 def _has_buffer(dataset: Any) -> bool:
-    """Whether it holds only its latest images, for mosaic."""
+    """Return whether the dataset keeps only its latest images, for mosaic."""
     return hasattr(dataset, "buffer") and datasets.cache_in_effect(dataset) != "ram"
 
 
@@ -51,7 +51,7 @@ class LoaderCache:
         return TimedDataset(dataset, spec.cold, self._gates[mode], spec.job.own_dataset)
 
     def dataset(self, spec: TrialSpec, trainer: Any, build: Callable[[], Any], mode: str, batch: int) -> TimedDataset:
-        # AutoBatch builds one without the cache.
+        # The key includes `cache` because AutoBatch builds a dataset without it.
         key = spec.job.data, spec.images, batch, trainer.args.cache, knobs.in_the_loader(spec.request.settings)
         if self._datasets.get(mode, (None,))[0] != key:
             if (earlier := self._datasets.pop(mode, None)) and earlier[0][-1] != key[-1]:
@@ -62,7 +62,10 @@ class LoaderCache:
     def feed(
         self, spec: TrialSpec, build: Callable[[], Any], mode: str, batch: int, script: Callable[[Feed], Iterator[Any]]
     ) -> Feed:
-        """Its workers start when it is first asked for a batch."""
+        """Return the loader for these settings, reused if possible.
+
+        Its workers start when it is first asked for a batch.
+        """
         settings = spec.request.settings
         named = (k.name for k in knobs.KNOBS if k.scope == "loader" and (mode != "train" or k.part != "validation"))
         key = (
@@ -76,7 +79,7 @@ class LoaderCache:
         if self._feeds.get(mode, (None,))[0] != key:
             if mode in self._feeds:
                 self._feeds.pop(mode)[1].close()
-            # Every loader shuffles alike, so this one first asks for the very images that the last one left behind.
+            # Every loader shuffles the same way, so a new one would find its first images still in the mosaic buffer.
             kept = self._datasets.get(mode) if mode == "train" else None
             if kept and _has_buffer(kept[1]) and not fits_the_buffer(spec.train_images, batch):
                 datasets.forget_images(kept[1])
@@ -86,7 +89,10 @@ class LoaderCache:
         return feed
 
     def release_trainer(self, own_dataset: bool) -> None:
-        """A feed's script holds it, and so its model on the device. A user's next trainer builds its own."""
+        """Drop the feeds' scripts, which keep the trainer and its model in memory.
+
+        With `own_dataset`, drop the datasets and loaders too: the user's next trainer builds its own.
+        """
         for _, feed in self._feeds.values():
             feed.script = lambda feed: iter(())
             if own_dataset:
@@ -99,7 +105,10 @@ class LoaderCache:
             gate.shut()
 
     def held_batches(self, feed: Feed) -> list[Any]:
-        """Two training batches. Whichever dataset their images came from, they cost the device the same."""
+        """Return two training batches held in memory.
+
+        They cost the device the same, whichever dataset they came from.
+        """
         if not self._held:
             indices = list(range(min(_HELD_IMAGES, len(feed.dataset))))
             self._held = fixed_batches.load(feed.dataset, indices, fewest=8, seconds=0.5)[0]

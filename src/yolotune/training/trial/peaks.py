@@ -1,4 +1,4 @@
-"""The most memory that a trial has held since its settings last changed."""
+"""Measures a trial's peak memory since its settings last changed."""
 
 import contextlib
 import re
@@ -31,11 +31,11 @@ def held_now() -> int:
 
 
 def _held_alone(pid: int) -> int:
-    """Summing RSS would count a forked worker's shared pages again and again. Spawned ones share few."""
+    """Return the memory that only this worker holds. RSS would count a forked worker's shared pages many times."""
     worker = psutil.Process(pid)
     try:
         return int(worker.memory_full_info().uss)
-    except (psutil.AccessDenied, OSError):  # macOS keeps it for root
+    except (psutil.AccessDenied, OSError):  # macOS shows USS only to root; its spawned workers share few pages
         return int(worker.memory_info().rss)
 
 
@@ -44,7 +44,10 @@ class Peaks:
         self._settings, self._ram_is_known = settings, True
 
     def follow(self, trainer: Any, now: Settings) -> None:
-        """Only Linux can forget a process's peak. Elsewhere the peak of later settings is unknown."""
+        """Reset the peaks if the settings have changed.
+
+        Only Linux can reset the RAM peak, so elsewhere it becomes unknown.
+        """
         before, self._settings = self._settings, now
         if before == now:
             return

@@ -1,4 +1,4 @@
-"""What a trial and `verify` share: a short piece of the real job, which writes only in its scratch folder."""
+"""Runs a short part of the real job, for a trial or for `verify`. It writes only in its scratch folder."""
 
 import abc
 import contextlib
@@ -20,7 +20,7 @@ from yolotune.training.usercode import carry, data
 
 
 class Finished(BaseException):
-    """Leaves the trainer without its final validation, plots and clean-up."""
+    """Raised to leave the trainer without its final validation, plots and clean-up."""
 
 
 class ShortRun(Hook, abc.ABC):
@@ -29,7 +29,10 @@ class ShortRun(Hook, abc.ABC):
 
     @abc.abstractmethod
     def steps_now(self) -> bool:
-        """Whether the optimizer steps after this batch. Ultralytics' warm-up would have it step after every one."""
+        """Return whether the optimizer steps after this batch.
+
+        In Ultralytics' warm-up it would step after every one.
+        """
 
     def created(self, trainer: Any) -> None:
         setattr(trainer, TRIAL_MARK, True)
@@ -43,7 +46,7 @@ class ShortRun(Hook, abc.ABC):
             return plain(path, batch, rank, mode)
 
     def build_optimizer(self, trainer: Any, plain: Plain, *args: Any, **options: Any) -> Any:
-        """`optimizer=auto` chooses by the real job's length."""
+        # `optimizer=auto` chooses by the number of iterations, so pass the real job's.
         steps = math.ceil(self.spec.train_images / max(trainer.batch_size, trainer.args.nbs))
         return plain(*args, **options | {"iterations": steps * self.spec.job.epochs})
 
@@ -65,9 +68,9 @@ def train_briefly(
     val: bool = False,
     close_mosaic_next: bool = False,
 ) -> None:
-    """Runs until a hook raises `Finished`."""
+    """Train the job until a hook raises `Finished`."""
     settings = spec.request.settings
-    # A piece needs a second epoch to end in, and mosaic in its first unless the job never has any.
+    # A short run needs a second epoch to end in, and mosaic in its first unless the job never has any.
     epochs, never_mosaic = max(spec.job.epochs, 3), never_has_mosaic(spec.job)
     args = environment.accepted(ultralytics_args(replace(spec.job, epochs=epochs), settings))
     args |= {"project": str(folder), "name": "run", "exist_ok": True, "plots": False, "verbose": False, "show": False}

@@ -20,11 +20,11 @@ from yolotune.training.trial import peaks
 from yolotune.training.trial.feed import Feed
 from yolotune.training.trial.window import WindowRule
 
-# The loader against the device. Between these two, a trial times both steady states and keeps the one that holds.
-# They were chosen on the paced devices.
+# How much faster or slower than the device the loader must be to count as clearly so. In between, a trial times both a
+# full and an empty queue. Chosen on the simulated devices of `benchmarks/paced.py`.
 _CLEARLY_FASTER, _CLEARLY_SLOWER = 1.15, 2.0
-_WAITING = 0.02  # of the time: more than taking batches from a queue costs
-_WARM_UP = 1 / 6  # of a window
+_WAITING = 0.02  # a share of time spent waiting that is more than just taking batches from a queue costs
+_WARM_UP = 1 / 6  # the warm-up's length, as a share of a window
 _STEPS_TO_RECORD = 4  # the network is recorded in the second step, its loss in the third; first replays are slow too
 _GROWN = 1.05  # times the RAM that was held before
 Fetch = Callable[[], tuple[Any, dict[str, Any]]]
@@ -40,7 +40,7 @@ class Timing:
     seconds: float = 0.0
     cpu: float = 0.0
     span: tuple[float, float] = (0.0, 0.0)
-    """Its start and end, by the wall clock."""
+    """The window's start and end, by the wall clock."""
 
     @property
     def wait(self) -> float:
@@ -59,9 +59,10 @@ class Timing:
 
 @contextlib.contextmanager
 def no_full_collections() -> Iterator[None]:
-    """Python's search of all objects for garbage takes about 0.4 s with torch loaded, and a real run seldom has one.
+    """Put off full garbage collections inside the block.
 
-    A young process has one due in its first checkpoint, which would be charged to every epoch.
+    One takes about 0.4 s with torch loaded, and a real run seldom has one. A young process has one due during its first
+    checkpoint, and that time would be charged to every epoch.
     """
     young, middle, oldest = gc.get_threshold()
     gc.set_threshold(young, middle, 2**30)
@@ -72,7 +73,7 @@ def no_full_collections() -> Iterator[None]:
 
 
 def time_loader(feed: Feed, request: Request, beat: Callable[[], None]) -> Timing:
-    """The loader without the model. Workers deliver in rounds, so whole ones are timed."""
+    """Time the loader without the model. Workers deliver in rounds, so whole rounds are timed."""
 
     def fetch() -> Step:
         beat()
@@ -95,7 +96,7 @@ def time_loader(feed: Feed, request: Request, beat: Callable[[], None]) -> Timin
 
 
 class Stopwatch:
-    """For one request. `earlier` are the steps that this trainer last timed with the same settings."""
+    """Times one request. `earlier` holds the steps that this trainer last timed with the same settings."""
 
     def __init__(
         self,
@@ -137,11 +138,11 @@ class Stopwatch:
 
     @staticmethod
     def _paces(steps: list[Step]) -> list[float]:
-        """The seconds of a step, and of loading its batch."""
+        """Return the mean seconds of a step and of loading its batch, on the slowest rank."""
         return ranks.slowest(fmean(s.work for s in steps), fmean(s.load + s.augment for s in steps))
 
     def _warm_up(self, fetch: Fetch, workers: int = 0) -> Generator[Any, None, list[float]]:
-        """Step until kernels are chosen and memory is mapped, which takes two steps where the first one grew it."""
+        """Step until kernels are chosen and memory is mapped. That takes two steps if the first grew memory."""
         window, held = self.request.window_seconds, peaks.held_now()
         if self.earlier and (paces := self._paces(self.earlier))[0] > _WARM_UP * window:
             return paces
@@ -157,7 +158,7 @@ class Stopwatch:
     def _time(
         self, fetch: Fetch, pace: float, multiple: int = 1, starved: bool = False
     ) -> Generator[Any, None, Timing]:
-        """A window of steps that take about `pace` seconds each, in a multiple of `multiple`."""
+        """Time a window of steps of about `pace` seconds each. Their number is a multiple of `multiple`."""
         optimizing_at = 0
         # Ranks wait for each other after every part, but in a real run perhaps only when the optimizer steps.
         if ranks.size() > 1 and math.lcm(multiple, self.cycle) * pace <= self.request.window_seconds:
@@ -165,6 +166,7 @@ class Stopwatch:
         rule, timing = WindowRule(self.request, pace, multiple), Timing()
         steps = timing.steps
         device.synchronise(self.trainer.device)
+        # The GPU runs behind Python, so synchronise at both ends. Use elapsed time, since a median would hide stalls.
         opened, start, cpu = time.time(), time.perf_counter(), time.process_time()
         recorded = self._shared.recording_seconds
         while True:
@@ -184,7 +186,7 @@ class Stopwatch:
         return timing
 
     def _starved(self, feed: Feed, work: float, loading: float) -> Generator[Any, None, Timing]:
-        """From an empty queue: the steady state where the loader lags. Workers deliver in rounds: time whole ones."""
+        """Time whole rounds of workers from an empty queue, which is the steady state when the loader lags."""
         workers = feed.num_workers
         feed.drain(loading)
         yield from self._step(feed.fetch, self.warm)
@@ -207,7 +209,7 @@ class Stopwatch:
         self.check_loss()
 
     def train_on(self, batches: list[Any]) -> Iterator[Any]:
-        """The device alone, on batches held in memory."""
+        """Time the device alone, on batches held in memory."""
         in_turn = itertools.cycle(batches)
 
         def fetch() -> tuple[Any, dict[str, Any]]:
@@ -219,7 +221,7 @@ class Stopwatch:
         self.check_loss()
 
     def stress_test(self, feed: Feed) -> Iterator[Any]:
-        """The first epoch takes two optimizer steps; the second, after mosaic has closed, takes one."""
+        """Run a stress test's epoch: two or more optimizer steps in the first, and one after mosaic has closed."""
         timed = self.timed
         if timed.steps:
             yield from self._step(feed.fetch, self.closed, optimize=True)
@@ -245,12 +247,15 @@ class Stopwatch:
         self.beat()
 
     def validate(self, feed: Feed, whole: bool) -> Iterator[Any]:
-        """One held batch, or for a stress test the loader's first, after which its workers fill their queues."""
+        """Time validation on one held batch.
+
+        A stress test uses the loader's first, and lets its workers fill their queues.
+        """
         opened, enough = time.perf_counter(), self.request.window_seconds / 8
         if len(feed) if whole else feed.held.images:
             batch = feed.fetch()[0] if whole else feed.held.collated()
             yield from self._validation_step(batch)
-            # The first pass then paid for its shape, as the real job does in its first epoch alone.
+            # The first pass chose kernels for this shape, which the real job does only in its first epoch. Time more.
             while device.plans_each_shape(self.trainer) and sum(s.work for s in self.validated[1:]) < enough:
                 yield from self._validation_step(batch)
         if whole:

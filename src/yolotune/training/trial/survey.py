@@ -33,14 +33,14 @@ def _load(load: Callable[[], Any], asked: str) -> Any:
 
 
 def _as_checkpoint(architecture: str) -> str:
-    """Untrained weights in the scratch folder, for an argument that takes no architecture."""
+    """Save untrained weights in the scratch folder and return their path, for an argument that needs a checkpoint."""
     file = Path(os.environ["YOLOTUNE_SCRATCH"], f"untrained-{Path(architecture).stem}.pt")
     _load(partial(YOLO, architecture), architecture).save(file)
     return str(file)
 
 
 def _reads_text(model: Any, job: Job) -> bool:
-    """YOLO-World and YOLOE turn the class names into vectors, with a model that they download on first use."""
+    """Return whether the model embeds class names, as YOLO-World and YOLOE do. Raise if its text model is missing."""
     if not models.takes_text(model):
         return False
     try:
@@ -54,7 +54,10 @@ def _reads_text(model: Any, job: Job) -> bool:
 
 
 def survey(job: Job, weights: dict[str, str]) -> Survey:
-    """`weights` has, for each argument that names some, the file that is on this machine or else its architecture."""
+    """Load the model, check the job, and describe both and the GPUs.
+
+    `weights` maps each argument that names weights to a file on this machine, or else to the architecture's YAML.
+    """
     custom = carry.trainer_class(job.trainer)
     if not (custom and carry.has_received()):  # a script's trainer may take keys of its own
         environment.check_accepted({**job.args, "imgsz": job.imgsz, "epochs": job.epochs})

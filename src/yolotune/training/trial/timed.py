@@ -1,6 +1,7 @@
-"""Trials: steady training, validation and the checkpoint, timed inside the real trainer.
+"""Runs trials: times steady training, validation and the checkpoint inside the real trainer.
 
-Each is one epoch. Between epochs the trainer reports, waits for the next request and changes what that needs.
+Each trial is one epoch. On a GPU, starting up is nearly all of a trial's time, so the process stays alive: between
+epochs it reports, waits for the next request and rebuilds only what that needs.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from yolotune.training.trial.short_run import Finished, ShortRun, never_has_mosa
 from yolotune.training.trial.stopwatch import Stopwatch, Timing, no_full_collections, time_loader
 
 Exchange = Callable[[TrialReport], TrialSpec]
-"""Hands over a report, and waits for the next request."""
+"""A function that sends a report and waits for the next request."""
 
 
 class BatchHalved(Exception):
@@ -39,14 +40,14 @@ class BatchHalved(Exception):
 
 @dataclass
 class _Process:
-    """What outlives a trainer."""
+    """The state that a trial process keeps from one trainer to the next."""
 
     loader_cache: LoaderCache
     exchange: Exchange
     beat: Callable[[], None]
     peaks: Peaks
     startup: float | None = None
-    """What its first trainer took to reach steady steps, as a real run's will."""
+    """The seconds that the first trainer took to reach steady steps. A real run will take as long."""
 
 
 class TimedRun(ShortRun):
@@ -130,7 +131,7 @@ class TimedRun(ShortRun):
             pipeline.close_mosaic(trainer)
 
     def _begin(self, trainer: Any) -> None:
-        """Answer the request that is done, and any that need no epoch. Then make ready for the next epoch."""
+        """Report the finished request, and serve any that need no epoch. Then prepare the next epoch."""
         if self._watch:
             self._answer(trainer)
         while True:
@@ -207,7 +208,7 @@ class TimedRun(ShortRun):
 
 
 def run_trials(spec: TrialSpec, folder: Path, rank: int, beat: Callable[[], None], exchange: Exchange) -> None:
-    """Goes on for as long as `exchange` returns."""
+    """Run one trial after another, for as long as `exchange` returns requests."""
     process = _Process(LoaderCache(folder / f"gates-{rank}"), exchange, beat, Peaks(spec.request.settings))
     for number in itertools.count():
         request, settings = spec.request, spec.request.settings

@@ -1,4 +1,4 @@
-"""Trains a few real batches plainly, as a control, and under the settings, from the same seed and weights."""
+"""Trains a few real batches from the same seed and weights: plainly, again as a control, and under the settings."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ _VAL_BATCHES = 2
 
 
 class _Recorded(ShortRun):
-    """`CHECKED_STEPS` optimizer steps, of two batches each where the job accumulates, and then validation."""
+    """Records `CHECKED_STEPS` optimizer steps, of two batches each if the job accumulates, and then a validation."""
 
     def __init__(
         self, spec: TrialSpec, beat: Callable[[], None], plain: compare.Recorder | None = None, rounding: float = 0.0
@@ -33,7 +33,7 @@ class _Recorded(ShortRun):
         self._beat, self._plain, self._rounding, self._step_now = beat, plain, rounding, False
         self.seen_images: list[Any] = []
         self.images_to_train_on: list[Any] = []
-        """In place of its own, so that a level here and there cannot hide a fault in the step."""
+        """Images that replace this run's own, so that small pixel differences cannot hide a fault in the step."""
 
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
         dataset = plain(path, mode, batch)
@@ -83,7 +83,7 @@ class _Recorded(ShortRun):
 
 
 def _without_our_changes(settings: Settings) -> Settings:
-    """What changes the batches or the arithmetic by design stays, so that both sides have it."""
+    """Return the settings for the plain side. Those that change batches or arithmetic by design stay on both sides."""
     switches = {each.setting[0] for each in knobs.accelerations(settings) if each.setting}
     return settings.but(**{k.name: k.default for k in knobs.KNOBS if k.only_rounds or k.name in switches})
 

@@ -5,15 +5,15 @@ from statistics import fmean, stdev
 
 from yolotune.domain.trial import Request
 
-# Judgements. `benchmarks/warm.py` sets the outcome against fresh trials.
-_PARTS = 10  # of a full window. It can end after each.
-_TIGHT = 0.015  # the standard error of the parts' mean, as a share of it
-_LEAST_WHEN_TIGHT, _LEAST_WHEN_LOST = 1 / 3, 1 / 6  # of a full window
+# These are guesses. `benchmarks/warm.py` compares the results with trials in fresh processes.
+_PARTS = 10  # parts in a full window, which can end after any of them
+_TIGHT = 0.015  # a relative standard error of the parts' mean that is small enough to stop early
+_LEAST_WHEN_TIGHT, _LEAST_WHEN_LOST = 1 / 3, 1 / 6  # the shortest windows, as shares of a full one
 _CLEARLY_LOST = 1.25  # times as slow as the rate to beat
 
 
 class WindowRule:
-    """A window is timed in parts, each a multiple of `multiple` steps. `pace` is a guess at one step's seconds."""
+    """Splits a window into parts, each a multiple of `multiple` steps. `pace` is a guess at the seconds per step."""
 
     def __init__(self, request: Request, pace: float, multiple: int = 1) -> None:
         self._request, self._multiple, self._pace = request, multiple, pace
@@ -25,7 +25,7 @@ class WindowRule:
         return self._multiple * max(1, round(part / max(self._pace, 1e-4) / self._multiple))
 
     def is_over(self, pace: float, elapsed: float) -> bool:
-        """After each part, with the seconds of one of its steps and of the window so far."""
+        """Record a part's seconds per step, and return whether the window can end after `elapsed` seconds."""
         self._paces.append(pace)
         self._pace, request, window = pace, self._request, self._request.window_seconds
         mean, parts = fmean(self._paces), len(self._paces)

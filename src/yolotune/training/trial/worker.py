@@ -1,8 +1,9 @@
-"""The far side of the process boundary: `python -m yolotune.training.trial.worker OWNER_PID [RANK]`.
+"""The child process that runs trials: `python -m yolotune.training.trial.worker OWNER_PID [RANK]`.
 
-Without a rank it imports torch once and forks a fresh process for each rank of each order on its standard input. It
-never touches a device or runs a model itself. With a rank it carries out one order. An order for trials takes one
-payload after the other, until the process is ended.
+Without RANK it is a fork server. It imports torch once, reads orders from standard input, and forks a process for each
+rank of each order. It never touches a device or runs a model itself.
+
+With RANK it carries out one order. An order for trials takes one payload after another, until the process is ended.
 """
 
 import contextlib
@@ -57,7 +58,7 @@ def _payloads(folder: Path) -> Iterator[Any]:
 
 
 def _take_in_users_code(order: Order) -> None:
-    """It runs in the folder that it was written for, where it can read everything and change nothing."""
+    """Load the user's code. It runs in the user's working folder, where it can read everything and change nothing."""
     from yolotune.store import packs
     from yolotune.training.usercode import carry, fence, workers
 
@@ -144,7 +145,7 @@ class _Seconds(NamedTuple):
 
 @functools.cache
 def _preload() -> _Seconds:
-    """Returns what it took, which a real run spends too, and each spawned worker."""
+    """Import the slow modules and return the time taken, which a real run and each spawned worker also spend."""
     start, cpu = time.perf_counter(), time.process_time()
     for module in _PRELOAD:
         with contextlib.suppress(Exception):  # a child meets the same error, and reports it
@@ -190,13 +191,13 @@ if __name__ == "__main__":
     main()
 
 
-# Each look takes about 0.3 ms of a virtual core, which every waiting rank takes from the one that is timed.
-_SHORTEST, _LONGEST = 0.02, 0.25  # seconds between two looks
-_LATE = 0.1  # of the wait so far
+# Each poll costs about 0.3 ms of a virtual core, which every waiting rank takes from the process being timed.
+_SHORTEST, _LONGEST = 0.02, 0.25  # seconds between two polls
+_LATE = 0.1  # the time between two polls, as a share of the wait so far
 
 
 def wait_until(is_ready: Callable[[], bool]) -> None:
-    """Looks often at first, and seldom once the turn is clearly another's."""
+    """Poll until `is_ready()`: often at first, and less often once it is clearly another process's turn."""
     start = time.monotonic()
     while not is_ready():
         time.sleep(min(_LONGEST, max(_SHORTEST, _LATE * (time.monotonic() - start))))

@@ -1,4 +1,4 @@
-"""Takes a job's model object, trainer class and patches to another process, without running the script again."""
+"""Sends a job's model object, trainer class and patches to another process, without running the script again."""
 
 import copy
 import functools
@@ -45,7 +45,7 @@ def _load_on_the_cpu(content: bytes) -> Any:
 
 
 def _without_a_device(value: Any) -> Any:
-    """A child must not open the script's GPU just to read its weights."""
+    """Pickle a GPU tensor so that it loads on the CPU. A child must not open the script's GPU just to read weights."""
     if isinstance(value, torch.Tensor) and value.device.type != "cpu":
         torch.save(value, content := io.BytesIO())
         return _load_on_the_cpu, (content.getvalue(),)
@@ -57,7 +57,7 @@ def _counts(member: Any) -> bool:
 
 
 def _code_in(value: Any) -> Iterator[Any]:
-    """What tells one version of the user's code from another, and is the same in each run of one."""
+    """Yield values that differ between versions of the user's code, but are the same in every run of one version."""
     value = getattr(value, "__func__", value)
     if isinstance(value, CodeType):
         yield value.co_code.hex(), value.co_names
@@ -76,7 +76,10 @@ def _code_in(value: Any) -> Iterator[Any]:
 
 
 def digest(model: Any, trainer: Any, found: list[patches.Patch]) -> str:
-    """Of the network's layers and the user's code. Not of its values and class names, which do not change the speed."""
+    """Return a hash of the network's layers and the user's code.
+
+    Weight values and dataset class names are left out, since they do not change the speed.
+    """
     layers = dict.fromkeys(type(layer) for layer in model.model.modules())
     shape = {key: value for key, value in getattr(model.model, "yaml", {}).items() if key not in {"nc", "yaml_file"}}
     code = [trainer, type(model), *layers, *(patch.value for patch in found if origin.is_outside(patch.value))]
@@ -85,7 +88,7 @@ def digest(model: Any, trainer: Any, found: list[patches.Patch]) -> str:
 
 
 def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
-    """Raises `InputError` for code that holds something which no other process can have."""
+    """Pack the model, trainer class and patches for another process. Raise `InputError` if they cannot be pickled."""
     state = {key: None if key in _LEFT_BEHIND else value for key, value in vars(model).items()}
     state = {key: value for key, value in state.items() if key not in {"callbacks", "train", "tune"}}
     if model.ckpt:  # Ultralytics asks only whether there is one, and whether it can be resumed
@@ -102,7 +105,7 @@ def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
 
 
 def receive(content: bytes) -> None:
-    """From now on, this process's job has that model and that trainer."""
+    """Unpack what `pack` made and apply its patches. This process then uses that model and that trainer."""
     global _received
     _received = bundle = pickles.unpacked(content)
     for patch in bundle.patches:
@@ -114,19 +117,19 @@ def has_received() -> bool:
 
 
 def refusals(model: Any, trainer: Any) -> dict[str, str]:
-    """As the process that will train sees them. Its callbacks, for one, do not come along to a trial."""
+    """Return `processes.refusals` as the user's own process found them. A trial lacks its callbacks, for example."""
     return _received.refusals if _received else processes.refusals(model, trainer)
 
 
 def trainer_class(custom: str | None) -> Any:
-    """None stands for the model's own. Loading it may register layers, so it comes before the model."""
+    """Return the user's trainer class, or None for the default. Call it before `model_for`: it may register layers."""
     if _received and _received.trainer:
         return _received.trainer
     return custom_trainer(custom) if custom else None
 
 
 def model_for(name: str, task: str | None) -> Any:
-    """A new object each time."""
+    """Return a new model object: a copy of the received one, or else one loaded from `name`."""
     if not _received:
         return YOLO(name, task=task)
     model = object.__new__(_received.model_class)
@@ -137,12 +140,15 @@ def model_for(name: str, task: str | None) -> Any:
 
 
 def train_method(model: Any) -> Callable[..., Any]:
-    """A subclass's own `train` has run in the script already, on its way to Ultralytics'."""
+    """Return the model's `train`.
+
+    For a received model it is Ultralytics' own, since the script has run any override.
+    """
     return functools.partial(Model.train if _received else type(model).train, model)
 
 
 def custom_trainer(custom: str) -> Any:
-    """The user's own, from `module:Class`."""
+    """Import the user's trainer class from `module:Class`."""
     module, _, name = custom.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

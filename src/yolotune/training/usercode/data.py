@@ -1,4 +1,4 @@
-"""Trials of a job whose code reads the dataset in its own way. They read it where it lies, under its own names."""
+"""Supports jobs whose code reads the dataset in its own way. Their trials read the original files in place."""
 
 import contextlib
 import os
@@ -18,7 +18,10 @@ _DATA_NAMES = ("dataset", "dataloader", "img2label")
 
 
 def reads_its_own_way(trainer: Any, patches: list[Patch]) -> bool:
-    """Then nothing tells which files belong to an image, and no copy of the dataset can stand for it."""
+    """Return whether user code reads the dataset.
+
+    If so, we cannot tell which files it needs, so no copy can replace it.
+    """
     replacing = (patch for patch in patches if is_outside(patch.value))
     return (
         not all(is_upstream(getattr(trainer, name)) for name in _READING)
@@ -30,7 +33,7 @@ def reads_its_own_way(trainer: Any, patches: list[Patch]) -> bool:
 
 @contextlib.contextmanager
 def only(images: Collection[str]) -> Iterator[None]:
-    """Datasets that are built inside list just these images, or as many others where they have none of them."""
+    """Limit datasets built inside the block to these images. One that has none of them gets about as many others."""
     names = {os.path.basename(image) for image in images}
 
     def few(listed: list[Any], file: Callable[[Any], str]) -> list[Any]:

@@ -1,7 +1,7 @@
-"""Finds the user's code among all that a piece of Ultralytics may call, and notices when that changes.
+"""Finds the user's code among all that a part of Ultralytics may call, and notices when that changes.
 
 The search follows names: from a function to the globals and attributes that it mentions, and on into the functions that
-it finds there. It takes in too much rather than too little, stops at libraries, and runs none of what it finds.
+it finds there. It includes too much rather than too little, stops at libraries, and runs none of what it finds.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ class Code(NamedTuple):
     owner: Any
     names: Iterable[str]
     alone: bool = False
-    """True leaves out what they call."""
+    """True to check only these, and not the code that they call."""
 
 
 class Found(NamedTuple):
@@ -48,20 +48,20 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> frozenset[str]:
-    """Those of globals and attributes, and the texts that `getattr` may be given."""
+    """Return the global and attribute names in the code, and the strings that it might pass to `getattr`."""
     mentioned = (name for each in _nested(code) for name in (*each.co_names, *each.co_consts))
     return frozenset(name for name in mentioned if isinstance(name, str) and name.isidentifier())
 
 
 @functools.lru_cache(4096)
 def arguments_of(code: CodeType, *instructions: str) -> tuple[str, ...]:
-    """The names that the code passes to these of Python's instructions."""
+    """Return the names that the code passes to these bytecode instructions."""
     steps = (step for each in _nested(code) for step in dis.get_instructions(each))
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname in instructions))
 
 
 def _holders(owner: Any) -> list[tuple[Any, Any]]:
-    """Where Python looks for its attributes, in order, each with the module, class or object that it belongs to."""
+    """Return the namespaces where Python looks up the owner's attributes, in order, as (holder, namespace) pairs."""
     if isinstance(owner, ModuleType):
         return [(owner, vars(owner))]
     found = [(kind, vars(kind)) for kind in (owner if isinstance(owner, type) else type(owner)).__mro__[:-1]]
@@ -81,7 +81,7 @@ def _is_method(value: Any) -> bool:
 
 
 def _is_edited(holder: Any, name: str) -> bool:
-    """Whether a fork has changed the statement that gives a module's name its value."""
+    """Return whether a fork of Ultralytics has changed the statement that defines this name in a module."""
     is_ultralytics = isinstance(holder, ModuleType) and origin.package(holder) == "ultralytics"
     return is_ultralytics and any(name in each.names for each in upstream.changed_in(origin.file_of(holder)))
 
@@ -90,20 +90,20 @@ class _Search:
     def __init__(self, roots: Iterable[Code]) -> None:
         self.found: list[Found] = []
         self.bindings: dict[tuple[int, str], tuple[Any, Any, str]] = {}
-        """Each name that was looked up: whose it is, and the mapping that holds it or could."""
+        """For each name that was looked up: its holder, the namespace that has or could have it, and the name."""
         self._seen: dict[tuple[Any, ...], Any] = {}
         for root in roots:
             self._alone = root.alone
             self._visit_object(root.owner, frozenset(root.names), once=True)
 
     def _is_new(self, held: Any, key: Any) -> bool:
-        """`held` is kept, so that no other object gets its id."""
         new = (id(held), key, self._alone) not in self._seen
+        # Keep a reference, so that no other object gets its id.
         self._seen[id(held), key, self._alone] = held
         return new
 
     def _visit_object(self, owner: Any, names: frozenset[str], once: bool = False) -> None:
-        """Looks up each of the names in it and, unless `once`, in whatever that finds."""
+        """Look up each of the names in `owner` and, unless `once`, in whatever that finds."""
         if not (names and _may_hold_code(owner) and self._is_new(owner, names)):
             return
         holders, further = _holders(owner), frozenset[str]() if once else names
@@ -158,12 +158,15 @@ class _Search:
 
 
 class Dependencies:
-    """The user's code behind some roots. The search is repeated only once a name that it passed has another value."""
+    """The user's code that some roots may call.
+
+    The search is repeated only when a name that it looked up has changed.
+    """
 
     def __init__(
         self, roots: Callable[[], Iterable[Code]], watched: Callable[[Any], bool] = lambda owner: True
     ) -> None:
-        """Objects that are not `watched` are searched too, and the caller looks out for changes in them."""
+        # Objects that are not `watched` are still searched, but the caller must detect changes in them.
         self._roots, self._watched = roots, watched
         self._found: list[Found] = []
         self._bindings: list[tuple[Any, str]] = []
@@ -189,5 +192,5 @@ class Dependencies:
         return self._found
 
     def reason(self) -> str | None:
-        """A sentence that names the first piece of the user's code, if there is any."""
+        """Return a sentence that names the first piece of the user's code, or None if there is none."""
         return next((f"{each.name} is not as Ultralytics released it." for each in self.users_code()), None)

@@ -1,8 +1,8 @@
 """Keeps the user's code from changing any file while it runs in a trial.
 
-What it writes goes to a mirror of the file system in our scratch folder, where it finds it again. What cannot be sent
-there is refused. Python cannot see what a C library or another program writes, so the system is asked to refuse that.
-Where it cannot, the user's code may start no program.
+Its writes go to a mirror of the file system in our scratch folder, and its reads find them there. A write that cannot
+be redirected is refused. Python cannot see what a C library or another program writes, so the operating system is asked
+to refuse that. Where it cannot, the user's code may not start programs.
 """
 
 import builtins
@@ -31,7 +31,7 @@ _EVENTS = {
 }  # fmt: skip
 _STARTING = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.startfile"}
 _DEVICES = ("/dev", "/proc")
-_START_THEIR_OWN = {"torch", "triton", "ultralytics", "yolotune", "matplotlib", "cpuinfo"}  # such as a compiler
+_START_THEIR_OWN = {"torch", "triton", "ultralytics", "yolotune", "matplotlib", "cpuinfo"}  # may start, say, a compiler
 
 
 def _is_started_by_the_user() -> bool:
@@ -91,7 +91,7 @@ class Fence:
         return plain(path, flags, *args, **options)
 
     def _leave_as_it_is(self, plain: Callable[..., Any], path: Any, *args: Any, **options: Any) -> None:
-        """In place of changing a file's mode, owner or times."""
+        """Ignore a change to a file's mode, owner or times, but still raise if the file is missing."""
         os.stat(path, dir_fd=options.get("dir_fd"))
 
     def _stat(self, plain: Callable[..., Any], path: Any, **options: Any) -> Any:
@@ -134,7 +134,7 @@ class Fence:
             raise PermissionError(f"yolotune lets no trial change {os.fsdecode(file)}")
 
     def put_up(self) -> None:
-        """For the rest of this process, and in those that it forks."""
+        """Turn the fence on for the rest of this process's life, and in the processes that it forks."""
         os.environ["TRITON_CACHE_DIR"] = os.path.join(self.ours[0], "triton")  # a compiler reads what it writes there
         enforced = landlock.confine((*self.ours, *_DEVICES), self.offline)
         of_os: dict[str, Callable[..., Any]] = {
@@ -153,6 +153,6 @@ class Fence:
                 name,
                 functools.update_wrapper(functools.partial(stand_in, getattr(owner, name)), getattr(owner, name)),
             )
-        if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's has kept the functions that it found
+        if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's pathlib keeps the original functions
             vars(accessor).update({name: getattr(os, name) for name in of_os}, open=io.open)
         sys.addaudithook(functools.partial(self._refuse, enforced))

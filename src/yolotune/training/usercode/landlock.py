@@ -1,4 +1,4 @@
-"""Has Linux keep this process, and all that it starts, from changing any file outside some folders.
+"""Asks Linux to keep this process, and all that it starts, from changing any file outside some folders.
 
 Landlock covers contents and names (landlock(7)). It leaves out modes, owners and times, so a seccomp filter refuses
 those calls everywhere (seccomp(2)).
@@ -41,7 +41,10 @@ def _refuse_metadata_calls(numbers: tuple[int, ...]) -> None:
 
 
 def confine(folders: Iterable[str], offline: bool) -> bool:
-    """Returns whether the system now enforces it. With `offline`, it refuses TCP connections too where it can."""
+    """Allow writes only in these folders, and return whether the system enforces that.
+
+    With `offline`, also refuse TCP connections where the kernel can.
+    """
     if sys.platform != "linux" or platform.machine() not in _METADATA_CALLS:
         return False
     with contextlib.suppress(OSError), contextlib.ExitStack() as descriptors:

@@ -1,6 +1,6 @@
-"""All that the user's layers can read and write, beside the network's own tensors.
+"""Tracks all the state that the user's layers can read and write, apart from the network's own tensors.
 
-A replay may stand in for such layers while none of it changes, and a check may run them if it is then put back.
+A graph replay may replace such layers while that state is unchanged. A check may run them if it restores the state.
 """
 
 import argparse
@@ -32,7 +32,7 @@ _CONSTANT = (
     type(None), type(Ellipsis), str, bytes, numbers.Number, np.generic, range, slice, enum.Enum, PurePath, torch.dtype,
     torch.device, torch.memory_format,
 )  # fmt: skip
-_OF_EVERY_LAYER = {*vars(torch.nn.Module()), "forward", "predict", "loss"}  # the last three are stood in for
+_OF_EVERY_LAYER = {*vars(torch.nn.Module()), "forward", "predict", "loss"}  # we replace the last three
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MOST_VALUES = 20_000  # comparing more would cost a step a millisecond
 _MISSING = object()
@@ -43,7 +43,7 @@ class _Unwatchable(Exception):
 
 
 class _Place:
-    """Somewhere that holds values, as it was."""
+    """A snapshot of one container of values, which can detect a change and undo it."""
 
     def __init__(self, read: Callable[[], list[Any]], restore: Callable[[], object]) -> None:
         self._read, self.values, self.restore = read, read(), restore
@@ -96,14 +96,18 @@ def _array(array: Any) -> _Place:
 
 
 def _tensor(tensor: Any, device: Any) -> _Place:
-    """A replay reads one on the training device anew. The value of any other is part of the recording."""
+    """Snapshot a tensor.
+
+    A replay rereads one on the training device, so only its address counts. Any other tensor's value is fixed in the
+    recording, and counts too.
+    """
     before, address = tensor.detach().clone(), tensor.data_ptr
     read = (lambda: [address()]) if tensor.device == device else lambda: [address(), str(tensor.tolist())]
     return _Place(read, lambda: tensor.data.copy_(before))
 
 
 class LayerState:
-    """As it is now. `unwatchable` says why it is not complete, if it is not."""
+    """A snapshot of the state that the user's layers can reach. If it is incomplete, `unwatchable` says why."""
 
     def __init__(self, code: list[Found], layers: list[Any], device: Any) -> None:
         self._layers, self._device = set(map(id, layers)), device
@@ -175,14 +179,17 @@ class LayerState:
         self._visit(type(layer))
 
     def _visit_library(self, value: Any) -> None:
-        """An object of a library, such as a file or a generator, may have state that Python does not show."""
+        """Accept only library code that just computes.
+
+        An object such as a file or a generator may have hidden state.
+        """
         is_code = callable(value) or isinstance(value, ModuleType) or hasattr(value, "__get__") or origin.is_ours(value)
         if not (is_code and origin.package(value) in _COMPUTING):
             raise _Unwatchable(getattr(value, "__name__", f"a {type(value).__name__}"))
         self._visit(getattr(value, "__dict__", {}).get("__wrapped__"))
 
     def _visit_code(self, value: Any) -> None:
-        """A function, module, class or object of the user's or of Ultralytics'."""
+        """Watch a function, module, class or object that belongs to the user or to Ultralytics."""
         named = tuple(sorted(self._names))
         if isinstance(value, FunctionType):
             self._visit_function(value)

@@ -1,4 +1,4 @@
-"""Whose code a function or an object is: ours, a library's, an Ultralytics release's, or else the user's."""
+"""Tells whose code a function or an object is: ours, a library's, an Ultralytics release's, or the user's."""
 
 import functools
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 from yolotune.inputs import upstream
 
-# Those that Ultralytics trains with. Any other package counts as the user's, and so does a mock.
+# The libraries that Ultralytics trains with. Any other package counts as the user's, and so does a mock.
 _LIBRARIES = {
     *sys.stdlib_module_names, "yolotune", "torch", "torchvision", "numpy", "cv2", "PIL", "polars", "scipy",
     "albumentations", "typing_extensions",
@@ -16,7 +16,7 @@ _CYTHON = ("cython_function_or_method", "fused_cython_function")
 
 
 def bare(value: Any) -> Any:
-    """The function inside a method, a property or a partial."""
+    """Return the function inside a method, a property or a partial. Other values are returned unchanged."""
     kind = type(value)  # a proxy would pass `isinstance`
     if kind in (functools.partial, functools.partialmethod, functools.cached_property):
         return bare(value.func)
@@ -26,7 +26,10 @@ def bare(value: Any) -> Any:
 
 
 def home(value: Any) -> str:
-    """The module whose code it is. A wrapper may have copied the `__module__` of what it wraps."""
+    """Return the name of the module that defines the value.
+
+    A wrapper's `__module__` may be copied, so it is not used.
+    """
     value = bare(value)
     if type(value) is FunctionType:
         return str(value.__globals__.get("__name__"))
@@ -50,12 +53,12 @@ def is_library(value: Any) -> bool:
 
 
 def is_outside(value: Any) -> bool:
-    """Whether it comes from neither a library nor the Ultralytics package. A fork's own code is inside."""
+    """Return whether the value comes from neither a library nor the Ultralytics package, which may be a fork."""
     return not is_library(value) and package(value) != "ultralytics"
 
 
 def file_of(module: Any) -> str:
-    """An Ultralytics module's file, as a wheel names it."""
+    """Return an Ultralytics module's path, as it is named in a wheel."""
     return str(module.__name__.replace(".", "/") + ("/__init__.py" if hasattr(module, "__path__") else ".py"))
 
 
@@ -67,7 +70,7 @@ def _is_released(code: CodeType, module_name: str) -> bool:
 
 
 def is_upstream(function: Any) -> bool:
-    """Whether it is a function of an Ultralytics release, under no wrappers but a library's."""
+    """Return whether this is an unchanged function of an Ultralytics release. Only a library may have wrapped it."""
     function = bare(function)
     while is_library(function) and hasattr(function, "__wrapped__"):
         function = bare(function.__wrapped__)

@@ -38,13 +38,13 @@ class Patch:
 
 @dataclass
 class _Source:
-    """What the text of a module or a class binds its names to."""
+    """The names that the source of a module or a class defines, and what it binds them to."""
 
     bound: set[str] = field(default_factory=set)
     named: dict[str, set[str]] = field(default_factory=dict)
-    """The `__name__` of what is defined, imported or, in a class, called."""
+    """For each name, the `__name__` that the source's definition or import gives its value."""
     packages: dict[str, set[str]] = field(default_factory=dict)
-    """Where that comes from."""
+    """For each name, the packages that its value may come from."""
     constants: dict[str, list[Any]] = field(default_factory=dict)
     classes: dict[str, ast.ClassDef] = field(default_factory=dict)
     imports_all: bool = False
@@ -118,7 +118,7 @@ def _is_changed(name: str, value: Any, source: _Source) -> bool:
 
 
 def is_patched(holder: Any, name: str, value: Any) -> bool:
-    """Whether this is a module or a class of Ultralytics whose source gives the name another value."""
+    """Return whether `holder` is an Ultralytics module or class whose source gives the name another value."""
     if not isinstance(holder, ModuleType | type) or package(holder) != "ultralytics":
         return False
     source = _source_of(holder) if isinstance(holder, ModuleType) else _source_of_class(holder)
@@ -132,7 +132,11 @@ def is_patched(holder: Any, name: str, value: Any) -> bool:
 
 
 def _sendable(value: Any) -> Any:
-    """A function that has taken the name of the one that it wraps would be sent by name, and arrive as that one."""
+    """Return the value in a form that pickles correctly.
+
+    A wrapper that has taken the wrapped function's name would be pickled by that name, and arrive as the wrapped
+    function.
+    """
     if not (isinstance(value, FunctionType) and value.__module__ != home(value)):
         return value
     twin = FunctionType(value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__)
@@ -142,7 +146,7 @@ def _sendable(value: Any) -> Any:
 
 def _in_class(module: str, name: str, owner: type) -> Iterator[Patch]:
     for attribute, value in vars(owner).items():
-        # A layer that stands in a class, such as `Conv.default_act`, is there to be replaced.
+        # A layer that is a class attribute, such as `Conv.default_act`, is meant to be replaced, so always send it.
         if isinstance(value, torch.nn.Module) or is_patched(owner, attribute, value):
             yield Patch(module, (name, attribute), _sendable(value))
 

@@ -1,7 +1,7 @@
-"""Whether the user's code can bear processes that plain Ultralytics would not start.
+"""Decides whether it is safe for the user's code to add processes that plain Ultralytics would not start.
 
-A loader worker has a copy of the dataset, which nothing that the trainer's process does later can reach. A rank starts
-empty, and so lacks whatever the script has set. Code of the user's may depend on either, so with any there is none.
+A loader worker has its own copy of the dataset, so it misses later changes in the trainer's process. A new rank lacks
+whatever the script has set. User code may depend on either, so no processes are added when there is any.
 """
 
 import multiprocessing
@@ -17,7 +17,7 @@ _LAYERS = ("ultralytics.nn", "torch.nn")
 
 
 def own_callbacks(model: Any) -> dict[str, list[Any]]:
-    """Without Ultralytics' defaults and trackers."""
+    """Return the user's callbacks by event, without Ultralytics' defaults and trackers."""
     own = {
         event: [f for f in listed if origin.package(f) != "ultralytics"] for event, listed in model.callbacks.items()
     }
@@ -41,7 +41,7 @@ def _users_code(model: Any, trainer: Any) -> dict[str, str | None]:
 
 
 def refusals(model: Any, trainer: Any) -> dict[str, str]:
-    """For `workers` and `ranks`, why none may be added."""
+    """Return the reasons why no `workers` or `ranks` may be added, by knob name."""
     code = {} if getattr(trainer, CONSENT, False) else _users_code(model, trainer)
     found = {name: f"{what} might not work the same in other processes" for name, what in code.items() if what}
     if multiprocessing.current_process().daemon:

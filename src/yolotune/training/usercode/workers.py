@@ -1,6 +1,6 @@
 """Gives spawned loader workers the user's code, without running their script again.
 
-Python would import the script in each worker, which trains anew unless the script has a main guard.
+Python would import the script in each worker, which starts training again unless the script has a main guard.
 """
 
 import contextlib
@@ -23,11 +23,11 @@ from yolotune.training.usercode import patches
 from yolotune.training.usercode.fence import Fence
 
 fence: Fence | None = None
-"""This process's, which its workers get too."""
+"""This process's fence, which its workers get too."""
 
 
 def without_the_script() -> contextlib.AbstractContextManager[None]:
-    """For processes that this thread starts inside."""
+    """Keep processes that this thread starts inside the block from importing the main script."""
 
     def preparation(plain: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
         return {key: value for key, value in plain(name).items() if not key.startswith("init_main_")}
@@ -36,7 +36,7 @@ def without_the_script() -> contextlib.AbstractContextManager[None]:
 
 
 def has_a_main_guard() -> bool | None:
-    """None where there is no script to import, as in a notebook."""
+    """Return whether the script seems to have a `__main__` guard, or None without a script, as in a notebook."""
     file = getattr(sys.modules["__main__"], "__file__", None)
     return b"__main__" in Path(file).read_bytes() if file and os.path.isfile(file) else None
 
@@ -55,7 +55,7 @@ class _Fencing:
 
 
 def dumps(*values: Any) -> bytes:
-    """With the script's classes and functions whole, and tensors and queues shared as multiprocessing shares them."""
+    """Pickle the script's classes and functions by value, and share tensors and queues as multiprocessing does."""
 
     reducers = ChainMap(dict(ForkingPickler(io.BytesIO()).dispatch_table), cloudpickle.Pickler.dispatch_table)
 
@@ -71,5 +71,5 @@ def dumps(*values: Any) -> bytes:
 
 
 def preparations() -> list[Callable[[], None]]:
-    """What makes a new process like this one."""
+    """Return the functions that apply this process's patches in a new process."""
     return [patch.apply for patch in patches.find()]
