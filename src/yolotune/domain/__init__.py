@@ -1,4 +1,4 @@
-"""Frozen types that every other part shares."""
+"""The frozen types and small helpers that every other package shares."""
 
 VERSION = "0.1.0"
 SCHEMA = 1

@@ -24,11 +24,11 @@ class InputError(YolotuneError):
 
 
 WITHOUT = "YOLOTUNE_WITHOUT"
-"""The environment variable that names accelerations which a run leaves out, whatever its plan says."""
+"""The environment variable that lists accelerations to turn off for a run, even if its plan has them."""
 
 
 class CaptureError(YolotuneError):
-    """A failed CUDA graph capture has ended a run. `again` has the arguments with which a new process continues it."""
+    """A failed CUDA graph capture ended a run. `again` holds the arguments to continue it in a new process."""
 
     def __init__(self, cause: str, fix: str, again: dict[str, str] | None = None) -> None:
         super().__init__(cause, fix)

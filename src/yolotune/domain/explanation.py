@@ -1,4 +1,4 @@
-"""What `explain` sees of a run, and what it concludes."""
+"""The records of `explain`: what it observes about a run, and what it concludes."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,34 +16,34 @@ class Epoch:
     number: int
     seconds: float
     starts_a_process: bool = False
-    """The run started or was resumed here, so the time includes warming up."""
+    """Whether the run started or resumed with this epoch, so that its time includes the warm-up."""
 
 
 @dataclass(frozen=True)
 class PastRun:
-    """What a run's folder holds."""
+    """An earlier training run, as read from its folder."""
 
     folder: str
     epochs: tuple[Epoch, ...]
     asked: dict[str, Any]
     """The arguments as the run was given them."""
     used: dict[str, Any]
-    """As its checkpoint has them, after Ultralytics' own changes. Empty without a checkpoint."""
+    """The arguments in its checkpoint, after Ultralytics changed them. Empty if there is no checkpoint."""
     settings: Settings | None = None
-    """Those of the plan that it ran with."""
+    """The settings of the plan that it ran with."""
     standalone: bool = False
-    """It is a run of the YOLOv5 or YOLOv9 scripts."""
+    """Whether the standalone YOLOv5 or YOLOv9 scripts made the run."""
 
 
 @dataclass(frozen=True)
 class Activity:
-    """Of one process while it was watched."""
+    """What one process did while it was watched."""
 
     cores: float
     running: float
     """The share of the time in which it computed, or waited for a core."""
     in_io: float | None
-    """The share in which it waited for a disk. Only Linux tells."""
+    """The share of the time in which it waited for a disk. Only Linux reports this."""
 
 
 @dataclass(frozen=True)
@@ -53,29 +53,29 @@ class Observation:
     trainers: tuple[Activity, ...]
     workers: tuple[Activity, ...] = ()
     reading_share: float | None = None
-    """Of the first trainer's time, the part in which it read one file after another."""
+    """The share of the first trainer's time that it spent reading one file after another."""
     phases: dict[Phase, float] = field(default_factory=dict)
-    """The shares of its time by its Python stack, where py-spy could read that."""
+    """The share of its time in each phase, from its Python stack. Empty if py-spy could not read the stack."""
     on_a_gpu: bool = False
     gpu_percent: float | None = None
     gpu_is_shared: bool = False
     memory_bytes: tuple[int, ...] = ()
-    """What all its processes held, at even intervals."""
+    """The total memory of all its processes, sampled at even intervals."""
     available_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Explanation:
     limit: Limit | None
-    """None where the evidence does not tell."""
+    """The bottleneck, or None if the evidence does not show one."""
     evidence: tuple[str, ...]
     findings: tuple[Finding, ...] = ()
     epoch_seconds: float | None = None
-    """The median, without epochs that warm up."""
+    """The median epoch time, without the epochs that include a warm-up."""
     epochs: tuple[Epoch, ...] = ()
     settings: dict[str, str] = field(default_factory=dict)
-    """What really applied, each in a few words."""
+    """The settings that took effect, each in a few words."""
     command: str | None = None
-    """What would speed it up."""
+    """A command that would speed up the run."""
     observation: Observation | None = None
     version: str = VERSION

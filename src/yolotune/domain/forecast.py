@@ -1,4 +1,4 @@
-"""What `estimate` concludes."""
+"""The records that `estimate` returns."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ from yolotune.domain.trial import Status
 
 @dataclass(frozen=True)
 class Projection:
-    """Times are projected from one short measurement, and are None for settings that fail or would not fit."""
+    """A job's times, projected from one short measurement. They are None if the settings fail or would not fit."""
 
     settings: Settings | None = None
     status: Status = "ok"
     epoch_seconds: float | None = None
     job_seconds: float | None = None
     in_time: bool | None = None
-    """Whether it ends before the deadline, where there is one."""
+    """Whether the job ends before the deadline. None if there is no deadline."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class JobForecast:
     imgsz: int
     epochs: int
     fits: bool | None
-    """None where it failed for another cause than memory or disk."""
+    """Whether the job fits in memory and on disk. None if it failed for another reason."""
     baseline: Projection
     plan: Projection
     reason: str = ""

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from statistics import correlation, linear_regression
 
-# Judgements, tried on healthy and leaking runs in the tests.
-_FEWEST, _MOST = 4, 10  # readings
-_STRAIGHT = 0.95  # their correlation with time
-_KEEPS_GROWING = 0.7  # the later half's slope, against the earlier half's
+# Chosen by judgement. The tests try them on healthy and on leaking runs.
+_FEWEST, _MOST = 4, 10  # the number of readings to look at
+_STRAIGHT = 0.95  # the lowest correlation of the readings with time
+_KEEPS_GROWING = 0.7  # the lowest ratio of the later half's slope to the earlier half's
 
 
 def _slope(values: Sequence[float]) -> float:
@@ -14,7 +14,7 @@ def _slope(values: Sequence[float]) -> float:
 
 
 def steady_growth(readings: Sequence[float]) -> float | None:
-    """From one reading to the next, where the latest ones lie on a rising line."""
+    """Return the growth per reading if the latest readings lie on a rising line, or else None."""
     recent = readings[-_MOST:]
     if len(recent) < _FEWEST or recent[-1] <= recent[0] or correlation(range(len(recent)), recent) < _STRAIGHT:
         return None

@@ -1,4 +1,4 @@
-"""What the user will train, and on what."""
+"""The training job, its dataset, and the context that joins them with the machine."""
 
 import hashlib
 import json
@@ -11,9 +11,9 @@ from yolotune.domain.machine import Gpu, Machine, Software, Storage
 
 TASKS = ("detect", "segment", "pose", "obb", "classify", "semantic", "depth")
 DENSE_TASKS = ("semantic", "depth")
-"""Those with a label for each pixel."""
+"""The tasks that have a label for each pixel."""
 
-# The Ultralytics defaults that our arithmetic depends on. A test holds them against the installed release.
+# The Ultralytics defaults that our estimates depend on. A test compares them with the installed release.
 DEFAULTS: dict[str, Any] = {
     "imgsz": 640,
     "epochs": 100,
@@ -39,7 +39,7 @@ IMAGE_CACHE_BOUND = 32 << 30  # bytes, for all datasets together: 35,000 images 
 
 
 def buffer_length(images: int, batch: int) -> int:
-    """How many decoded images each loader process keeps for mosaic."""
+    """Return how many decoded images each loader process keeps for mosaic."""
     return min(images, 8 * batch, 1000)
 
 
@@ -55,34 +55,34 @@ class Job:
     imgsz: int = 640
     epochs: int = 100
     device: str | None = None
-    """As the user named it: `cpu`, `mps`, `0` or `0,1`; None leaves the choice to us."""
+    """The device that the user named: `cpu`, `mps`, `0` or `0,1`. With None, yolotune chooses."""
     args: dict[str, Any] = field(default_factory=dict)
     """Every other Ultralytics argument that the user set."""
     trainer: str | None = None
     """A custom trainer class, as `module:Class`."""
     own_dataset: bool = False
-    """Its code reads the dataset in a way of its own, so no copy of it can stand in."""
+    """Whether the user's code reads the dataset in its own way, so that a copy cannot replace it."""
 
     def arg(self, name: str) -> Any:
         return self.args.get(name, DEFAULTS[name])
 
     @property
     def training_seconds(self) -> float | None:
-        """With `time=`, Ultralytics trains for so long, and `epochs` has no say."""
+        """The training time that `time=` sets, if any. Ultralytics then ignores `epochs`."""
         return 3600 * hours if (hours := self.arg("time")) else None
 
     def epochs_at(self, epoch_seconds: float) -> int:
         return math.ceil(self.training_seconds / epoch_seconds) if self.training_seconds else self.epochs
 
     def copy_name(self, root: str) -> str:
-        """A folder for the staged copy of this job's dataset, which no other dataset or size shares."""
+        """Return the folder name for the dataset's staged copy. Each dataset and image size gets its own."""
         key = hashlib.sha256(json.dumps([self.data, vars(self.sizing)], sort_keys=True).encode()).hexdigest()
         name = re.split(r"[/\\]", root)[-1]
         return f"{name}-{self.imgsz}-{key[:8]}"
 
     @property
     def sizing(self) -> "Sizing":
-        if self.task == "classify":  # the smallest random crop, at its most oblong, must still have imgsz pixels
+        if self.task == "classify":  # the smallest, narrowest random crop must still be imgsz pixels wide
             scale = self.arg("scale")
             smallest = max(0.08, 1 - scale if isinstance(scale, int | float) else scale[0])
             return Sizing(math.ceil(self.imgsz / math.sqrt(0.75 * smallest)), "short")
@@ -94,7 +94,7 @@ class Job:
 
     @property
     def has_mean_loss(self) -> bool:
-        """Whether a batch's loss is a mean and not a sum, so that accumulating more of them makes a larger update."""
+        """Whether a batch's loss is a mean, not a sum. Accumulating more batches then makes a larger update."""
         return self.task == "classify" or "rtdetr" in self.model.lower()
 
     @property
@@ -104,16 +104,16 @@ class Job:
 
 @dataclass(frozen=True)
 class Carried:
-    """A job's model object, trainer class and patches, as another process can take them."""
+    """A job's model object, trainer class and patches, serialized for another process."""
 
     content: bytes = field(repr=False)
     digest: str
-    """Of its code and layers."""
+    """A hash of its code and layers."""
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """The most pixels that a job can use of an image: so many along its long or its short side."""
+    """The largest image size that a job can use, in pixels along the long or the short side."""
 
     pixels: int
     side: Literal["long", "short"]
@@ -127,7 +127,7 @@ class Sizing:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Counts are exact. The other figures come from a sample of `sampled` training images."""
+    """Statistics of a dataset. Image counts are exact; the rest comes from `sampled` training images."""
 
     train_images: int
     val_images: int
@@ -143,7 +143,7 @@ class Dataset:
     npy_files: int = 0
     long_side: float = 640
     aspect_ratio: float = field(default=0.75, metadata={"alias": "fill"})
-    """The short side over the long one."""
+    """The short side divided by the long side."""
     mean_pixels: float = 640 * 480
     mean_file_bytes: float = 160_000
     mean_labels: float = 7
@@ -152,11 +152,11 @@ class Dataset:
     decode_seconds: float = 0.003
     channels: int = 3
     shrunk_to: Sizing | None = None
-    """The size to which its images were cut, if this is a staged copy."""
+    """The size that its images were shrunk to, if this is a staged copy."""
 
     @property
     def has_npy_files(self) -> bool:
-        """For most images. Ultralytics reads those in the images' place."""
+        """Whether most images have a .npy file, which Ultralytics reads instead of the image."""
         return 2 * self.npy_files > self.sampled
 
     @property
@@ -166,7 +166,7 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Context:
-    """All that is known before anything is trained."""
+    """Everything that is known before any training: the machine, job, dataset and software."""
 
     machine: Machine
     job: Job
@@ -177,7 +177,7 @@ class Context:
     staging: Storage = field(default_factory=Storage)
     """Where a staged copy would go."""
     image_cache_bytes: int = field(default=IMAGE_CACHE_BOUND, kw_only=True)
-    """The most that a cache of decoded images could take: its bound, or what its disk can spare."""
+    """The most that a cache of decoded images may take: its size limit, or what its disk can spare."""
 
     @property
     def data(self) -> Dataset:
@@ -190,19 +190,22 @@ class Context:
         return self.machine.system != "Linux" or self.software.start_method != "fork"
 
     def for_epochs_of(self, seconds: float) -> "Context":
-        """With `time=`, settings are ranked by how soon they would do the epochs that the baseline fits in it."""
+        """Return the context with `epochs` set to the number of epochs of this length that fit in `time=`, if given.
+
+        Settings are then ranked by how soon they would finish as many epochs as the baseline does.
+        """
         return replace(self, job=replace(self.job, epochs=self.job.epochs_at(seconds)))
 
     def gpus(self, device: str) -> tuple[Gpu, ...]:
         return tuple(gpu for gpu in self.machine.gpus if str(gpu.index) in device.split(","))
 
     def resident(self, batch: int) -> bool:
-        """Whether the whole dataset stays in the mosaic buffer, which then acts as a RAM cache."""
+        """Return whether the whole dataset stays in the mosaic buffer, which then acts as a RAM cache."""
         return self.job.task != "classify" and fits_the_buffer(self.data.train_images, batch)
 
     @property
     def staged_share(self) -> float:
-        """The share of an image's pixels that a staged copy keeps. Images of many bands are copied whole."""
+        """The share of an image's pixels that a staged copy keeps. Only 1- and 3-channel images are shrunk."""
         if self.data.channels not in (1, 3):
             return 1.0
         return self.job.sizing.scale(self.data.long_side, self.data.long_side * self.data.aspect_ratio) ** 2

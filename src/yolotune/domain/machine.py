@@ -1,4 +1,4 @@
-"""What this process can use. `None` always means unknown, never zero."""
+"""The hardware, storage and software that this process can use. `None` always means unknown, never zero."""
 
 from dataclasses import dataclass, field
 
@@ -20,7 +20,7 @@ class Cpu:
 
     @property
     def usable_physical(self) -> int:
-        """Usable cores without their hyper-threads, which add little to convolutions."""
+        """The number of usable cores without their hyper-threads, which add little to convolutions."""
         per_core = max(1, self.logical // (self.physical or self.logical))
         allowed = len(self.affinity) if self.affinity else self.logical
         return max(1, min(self.usable, allowed // per_core))
@@ -39,7 +39,7 @@ class Memory:
     source: str = "host"
     swap_used_bytes: int | None = None
     commit_free_bytes: int | None = None
-    """On Windows: what can still be allocated, once the page file has grown as far as it may."""
+    """The memory that Windows can still allocate, once the page file has grown to its limit."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Gpu:
 
     @property
     def fp16(self) -> bool:
-        """False for the cards on which fp16 gives NaN losses, and Ultralytics turns it off."""
+        """Whether fp16 works. On some cards it gives NaN losses, and Ultralytics turns it off."""
         words = (self.name or "").lower().replace("-", " ").split()
         faulty = {"1630", "1650", "1660", "t400", "t550", "t600", "t1000", "t1200", "t2000", "k40m"}
         return not faulty.intersection(words)
@@ -115,7 +115,7 @@ class Storage:
     path: str = ""
     filesystem: str | None = None
     kind: str = "unknown"
-    """local, spinning, network, fuse, cloud, overlay, memory or unknown."""
+    """One of local, spinning, network, fuse, cloud, overlay, memory or unknown."""
     mount: str | None = None
     device: str | None = None
     free_bytes: int | None = None
@@ -146,10 +146,13 @@ class Software:
     cuda_available: bool | None = None
     import_errors: dict[str, str] = field(default_factory=dict)
     features: tuple[str, ...] = ()
-    """Of some Ultralytics releases: the keys `bf16` and `channels_last`; `hides_gpus` if `device=` hides the rest;
-    `shares_ram_cache` if spawned workers need no copy of it."""
+    """The features of the installed Ultralytics that only some releases have.
+
+    `bf16` and `channels_last`: it accepts these in its arguments. `hides_gpus`: `device=` hides the other GPUs.
+    `shares_ram_cache`: spawned workers need no copy of the RAM cache.
+    """
     torchvision_needs: str | None = None
-    """What torchvision's metadata asks of torch, where the installed torch does not meet it."""
+    """The torch version that torchvision requires, if the installed torch does not match it."""
     start_method: str = "fork"
     """How multiprocessing starts the loaders' workers."""
     import_seconds: float | None = None

@@ -1,4 +1,4 @@
-"""What yolotune says beside a training. A stream that cannot be written to never ends the run, or its exit code."""
+"""Prints yolotune's messages during training. A failed write never ends the run or changes its exit code."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from yolotune.domain.shell import printable
 
 
 class _Stderr(io.TextIOBase):
-    """Python would keep what it failed to write in `sys.stderr`, and fail again as it exits."""
+    """Writes to stderr past its buffer. Python would keep unwritten text there, and fail again at exit."""
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError, ValueError, AttributeError):

@@ -4,10 +4,10 @@ from typing import Any
 
 
 def as_data(value: Any) -> dict[str, Any] | None:
-    """The form in which Ultralytics stores an Albumentations transform, and reads it again."""
+    """Return an Albumentations transform as the dict that Ultralytics saves and loads, or None if that fails."""
     try:
         data = value.to_dict()
-    except Exception:  # it is no transform, or one that holds a function
+    except Exception:  # not a transform, or a transform that holds a function
         return None
     return data if isinstance(data, dict) and "transform" in data and fits_a_file(data) else None
 
@@ -19,5 +19,5 @@ def fits_a_file(value: Any) -> bool:
 
 
 def unsaved(args: dict[str, Any]) -> tuple[str, ...]:
-    """The arguments that no file can hold."""
+    """Return the names of the arguments that cannot be saved in a file."""
     return tuple(key for key, value in args.items() if not fits_a_file(value))

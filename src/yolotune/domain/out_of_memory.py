@@ -1,4 +1,4 @@
-"""What running out of memory looks like, in an exception or in a log."""
+"""Recognizes out-of-memory errors in an exception or in a log."""
 
 import re
 
@@ -6,7 +6,7 @@ ON_THE_HOST = re.compile(
     r"\bMemoryError|DefaultCPUAllocator|Cannot allocate memory|bad_alloc|Unable to allocate [\d.]+ \w+ for an array"
     r"|\(-4:Insufficient memory\)|paging file is too small|Couldn't open shared file map"
 )
-# AutoBatch logs the bare message of each failure that it provokes, so only one behind an exception's name counts.
+# AutoBatch provokes such errors and logs their bare message, so a message counts only after an exception's name.
 ON_THE_DEVICE = re.compile(r"BatchHalved|OutOfMemoryError|Error: .*(out of memory|CUBLAS_STATUS_ALLOC_FAILED)")
 
 

@@ -8,7 +8,7 @@ from yolotune.domain.settings import Settings
 
 
 def parse_device(device: object) -> str | None:
-    """`cpu`, `mps`, or CUDA indices, among which -1 asks for the freest GPU."""
+    """Parse a device as `cpu`, `mps` or CUDA indices, where -1 asks for the GPU with the most free memory."""
     text = re.sub(r"cuda:|[\s()\[\]']", "", str(device).lower()).strip(",")
     text = {"cuda": "0", "mps:0": "mps", "none": ""}.get(text, text)
     if text in {"", "cpu", "mps"}:
@@ -21,12 +21,12 @@ def parse_device(device: object) -> str | None:
 
 
 def gpu_indices(device: object) -> list[str]:
-    """The GPUs that a `device=` value names."""
+    """Return the indices of the GPUs that a `device=` value names."""
     return [part for part in str(device).split(",") if part.isdigit()]
 
 
 def choose_device(machine: Machine, named: str | None) -> str:
-    """The named device, with the freest GPU in place of each -1 or when none is named."""
+    """Return the device to use. The GPU with the most free memory replaces each -1, and is the default."""
     if named == "mps" and not machine.mps:
         raise InputError("The device mps needs a Mac with Apple silicon.", "Use --device cpu, or a GPU's index.")
     if named in {"cpu", "mps"} or (not machine.gpus and named in {None, "-1"}):
@@ -44,7 +44,7 @@ def choose_device(machine: Machine, named: str | None) -> str:
 
 
 def rank_cores(machine: Machine, settings: Settings) -> tuple[tuple[int, ...], ...]:
-    """The cores that are each rank's own: its GPU's NUMA node, or for CPU ranks an equal share, node by node."""
+    """Return each rank's cores: its GPU's NUMA node, or for CPU ranks an equal share, taken node by node."""
     cpu = machine.cpu
     if not cpu.affinity:
         return ()
@@ -53,7 +53,7 @@ def rank_cores(machine: Machine, settings: Settings) -> tuple[tuple[int, ...], .
         homes = {str(gpu.index): gpu.numa_node for gpu in machine.gpus}
         wanted = (homes.get(index) for index in settings.devices.split(","))
         return tuple((nodes.get(node) if node is not None else None) or cpu.affinity for node in wanted)
-    # Linux numbers a core's second hyper-thread `physical` places on, and both should go to the same rank.
+    # Linux numbers a core's two hyper-threads `physical` apart. Both should go to the same rank.
     node_of = {core: node for node, cores in nodes.items() for core in cores}
     ordered = sorted(cpu.affinity, key=lambda core: (node_of.get(core, 0), core % (cpu.physical or cpu.logical)))
     share = len(ordered) // settings.ranks

@@ -1,4 +1,4 @@
-"""What crosses the process boundary between the supervisor and the trainer."""
+"""The records that the supervisor and its child processes send to each other."""
 
 from dataclasses import dataclass, field
 
@@ -12,27 +12,27 @@ from yolotune.domain.trial import Request, Scope, Usage
 class TrialSpec:
     request: Request
     job: Job
-    """The job, pointed at a scratch view of the dataset unless it has `images`."""
+    """The job. It points at a scratch view of the dataset, unless `images` is set."""
     train_images: int
     val_images: int
     cold: bool = False
-    """The real dataset will not fit the page cache, so the sample must not stay in it."""
+    """Whether to keep the sample out of the page cache, because the real dataset will not fit there."""
     gpu_bytes: int | None = None
-    """The most that this trial may take of a GPU."""
+    """The most memory that this trial may take on one GPU."""
     cores: tuple[tuple[int, ...], ...] = ()
     slow_start: bool = False
-    """A knob makes the first steps slow, so that they say nothing of the later ones."""
+    """Whether a knob makes the first steps slow, so that they do not predict the later ones."""
     rebuild: Scope = "process"
     apart: tuple[str, ...] = ()
-    """`device` times it on batches held in memory, and `loader` without the model. With neither, the job runs whole."""
+    """The parts to time separately: `device` on batches in memory, `loader` without the model. Empty: the whole job."""
     validate: bool = True
     save: bool = True
     cached_share: float = 1.0
-    """Of the real dataset's images, those that a cache of decoded ones would have room for."""
+    """The share of the real dataset's images that would fit in a cache of decoded images."""
     copy: str | None = None
-    """A staged copy of the view, from which it reads the training images."""
+    """A staged copy of the view, from which the trial reads its training images."""
     images: tuple[str, ...] = ()
-    """Those to train on, for a job that reads its own dataset where it lies."""
+    """The images to use, for a job that reads its own dataset in place."""
 
 
 @dataclass(frozen=True)
@@ -48,41 +48,41 @@ class Window:
     load: float = 0.0
     augment: float = 0.0
     span: tuple[float, float] = (0.0, 0.0)
-    """Its start and end, by the wall clock."""
+    """The window's start and end, by the wall clock."""
     optimizer_seconds: float = 0.0
-    """Of one optimizer step, and not a total."""
+    """The time of one optimizer step, not a total."""
 
 
 @dataclass(frozen=True)
 class Validation:
-    """One rank's seconds."""
+    """One rank's validation times, in seconds."""
 
     per_image: float
-    """Without loading it."""
+    """The time for one image, without loading it."""
     overhead: float = 0.0
-    """Whatever surrounds the loop over batches."""
+    """The time outside the loop over batches."""
     sharded: bool = False
-    """All ranks share the split."""
+    """Whether the ranks divide the validation images among them."""
     new_shape: float = 0.0
-    """What the first batch of each shape takes more."""
+    """The extra time that the first batch of each shape takes."""
 
 
 @dataclass(frozen=True)
 class TrialReport:
-    """What one rank measured. None is what was not asked for, or could not be read."""
+    """What one rank measured. None means that a value was not asked for, or could not be read."""
 
     effective: Settings
     training: Window | None = None
     loader: Window | None = None
-    """The loader by itself."""
+    """The loader, timed without the model."""
     validation: Validation | None = None
     val_loading: float = 0.0
     """Seconds for one validation image in one process."""
     gap: float | None = None
     startup: float = 0.0
-    """Seconds that a real run takes more than its epochs, apart from caches, checks and starting workers."""
+    """Seconds that a real run takes outside its epochs, not counting caches, checks and starting workers."""
     steady_seconds: float = 0.0
-    """What another window of the same settings would take."""
+    """The time that another window with the same settings would take."""
     cache_per_image: float = 0.0
     closed_augment_per_image: float | None = None
     ram_bytes: int | None = None
@@ -93,7 +93,7 @@ class TrialReport:
 
 @dataclass(frozen=True)
 class Survey:
-    """What only a process with torch can tell."""
+    """Facts about the machine and the job that only a process with torch can find out."""
 
     gpus: tuple[Gpu, ...] = ()
     task: str = "detect"
@@ -103,18 +103,22 @@ class Survey:
     stride: int = 32
     simulated: bool = False
     other_weights: dict[str, str] = field(default_factory=dict)
-    """The files that trials load for `pretrained` and its like."""
+    """The weight files that trials load for `pretrained` and similar arguments."""
     trainer_file: str | None = None
     import_seconds: float | None = None
     own_code: bool = False
-    """The job has a trainer or patches of the user's."""
+    """Whether the job uses the user's own trainer or patches."""
     own_dataset: bool = False
     refusals: dict[str, str] = field(default_factory=dict)
-    """For `workers` and `ranks`, why the job's code may be given none that it does not have."""
+    """Why the job's code cannot run in added processes, by knob (`workers` or `ranks`)."""
 
 
 CARRIED, FENCED = "carried", "fenced"
-"""Files in the scratch folder: the user's code for each child, and the dataset's folders if that code is fenced in."""
+"""File names in the scratch folder.
+
+`carried` holds the user's code for each child. `fenced` lists the dataset's folders, if that code's writes are
+restricted.
+"""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turns our records into plain data and JSON, and checks such data on its way back."""
+"""Converts records to plain data and JSON, and validates such data when it is loaded."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ def _encodable(value: Any) -> Any:
 
 
 def plain(record: Any) -> Any:
-    """A record as dicts, lists and scalars. An object of the user's that cannot describe itself becomes its repr."""
+    """Convert a record to dicts, lists and scalars. A user's object that cannot be converted becomes its repr."""
     return json.loads(json.dumps(record, default=_encodable))
 
 
@@ -47,17 +47,17 @@ def _adapter(kind: Any) -> Any:
     return TypeAdapter(kind)
 
 
-def _infinite(value: Any, where: str) -> str | None:
-    """Where a record holds a number that is not finite."""
+def _find_non_finite(value: Any, where: str) -> str | None:
+    """Return the path of the first number in a record that is not finite, or None."""
     if isinstance(value, float):
         return None if math.isfinite(value) else where
     inner = vars(value) if dataclasses.is_dataclass(value) else value
     items = inner.items() if isinstance(inner, dict) else enumerate(inner) if isinstance(inner, list | tuple) else ()
-    return next(filter(None, (_infinite(item, f"{where}.{key}") for key, item in items)), None)
+    return next(filter(None, (_find_non_finite(item, f"{where}.{key}") for key, item in items)), None)
 
 
 def load(kind: type[T], data: Any, source: str = "the record") -> T:
-    """Check plain data against a record type, and name the first value that does not fit."""
+    """Build a record from plain data. Raise an InputError that names the first invalid value."""
     from pydantic import ValidationError
 
     try:
@@ -68,7 +68,7 @@ def load(kind: type[T], data: Any, source: str = "the record") -> T:
         raise InputError(
             f"In {source}, {where}: {first['msg']}.", "Correct that value, or write the file anew."
         ) from None
-    if place := _infinite(record, ""):
+    if place := _find_non_finite(record, ""):
         raise InputError(f"In {source}, {place[1:]} is not a finite number.", "Correct that value.")
     return record
 

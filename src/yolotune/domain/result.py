@@ -1,4 +1,4 @@
-"""What yolotune concludes."""
+"""The records that commands return or save: results, recommendations, plans and cache listings."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -49,17 +49,17 @@ class Answer:
     """The bottleneck: loader, device, validation or checkpoint."""
     wait_share: float | None = None
     ceiling: float | None = None
-    """Images/s with a perfect loader."""
+    """The images per second if the device never waited for the loader."""
     split: dict[str, float] = field(default_factory=dict)
     closed_split: dict[str, float] = field(default_factory=dict)
     """An estimate of the split in the last epochs, which have no mosaic."""
     footprint: Footprint | None = None
     epochs: int | None = None
-    """With `time=`, how many epochs fit in it."""
+    """The number of epochs: as many as fit in `time=`, if that is set."""
     alternatives: int | None = None
     """How many settings other than the baseline were timed for this answer."""
     accelerations: tuple[Usage, ...] = ()
-    """Summed over its trials."""
+    """The use of each acceleration, summed over these settings' trials."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,7 +87,7 @@ class Result(Context):
 
 @dataclass(frozen=True)
 class Timing:
-    """How a job's measured costs on this machine compare with those that arithmetic gives for it."""
+    """The ratios of a job's measured costs on this machine to its estimated costs, for the device and the loader."""
 
     model: str
     task: str
@@ -103,16 +103,16 @@ class Timing:
 
 @dataclass(frozen=True, repr=False)
 class Recommendation(Context):
-    """Settings from arithmetic alone."""
+    """Settings chosen from estimates alone, without trials."""
 
     settings: Settings = field(default_factory=Settings)
     reasons: dict[str, str] = field(default_factory=dict)
     footprint: Footprint | None = None
     estimate: bool = True
     job_seconds: tuple[float, float] | None = None
-    """The least and the most that the job is likely to take. None without a dataset."""
+    """The shortest and the longest time that the job is likely to take. None without a dataset."""
     basis: str = ""
-    """What those times rest on."""
+    """What those times are based on."""
 
     def __repr__(self) -> str:
         return f"<Recommendation for {self.job.model}, by estimate: {self.settings}>"
@@ -143,7 +143,7 @@ class Measured:
     imgsz: int | None = None
     data: str | None = None
     folders: tuple[str, ...] = ()
-    """Where the dataset lies."""
+    """The dataset's folders."""
     train_images: int | None = None
     images_per_second: float | None = None
     wait_share: float | None = None
@@ -151,18 +151,18 @@ class Measured:
     shm_bytes: int | None = None
     job_seconds: float | None = None
     epochs: int | None = None
-    """Those that `job_seconds` was projected for."""
+    """The number of epochs that `job_seconds` was projected for."""
     logical_cpus: int | None = None
     visible_devices: str | None = None
-    """CUDA_VISIBLE_DEVICES, within which the plan's `device` counts."""
+    """The value of CUDA_VISIBLE_DEVICES. The plan's `device` is an index into it."""
     page_cache_bytes: int | None = None
-    """The images that stayed in RAM between epochs, and so were not read from disk."""
+    """The size of the images that stayed in RAM between epochs, and so were not read from disk."""
     trainer: str | None = None
     unsaved: tuple[str, ...] = ()
-    """Arguments that were Python objects which a file cannot hold."""
+    """The arguments whose values were Python objects that cannot be saved in a file."""
     headroom: float = HEADROOM
     own: dict[str, Any] | None = None
-    """The user's own values of the arguments that tuning may change, where they gave any."""
+    """The values that the user gave for arguments that tuning may change, if any."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class Plan:
     measured: Measured = field(default_factory=Measured)
 
     def as_measured(self, job: Job, features: tuple[str, ...] = ()) -> Context:
-        """As much of the sweep's conditions as the file keeps. What it does not say sets no limit."""
+        """Rebuild the sweep's context from the plan file. A value that the file lacks counts as unlimited."""
         measured, settings, unlimited = self.measured, self.settings or Settings(), 1 << 30
         cores = measured.cpus or unlimited
         gpus = tuple(map(Gpu, range(max(len(measured.gpus), settings.ranks * (settings.kind == "cuda")))))
@@ -194,7 +194,7 @@ class CacheEntry:
     changed: str
     removed: bool = False
     reason: str = ""
-    """Why it was not removed, where that was asked for."""
+    """Why it was not removed, if removal was requested."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One point of the search space."""
+"""A value for every knob: one point in the search space."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +12,7 @@ CORE = ("workers", "batch", "cache", "amp", "ranks")
 
 @dataclass(frozen=True)
 class Settings:
-    """`None` leaves a choice to Ultralytics. Workers and threads are per rank; batch is global."""
+    """A value for every knob. `None` lets Ultralytics choose. Workers and threads are per rank; batch is global."""
 
     workers: int = 0
     batch: int = 16
@@ -34,7 +34,7 @@ class Settings:
     deterministic: bool = True
     accelerations: tuple[str, ...] = ()
     more: tuple[tuple[str, Scalar], ...] = ()
-    """The knobs that have no field above and are not None, by name."""
+    """The (name, value) pairs of the knobs that have no field above and are not None."""
 
     @property
     def kind(self) -> str:
@@ -59,7 +59,7 @@ class Settings:
         return values
 
     def but(self, **changes: Any) -> "Settings":
-        """`dataclasses.replace` at a tenth of its cost: a search makes some hundred thousand of these."""
+        """Return a changed copy, at a tenth of the cost of `dataclasses.replace`. A search makes 100,000 or more."""
         changed = object.__new__(Settings)
         if not changes.keys() <= self.__dict__.keys():
             changes = _in_fields(dict(self.more) | changes)
@@ -68,7 +68,7 @@ class Settings:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
-        """In a file, every knob stands beside the others."""
+        """Let pydantic read the flat form in files, where the knobs in `more` are listed with the others."""
         from pydantic_core import core_schema
 
         return core_schema.no_info_before_validator_function(
@@ -76,20 +76,20 @@ class Settings:
         )
 
     def val_pool(self, task: str) -> tuple[int, int]:
-        """Validation's workers and batch for each rank. Ultralytics doubles both, except for some tasks."""
+        """Return validation's workers and batch per rank. Ultralytics doubles both, except for some tasks."""
         workers = self.workers * (1 if task == "classify" else 2)
         batch = self.rank_batch * (1 if task in {"obb", "semantic", "depth"} else 2)
         return (workers if self.val_workers is None else self.val_workers), self.val_batch or batch
 
     def differences(self, other: "Settings") -> dict[str, Any]:
-        """Our values, where they are not the other's."""
+        """Return this object's values for the knobs that differ in `other`."""
         changed = {name: value for name, value in vars(self).items() if value != getattr(other, name)}
         if changed.pop("more", None) is not None:
             changed |= {name: self.get(name) for name, _ in sorted({*self.more} ^ {*other.more}, key=str)}
         return changed
 
     def extras(self) -> str:
-        """The knobs beyond the core five that are not at their defaults."""
+        """Describe the knobs outside `CORE` that are not at their defaults."""
         changed = {k: v for k, v in self.differences(Settings()).items() if k not in (*CORE, "device")}
         shown = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in changed.items()}
         return " ".join(name if value is True else f"{name}={value}" for name, value in shown.items())

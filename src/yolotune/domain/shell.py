@@ -1,4 +1,4 @@
-"""Commands as the user's shell takes them: cmd.exe on Windows, and a POSIX shell elsewhere."""
+"""Formats commands for the user's shell: cmd.exe on Windows, and a POSIX shell elsewhere."""
 
 import re
 import shlex
@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 
-def _for_cmd(word: str) -> str:
-    """cmd.exe expands %NAME% even in quotes, so each % stays outside them: no variable's name begins with a quote.
+def _quote_for_cmd(word: str) -> str:
+    """Quote one word for cmd.exe.
 
-    The program then splits the line by the C runtime's rules, in which backslashes are special only before a quote.
+    cmd.exe expands %NAME% even in quotes, so each % stays outside them: no variable's name begins with a quote. The
+    program then splits the line by the C runtime's rules, in which backslashes are special only before a quote.
     """
     if re.fullmatch(r"[\w@+=:./\\-]+", word):
         return word
@@ -20,21 +21,21 @@ def _for_cmd(word: str) -> str:
 @dataclass(frozen=True)
 class Shell:
     system: str
-    """As `platform.system()` names it."""
+    """The operating system, as `platform.system()` names it."""
 
     @property
     def is_cmd(self) -> bool:
         return self.system == "Windows"
 
     def command(self, words: Iterable[str]) -> str:
-        return " ".join(map(_for_cmd if self.is_cmd else shlex.quote, words))
+        return " ".join(map(_quote_for_cmd if self.is_cmd else shlex.quote, words))
 
     def path(self, *parts: str) -> str:
         joined = "/".join(parts)
         return joined.replace("/", "\\") if self.is_cmd else joined
 
     def comment(self, text: str) -> str:
-        """A line of its own."""
+        """Format text as a comment line."""
         return f"rem {text}" if self.is_cmd else f"# {text}"
 
     def remarked(self, command: str, remark: str) -> str:
@@ -42,5 +43,5 @@ class Shell:
 
 
 def printable(text: object) -> str:
-    """One line, in which no character can end a comment or steer a terminal."""
+    """Return the text as one line, with every character escaped that could end a comment or control a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

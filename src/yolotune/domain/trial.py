@@ -8,9 +8,9 @@ from yolotune.domain.settings import Settings
 
 Purpose = Literal["screen", "soak", "confirm"]
 STRESS_TEST: Purpose = "soak"  # its name in files
-WARM = 0  # as a request's `process`: one that screening keeps alive, and changes from setting to setting
+WARM = 0  # the `process` number of those that screening keeps alive and reuses for different settings
 Scope = Literal["nothing", "loader", "model", "process"]
-"""What must be built anew, from least to most."""
+"""What must be rebuilt, from least to most."""
 CheckStatus = Literal["equal", "close", "differs", "unavailable"]
 Status = Literal[
     "ok", "gpu_oom", "host_oom", "shm", "open_files", "worker_killed", "disk_full", "timeout", "budget", "bad_loss",
@@ -38,33 +38,33 @@ REMEDIES: dict[Status, str] = {
 class Request:
     settings: Settings
     stock: bool
-    """Run as plain Ultralytics would, without our launcher."""
+    """Whether to run as plain Ultralytics would, without yolotune's launcher."""
     purpose: Purpose = "screen"
     repeat: int = 0
-    """Tells apart the observations of one setting."""
+    """Numbers the repeated trials of the same settings."""
     window_seconds: float = 2.5
     limit_seconds: float = 600.0
     """What is left of the budget."""
     process: int | None = None
-    """`WARM`, or the number of a process that only these settings use. None starts one for this trial alone."""
+    """`WARM`, or the number of a process that only these settings use. None starts one just for this trial."""
     expected_seconds: float | None = None
-    """A trial that takes many times as long is ended."""
+    """The expected duration. A trial that takes several times as long is stopped."""
     rate_to_beat: float | None = None
-    """Images/s. A window that is clearly slower ends early."""
+    """A rate in images per second. A window that is clearly slower ends early."""
     whole_epoch: bool = False
-    """Time validation and the checkpoint too, even where earlier trials' times could stand for them."""
+    """Whether to time validation and the checkpoint even if earlier trials' times could be reused."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds for one training image. The first three are of the whole job; the others are of one process."""
+    """Seconds per training image. The first three fields are for the whole job, and the others for one process."""
 
     device: float
-    """Everything but waiting for data."""
+    """The time for everything except waiting for data."""
     transfer: float
     trainer_cpu: float
     load: float
-    """Reading and decoding."""
+    """The time to read and decode."""
     augment: float
 
     @property
@@ -103,7 +103,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Usage:
-    """For how many steps an acceleration ran, and for how many plain Ultralytics stood in."""
+    """How many steps an acceleration ran for, and how many fell back to plain Ultralytics."""
 
     name: str
     ran: int = 0
@@ -112,7 +112,7 @@ class Usage:
     """Why it fell back."""
     check: Check | None = None
     counted: str = "steps"
-    """Or "validations", or "checkpoints"."""
+    """The unit of the counts: "steps", "validations" or "checkpoints"."""
 
     def __str__(self) -> str:
         return f"{self.name} ran for {self.ran} {self.counted} and fell back for {self.fell_back}"
@@ -120,7 +120,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class Trial:
-    """Validation, epoch and set-up times are projected to the full dataset. A failure has no rate."""
+    """The record of one trial. A failed trial has no rate.
+
+    Validation, epoch and set-up times are projected to the full dataset.
+    """
 
     requested: Settings
     status: Status
@@ -136,7 +139,7 @@ class Trial:
     epoch_seconds: float | None = None
     setup_seconds: float = 0.0
     closed_augment_seconds: float | None = None
-    """Augmenting one image once mosaic has closed. Only a stress test gets that far."""
+    """The time to augment one image after mosaic has closed. Only a stress test gets that far."""
     peak_ram_bytes: int | None = None
     peak_shm_bytes: int | None = None
     peak_gpu_bytes: int | None = None
@@ -146,17 +149,17 @@ class Trial:
     log: str | None = None
     reused: bool = False
     sweep_id: str = field(default="", metadata={"alias": "sitting"})
-    """The run of `sweep` that timed it. A machine drifts, so only trials of one sweep can be compared."""
+    """The sweep that timed it. A machine's speed drifts, so only trials of the same sweep can be compared."""
     accelerations: tuple[Usage, ...] = ()
     check_seconds: float = 0.0
-    """What checking the accelerations took. A stress test does that, as every real run will."""
+    """The time spent checking the accelerations. A stress test checks them, as every real run will."""
     rebuilt: Scope = "process"
     start_seconds: float = 0.0
     """The part of `wall_seconds` that a second window in the same process would not take."""
     timed_apart: tuple[str, ...] = ()
-    """`device`, `loader` or both, where each was timed alone. A part that is not named comes from an earlier trial."""
+    """The parts that were timed separately (`device`, `loader` or both). If only one, the other's time is reused."""
     optimizer_seconds: float = 0.0
-    """Of one optimizer step."""
+    """The time of one optimizer step."""
 
     @property
     def ok(self) -> bool:
@@ -164,7 +167,7 @@ class Trial:
 
     @property
     def timed(self) -> bool:
-        """Whether its rate counts. A stress test's does not: it trains on the densest images."""
+        """Whether its rate can be used. A stress test's rate cannot, because it trains on the densest images."""
         return self.ok and self.purpose != STRESS_TEST
 
     def job_seconds(self, epochs: int) -> float:

@@ -1,4 +1,4 @@
-"""Sizes and durations as people read and type them."""
+"""Formats and parses sizes and durations."""
 
 import math
 import re
@@ -34,7 +34,7 @@ def whole_gib(count: float) -> int:
 
 
 def with_headroom(count: float, headroom: float) -> float:
-    """The limit under which `count` bytes leave that share free."""
+    """Return the capacity that leaves the share `headroom` free when `count` bytes are used."""
     return count / (1 - headroom)
 
 

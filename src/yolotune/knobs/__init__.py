@@ -1,4 +1,7 @@
-"""Every knob and acceleration, declared once. Any module here may declare more: they are found by their type."""
+"""The registry of knobs and accelerations, and queries over all of them.
+
+Each is declared once, in any module of this package. The registry finds them by their type.
+"""
 
 import dataclasses
 import functools
@@ -36,15 +39,18 @@ BY_NAME = {
 KNOBS = tuple(BY_NAME.values())
 ARGUMENTS = {knob.name: knob.argument for knob in KNOBS if knob.argument}
 """The knobs that are also Ultralytics arguments."""
-# The core knobs come last: a cache holds whatever the others leave it.
+# The core knobs come last, because the cache holds the images as the other knobs have changed them.
 IMAGE_KNOBS = tuple(sorted((knob for knob in KNOBS if knob.cost.images), key=lambda knob: knob.name in CORE))
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _remembered(function: _Function) -> _Function:
-    """For the latest context, of which a search asks the same things many thousand times. A context has no hash."""
+def _cached_per_context(function: _Function) -> _Function:
+    """Cache a function's results for the latest context. A search repeats the same calls thousands of times.
+
+    A context is not hashable, so it is compared by identity.
+    """
     latest: list[tuple[Context | None, Callable[..., Any]]] = [(None, function)]
 
     @functools.wraps(function)
@@ -57,47 +63,48 @@ def _remembered(function: _Function) -> _Function:
     return cast(_Function, ask)
 
 
-@_remembered
+@_cached_per_context
 def is_stock(context: Context, settings: Settings) -> bool:
-    """Whether plain Ultralytics can apply all of these."""
+    """Return whether plain Ultralytics can apply all of these settings."""
     return all(knob.is_stock(context, settings) for knob in KNOBS)
 
 
-@_remembered
+@_cached_per_context
 def speed(context: Context, settings: Settings, part: Part = "device") -> float:
-    """The knobs' guess at the relative speed of one part of an epoch."""
+    """Estimate the relative speed of one part of an epoch, from the knobs' declared costs."""
     return float(math.prod(getattr(knob.cost, part)(context, settings) for knob in KNOBS))
 
 
 def in_the_loader(settings: Settings) -> tuple[str, ...]:
-    """The accelerations that change what a loader does."""
+    """Return the enabled accelerations that change what the loader does."""
     return tuple(name for name in settings.accelerations if name in _IN_THE_LOADER)
 
 
 @functools.lru_cache(4096)
 def image_values(settings: Settings) -> tuple[Any, ...]:
-    """All that decides where the loader gets its images, and what it does with them."""
+    """Return the values of the knobs that decide where the loader gets its images, and what it does with them."""
     return tuple(in_the_loader(settings) if k.name == "accelerations" else settings.get(k.name) for k in IMAGE_KNOBS)
 
 
 def scope(context: Context, before: Settings, after: Settings) -> Scope:
-    """What a live process must build anew to go from one to the other."""
+    """Return what a running process must rebuild to go from `before` to `after`."""
     changed = [BY_NAME[name] for name in after.differences(before)]
     scopes: list[Scope] = ["nothing", *(knob.scope for knob in changed)]
     if before.batch < 1 or after.batch < 1:  # AutoBatch is part of the trainer's set-up
         scopes.append("model")
     slow_start = setup_seconds(context, before) or setup_seconds(context, after)
-    if slow_start and any(knob.part == "device" for knob in changed):  # such as compiling, which would start over
+    # A slow start, such as compiling, would be repeated.
+    if slow_start and any(knob.part == "device" for knob in changed):
         scopes.append("process")
     return max(scopes, key=get_args(Scope).index)
 
 
-@_remembered
+@_cached_per_context
 def setup_seconds(context: Context, settings: Settings) -> float:
     return sum(knob.cost.setup_seconds(context, settings) for knob in KNOBS)
 
 
-@_remembered
+@_cached_per_context
 def images(context: Context, settings: Settings) -> Images:
     found = of_the_dataset(context)
     for knob in IMAGE_KNOBS:
@@ -107,7 +114,7 @@ def images(context: Context, settings: Settings) -> Images:
 
 
 def remedies(cause: Status) -> list[Knob]:
-    """The knobs that can cure a failure, the cheapest in speed first."""
+    """Return the knobs that can fix this failure, starting with the one that costs the least speed."""
     cause = cause if any(cause in knob.relieves for knob in KNOBS) else ANY_CAUSE
     return sorted((knob for knob in KNOBS if cause in knob.relieves), key=lambda knob: knob.relieves[cause])
 
@@ -117,25 +124,25 @@ def accelerations(settings: Settings) -> list[Acceleration]:
 
 
 def needed_by_accelerations(settings: Settings) -> dict[str, Any]:
-    """The values that other knobs must have beside these accelerations."""
+    """Return the values that the enabled accelerations require of other knobs."""
     return {name: value for each in accelerations(settings) for name, value in each.needs.items()}
 
 
 def within(allowed: Level, settings: Settings, baseline: Settings) -> Settings:
-    """The settings, with each change that the level does not admit put back to the baseline's value."""
+    """Return the settings, with each change that the level does not allow reset to the baseline's value."""
     back = {knob.name: baseline.get(knob.name) for knob in KNOBS if not admits(allowed, knob.level)}
     admitted = tuple(name for name in settings.accelerations if admits(allowed, ACCELERATIONS[name].level))
     return settings.but(**back, accelerations=admitted)
 
 
 def effects_on_learning(context: Context, before: Settings, after: Settings) -> tuple[str, ...]:
-    """A sentence for each way in which the changes can alter what the model learns, said once."""
+    """Return a sentence for each way in which the changes can alter what the model learns, without repeats."""
     effects = filter(None, (BY_NAME[name].learning(context, after) for name in after.differences(before)))
     return tuple(dict.fromkeys(sentence for effect in effects for sentence in re.split(r"(?<=\.) ", effect)))
 
 
 def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
-    """The knobs that Ultralytics has keys for."""
+    """Return the Ultralytics arguments for the knobs that have one."""
     job, args = job or Job(""), {}
     for name, argument in ARGUMENTS.items():
         value = argument.write(settings, job)
@@ -145,6 +152,6 @@ def knob_args(settings: Settings, job: Job | None = None) -> dict[str, Any]:
 
 
 def ultralytics_args(job: Job, settings: Settings) -> dict[str, Any]:
-    """The job under these settings, in keys that plain Ultralytics accepts."""
+    """Return the arguments that make plain Ultralytics run the job with these settings."""
     args = {"model": job.model, "task": job.task, **({"data": job.data} if job.data else {})}
     return args | {"imgsz": job.imgsz, "epochs": job.epochs, **job.args} | knob_args(settings, job)

@@ -1,6 +1,6 @@
-"""Declares the accelerations. They wrap a step in this order, the first outermost.
+"""Declares the accelerations. They wrap a training step in this order, with the first outermost.
 
-Their speeds and sizes are estimates. On a CPU, those for a GPU run when a plan lists them, and gain nothing.
+Their speeds and sizes are estimates. If a plan lists a GPU acceleration, it also runs on a CPU, but gains nothing.
 """
 
 from dataclasses import replace
@@ -14,13 +14,13 @@ from yolotune.knobs.costs.images import RENDERED_PIXELS, Images, held_bytes, of_
 from yolotune.knobs.declaration import ROUNDED, Acceleration, Cost, on_cuda
 
 _CODE = "yolotune.training.accelerations"
-_LAUNCHING_LEFT = 0.15  # of Python's time for a step, once it is replayed
-_BESIDE_THE_POOL = 0.3  # of the activations: the graphs' inputs and outputs, and gaps that nothing else can use
-_GRADIENT_BYTES = 4  # for each weight: the permanent gradient, beside the one that a backward pass computes
-_AUGMENTING_LEFT = 0.3  # of its cost to a worker: the labels. From `benchmarks/loading.py`.
+_LAUNCHING_LEFT = 0.15  # the share of Python's time for a step that remains when a graph replays it
+_GRAPH_OVERHEAD = 0.3  # graph memory as a share of the activations: inputs, outputs and unusable gaps
+_GRADIENT_BYTES = 4  # per weight: a permanent gradient, in addition to the one that a backward pass computes
+_AUGMENTING_LEFT = 0.3  # the share of augmentation that stays in the worker (the labels); from `benchmarks/loading.py`
 _COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
-# Estimates from the bytes that the operators move.
-_RENDERING = 0.15  # of a step of YOLO11n, with its 2.6 million weights
+# The cost of augmenting on the GPU, estimated from the bytes that the operators move.
+_RENDERING = 0.15  # as a share of a step of YOLO11n, which has 2.6 million weights
 _RENDERING_BYTES = 110  # for each pixel
 
 
@@ -62,7 +62,7 @@ def _cache_note(context: Context, settings: Settings) -> str:
     return f"The plan keeps up to {size(most)} of decoded images on disk: see `yolotune cache`."
 
 
-# On a GPU too: under Ultralytics' own `amp=bf16`, the loss would round each box's edges by whole pixels.
+# Used on a GPU too: with Ultralytics' own `amp=bf16`, the loss would round each box's edges by whole pixels.
 BF16 = Acceleration("bf16", f"{_CODE}.bf16:Bf16", setting=("amp", "bf16"))
 
 CHANNELS_LAST = Acceleration("channels_last", f"{_CODE}.channels_last:ChannelsLast", setting=("channels_last", True))
@@ -74,7 +74,7 @@ GRAPH = Acceleration(
     cost=Cost(
         device=_graph_speed,
         device_bytes=lambda c, s: (
-            _BESIDE_THE_POOL * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
+            _GRAPH_OVERHEAD * s.rank_batch * priors.activation_bytes(c, s) + _GRADIENT_BYTES * c.parameters
         ),
     ),
     learning=ROUNDED,
@@ -127,7 +127,7 @@ VALIDATION = Acceleration(
     offered=_has_boxes,
     cost=Cost(
         validation=lambda c, s: 1.5 if on_cuda(c, s) else 1.1,  # guesses
-        images=lambda c, s, images: images,  # it keeps only validation's, which the rates leave out
+        images=lambda c, s, images: images,  # it caches only validation images, which the rate model ignores
     ),
     in_step=False,
 )

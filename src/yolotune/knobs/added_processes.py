@@ -1,4 +1,4 @@
-"""The knobs that add processes or files, and what they go back to for code that cannot bear that."""
+"""Finds and undoes the settings that add processes or files, for user code that would not work with them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from yolotune.domain.settings import Settings
 
 
 def would_differ(settings: Settings, baseline: Settings) -> bool:
-    """Whether any code would run in another kind of process, or read other files, than without us."""
+    """Return whether any code would run in another kind of process, or read other files, than in the baseline."""
     added_ranks = settings.kind == "cpu" and settings.ranks > 1
     return (
         added_ranks or bool(settings.workers) != bool(baseline.workers) or bool(settings.val_workers) or settings.staged
@@ -14,7 +14,10 @@ def would_differ(settings: Settings, baseline: Settings) -> bool:
 
 
 def without_refused(settings: Settings, baseline: Settings, refused: dict[str, str]) -> tuple[Settings, list[str]]:
-    """And a sentence for each change. More or fewer workers are no matter, where there are some either way."""
+    """Undo the refused settings. Return the new settings and a sentence for each change.
+
+    The number of workers may still change, as long as both the settings and the baseline have some.
+    """
     back: dict[str, Any] = {}
     if "workers" in refused and bool(settings.workers) != bool(baseline.workers):
         back = {name: baseline.get(name) for name in ("workers", "val_workers", "prefetch")}

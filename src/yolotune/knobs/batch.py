@@ -1,4 +1,4 @@
-"""The batch, and the devices and processes that share it."""
+"""Declares the knobs for the batch size, and for the devices and processes that share a batch."""
 
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -9,16 +9,19 @@ from yolotune.knobs.costs.priors import step_seconds
 from yolotune.knobs.declaration import ANY_CAUSE, Argument, Cost, FailureContext, Knob, always, smaller
 from yolotune.knobs.network import amp_speed
 
-SMALLEST_BATCH = 8  # for each rank; below it, BatchNorm's statistics suffer
+SMALLEST_BATCH = 8  # per rank; with fewer images, BatchNorm's statistics get worse
 _CODE = "yolotune.training.appliers.model"
 
 
-_LAUNCH_SECONDS = 0.06  # what Python takes to hand a GPU one step, whatever the batch
+_LAUNCH_SECONDS = 0.06  # the time that Python takes to launch one step on a GPU, for any batch size
 
 
 def batch_speed(context: Context, settings: Settings, launching_share: float = 1.0) -> float:
-    """A step has a fixed cost, which a large batch spreads. On a CPU a large batch also falls out of the caches."""
-    if settings.kind == "cuda":  # Python and the GPU work side by side, and the slower one sets the pace
+    """Estimate the relative speed at this batch size.
+
+    A large batch spreads a step's fixed cost over more images. On a CPU, it also overflows the caches.
+    """
+    if settings.kind == "cuda":  # Python and the GPU work in parallel, and the slower one sets the pace
         launching = launching_share * _LAUNCH_SECONDS / settings.rank_batch
         computing = step_seconds(context, settings) / amp_speed(context, settings)
         return float(computing / (launching**3 + computing**3) ** (1 / 3))
@@ -37,7 +40,7 @@ def _batches(context: Context, settings: Settings, options: Options) -> list[int
 
 
 def _smaller_batches(failure: FailureContext) -> list[int]:
-    """After a failure, even those under `SMALLEST_BATCH` will do, and at last one that changes the recipe."""
+    """Return the batches to try after a failure, even below `SMALLEST_BATCH`. The last resort changes the recipe."""
     if failure.listed:
         return smaller(failure)
     same, half = rules.same_recipe_batches(failure.context), failure.now // 2
@@ -77,7 +80,7 @@ BATCH = Knob(
     f"{_CODE}:Batch",
     _batches,
     least=1,
-    # -1 stands for AutoBatch, whose share of memory stays in the job's own argument.
+    # -1 means AutoBatch. Its share of memory stays in the job's own `batch` argument.
     argument=Argument(
         lambda s, job: s.batch if s.batch > 0 else None, lambda value, s: int(value) if value >= 1 else -1
     ),
@@ -98,9 +101,8 @@ RANKS = Knob(
     stock=lambda c, s: s.ranks == 1 or s.kind == "cuda",
     per_device=True,
     cost=Cost(
-        device=lambda c, s: float(
-            s.ranks ** (0.8 if s.kind == "cpu" else 0.9)
-        ),  # fitted to the coco grid; a guess for GPUs
+        # The CPU's exponent was fitted to the recorded coco grid. The GPU's is a guess.
+        device=lambda c, s: float(s.ranks ** (0.8 if s.kind == "cpu" else 0.9)),
         spread=0.08,
     ),
     relieves={"open_files": 2, ANY_CAUSE: 2, "host_oom": 4},
@@ -117,7 +119,7 @@ DEVICE = Knob(
     argument=Argument(lambda s, job: s.devices, lambda value, s: parse_device(value) or s.device),
     stock=always,
     cost=Cost(
-        device=lambda c, s: 8.0 if s.kind == "mps" else 1.0,  # a guess, and so the wide spread
+        device=lambda c, s: 8.0 if s.kind == "mps" else 1.0,  # a guess, which is why the spread is wide
         spread=0.8,
     ),
     relieves={},

@@ -1,6 +1,6 @@
-"""The one knob through which the accelerations enter the search: all that are on offer, or none.
+"""Builds the knob that bundles the accelerations for the search: all that are offered, or none.
 
-Where one moves work to the device, there is a third value without it.
+If an acceleration moves work to the device, there is a third value: all the others.
 """
 
 import math

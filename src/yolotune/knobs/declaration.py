@@ -1,4 +1,4 @@
-"""What a knob and an acceleration declare. The search, the files and the reports know nothing else of them."""
+"""The types that declare a knob or an acceleration. The search, files and reports use only these declarations."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +13,12 @@ from yolotune.knobs.costs.images import Images
 T = TypeVar("T")
 Of = Callable[[Context, Settings], T]
 Part = Literal["loader", "device", "validation"]
-ANY_CAUSE: Status = "crash"  # in `relieves`: any failure that no knob names
+ANY_CAUSE: Status = "crash"  # as a key in `relieves`: any failure that no knob names
 
 # The relative size of one rounding step.
 FP32, FP16, BF16 = 2.0**-23, 2.0**-10, 2.0**-7
-# Steps that a check compares. Their median counts, as rounding now and then gives a label another anchor.
+# The number of steps that a check compares. It takes their median, because rounding sometimes assigns a label to
+# another anchor.
 CHECKED_STEPS = 3
 
 ROUNDED = "Sums are rounded differently, so the weights differ as they would on another machine."
@@ -25,29 +26,29 @@ ROUNDED = "Sums are rounded differently, so the weights differ as they would on 
 
 @dataclass(frozen=True)
 class Argument:
-    """How a knob reads as the Ultralytics argument of the same name, and back."""
+    """Converts between a knob and the Ultralytics argument of the same name."""
 
     write: Callable[[Settings, Job], Any]
-    """None leaves the argument out."""
+    """Returns the argument's value, or None to leave the argument out."""
     read: Callable[[Any, Settings], Any] = lambda value, settings: value
     always: bool = True
-    """False writes it only where it differs from the job's own, whose spelling may say more."""
+    """If False, write it only if it differs from the job's own value, which may be more specific."""
 
 
 @dataclass(frozen=True)
 class FailureContext:
-    """A knob's value after a failure, and the values on offer."""
+    """What a knob needs to choose a lighter value after a failure: the cause, its value now, and its options."""
 
     context: Context
     cause: Status
     now: Any
     values: Sequence[Any]
     listed: bool
-    """The user listed these values."""
+    """Whether the user listed these values."""
 
 
 def smaller(failure: FailureContext) -> list[Any]:
-    """For a count. Too few file descriptors call for half of it at least."""
+    """Return the smaller values of a count, largest first. If file descriptors ran out, at least halve it."""
     now = failure.now
     most = float("inf") if now is None else now // 2 if failure.cause == "open_files" else now - 1
     return sorted((value for value in failure.values if value is not None and value <= most), reverse=True)
@@ -55,14 +56,14 @@ def smaller(failure: FailureContext) -> list[Any]:
 
 @dataclass(frozen=True)
 class Cost:
-    """First guesses at what a knob's value, or an acceleration, gains and takes. Trials correct them."""
+    """First estimates of the speed and memory of a knob's value or an acceleration. Trials correct them."""
 
     device: Of[float] = lambda context, settings: 1.0
     """The relative speed of a training step. The next two are the same for the loader and for validation."""
     loader: Of[float] = lambda context, settings: 1.0
     validation: Of[float] = lambda context, settings: 1.0
     spread: float = 0.01
-    """How wrong those speeds may be, as a standard deviation of log time."""
+    """The uncertainty of those speeds, as a standard deviation of log time."""
     setup_seconds: Of[float] = lambda context, settings: 0.0
     """The time that it adds to the start of the job, and of every trial."""
     device_bytes: Of[float] = lambda context, settings: 0.0
@@ -83,7 +84,7 @@ class Knob:
     code: str
     """The `Applier` that applies it and reads it back, as `module:Class`."""
     values: Callable[[Context, Settings, Options], Sequence[Any]]
-    """The values to try on this machine, beside the other knobs' present values."""
+    """Returns the values to try on this machine, given the other knobs' current values."""
     level: Level = "settings"
     """The lowest `--allow` that lets it change."""
     cost: Cost = Cost()
@@ -92,23 +93,23 @@ class Knob:
 
     argument: Argument | None = None
     stock: Of[bool] | None = None
-    """Whether plain Ultralytics can apply the value. Without this, it can apply only the default."""
+    """Whether plain Ultralytics can apply the value. If None, it can apply only the default."""
     follows: Callable[[Context, Settings, str], Any] | None = None
-    """Its new value after the named knob has changed."""
+    """Returns this knob's new value after the named knob has changed."""
     per_device: bool = False
     """Whether it goes back to its default on another kind of device."""
 
     relieves: Mapping[Status, int] = field(default_factory=lambda: {ANY_CAUSE: 0})
-    """The failures that a lighter value can cure. Lower numbers are tried first, as they cost less speed."""
+    """The failures that a lighter value can fix, each with a priority. Lower ones cost less speed and go first."""
     lighter: Callable[[FailureContext], Sequence[Any]] | None = None
-    """The values to try after a failure, nearest first. Without this, smaller counts, or else the default."""
+    """Returns the values to try after a failure, nearest first. If None: smaller counts, or else the default."""
 
     words: Callable[[Settings], str] | None = None
-    """Its value in a few plain words, where `name=value` does not say it."""
+    """Describes its value in a few plain words, if `name=value` is not clear enough."""
     learning: Of[str | None] = lambda context, settings: None
-    """A sentence on what a change to this value can do to what is learned."""
+    """Returns a sentence on how a change to this value can affect what the model learns."""
     note: Of[str | None] = lambda context, settings: None
-    """A sentence on anything else that training with this value does."""
+    """Returns a sentence on any other effect of training with this value."""
     rounding: Callable[[Settings], float] | None = None
     """The relative size of its rounding errors, which `verify` allows for."""
 
@@ -118,7 +119,7 @@ class Knob:
 
     @property
     def only_rounds(self) -> bool:
-        """Whether it changes no more than rounding, so that `verify` can compare it with its default."""
+        """Whether it changes at most the rounding, so that `verify` can compare it with its default."""
         return self.level != "settings" or self.rounding is not None
 
     def may_change(self, options: Options) -> bool:
@@ -142,26 +143,26 @@ class Acceleration:
 
     name: str
     code: str
-    """The `Accelerator` that does it, as `module:Class`."""
+    """The `Accelerator` that implements it, as `module:Class`."""
     level: Level = "rounding"
-    """The lowest `--allow` that admits it. One with a `setting` goes by that knob's."""
+    """The lowest `--allow` that permits it. If it has a `setting`, that knob's level applies instead."""
     offered: Of[bool] = lambda context, settings: True
     """Whether a sweep should try it here."""
     setting: tuple[str, Any] | None = None
-    """The knob and the value that ask for it, where it is searched by itself and not in the bundle."""
+    """The knob and value that turn it on, if it is searched separately and not in the bundle."""
     needs: Mapping[str, Any] = field(default_factory=dict)
-    """The values that other knobs must have beside it."""
+    """The values that it requires of other knobs."""
     moves_work: bool = False
-    """From the loader to the device, so the bundle is also offered without it."""
+    """Whether it moves work from the loader to the device. The bundle is then also offered without it."""
     cost: Cost = Cost()
     learning: str | None = None
     note: Of[str | None] = lambda context, settings: None
     in_step: bool = True
-    """False where it has no part in a training step, which then needs no copy to fall back on."""
+    """Whether it is part of the training step, which then needs a copy of the state to fall back on."""
     can_end_the_process: bool = False
-    """Some of its failures cannot be undone, so after a crash the bundle is tried without it."""
+    """Whether some of its failures cannot be undone. After a crash, the bundle is then tried without it."""
     bypasses_autograd: bool = False
-    """DDP never sees its gradients, so the ranks exchange them themselves, once for each optimizer step."""
+    """Whether DDP never sees its gradients. The ranks then exchange them directly, once per optimizer step."""
 
     def is_on(self, settings: Settings) -> bool:
         if self.setting is None:

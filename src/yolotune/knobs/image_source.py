@@ -1,4 +1,4 @@
-"""Where the images come from: a staged copy, and a cache."""
+"""Declares the knobs for where the images come from: a staged copy, and a cache."""
 
 from dataclasses import replace
 
@@ -11,10 +11,10 @@ from yolotune.knobs.costs.images import Images, held_bytes
 from yolotune.knobs.declaration import ANY_CAUSE, Argument, Cost, Knob, always
 
 _CODE = "yolotune.training.appliers.loader"
-# From the staging benchmark: a JPEG at quality 95 has 0.8 bytes a pixel and takes twice as long a pixel to decode as a
-# large photo, and staging an image takes a fifth longer than loading it.
+# From `benchmarks/staging.py`: a JPEG at quality 95 has 0.8 bytes per pixel. Per pixel, it takes twice as long to
+# decode as a large photo. Staging an image takes 20% longer than loading it.
 _JPEG_BYTES, _SMALL_JPEG_DECODING, _STAGING = 0.8, 2, 1.2
-# Guesses: .npy files come from the page cache at 2 GB/s, and writing them adds half to the time of decoding.
+# Guesses: .npy files come from the page cache at 2 GB/s, and writing them adds 50% to the decoding time.
 _NPY_BYTES_PER_SECOND, _WRITING_NPY = 2e9, 1.5
 
 
@@ -44,8 +44,8 @@ def _from_a_copy(context: Context, settings: Settings, source: Images) -> Images
 
 
 def _worth_staging(context: Context, settings: Settings) -> bool:
-    """A dataset that stays in the mosaic buffer is decoded only once as it is."""
     costly = context.staged_share < 0.5 or context.storage.slow
+    # A dataset that stays in the mosaic buffer is decoded only once, even without staging.
     decoded_again = context.staged_share < 0.1 or not context.resident(settings.rank_batch)
     return context.staging.writable and costly and decoded_again
 
@@ -76,7 +76,7 @@ def _cache_mode(value: object) -> str:
 
 
 def _caches(context: Context, settings: Settings, options: Options) -> list[str]:
-    """A disk cache writes into the dataset, so it is tried only for those who list it or use it already."""
+    # A disk cache writes into the dataset's folder, so it is tried only if the user lists it or already uses it.
     return ["none", "ram", *["disk"] * (_cache_mode(context.job.arg("cache")) == "disk")]
 
 

@@ -1,4 +1,4 @@
-"""The loaders' workers and queues."""
+"""Declares the knobs for the loaders' workers and queues, and for the validation batch."""
 
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -11,7 +11,7 @@ _TIGHT_SHM = 6000  # bytes for each pixel of an image: about what Ultralytics' d
 
 
 def _worker_counts(context: Context, settings: Settings, options: Options) -> list[int]:
-    # Workers that wait on slow storage use little CPU, so more of them than cores can pay.
+    # Workers that wait on slow storage use little CPU, so it can help to have more of them than cores.
     most = max(1, context.machine.cpu.usable * (2 if context.storage.slow else 1) // settings.ranks)
     counts = {0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, most, rules.stock_workers(context, settings)}
     return sorted(count for count in counts if count <= most)

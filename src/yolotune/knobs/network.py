@@ -1,6 +1,6 @@
-"""How the network is computed: precision, memory layout and the choice of kernels.
+"""Declares the knobs for how the network is computed: precision, memory layout and the choice of kernels.
 
-Speeds on a CPU were fitted to the coco grid. Those on a GPU are guesses.
+The CPU speeds were fitted to the recorded trials in `benchmarks/grids/coco.jsonl`. The GPU speeds are guesses.
 """
 
 from yolotune.domain.job import Context, Job
@@ -29,7 +29,7 @@ def possible_precisions(context: Context, settings: Settings, options: Options) 
 
 
 def _precisions(context: Context, settings: Settings, options: Options) -> list[str]:
-    """Full precision is the usual cure for a late NaN, which no trial can see. So the user's own stays."""
+    # Full precision is the usual fix for a late NaN, which no trial can see. So keep it if the user asked for it.
     return ["off"] if context.job.asks_for_fp32 else possible_precisions(context, settings, options)
 
 
@@ -44,19 +44,19 @@ def _write_amp(settings: Settings, job: Job) -> bool | str:
 
 
 def _read_amp(value: object, settings: Settings) -> str:
-    if (word := str(value).lower()) in {"true", "fp16"}:  # off CUDA, the only mixed precision is the plan's own
+    if (word := str(value).lower()) in {"true", "fp16"}:  # without CUDA, mixed precision can only come from the plan
         return "fp16" if settings.kind == "cuda" else settings.amp
     return "bf16" if word == "bf16" else "off"
 
 
 def _other_precisions(failure: FailureContext) -> list[str]:
-    """Half precision saves memory, and full precision cures everything else."""
+    """Return the precisions to try after a failure. Half precision saves GPU memory; full precision fixes the rest."""
     others = [value for value in reversed(failure.values) if value != failure.now]
     return [value for value in others if (value if failure.cause == "gpu_oom" else failure.now) != "off"]
 
 
 def _layouts(context: Context, settings: Settings, options: Options) -> list[bool | None]:
-    """Ultralytics' own choice, and the other one."""
+    """Return the memory layouts to try: Ultralytics' own choice, and the other one."""
     if settings.kind == "cuda" and "channels_last" in context.software.features:
         return [None, context.machine.system == "Windows"]
     return [None, True] if settings.kind != "mps" and options.allows("channels_last") else [None]

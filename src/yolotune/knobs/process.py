@@ -1,4 +1,4 @@
-"""The training process: its threads, its allocator and its cores."""
+"""Declares the knobs for the training process: its threads, its allocator and its cores."""
 
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -7,7 +7,7 @@ from yolotune.knobs.costs import rules
 from yolotune.knobs.declaration import ANY_CAUSE, FP32, ROUNDED, Cost, Knob
 
 _CODE = "yolotune.training.appliers.process"
-_FEW_CORES = 8  # Ultralytics takes so many threads at most. More have not been timed, and may not pay.
+_FEW_CORES = 8  # the most threads that Ultralytics uses. More have not been timed, and may not help.
 
 
 def thread_speed(context: Context, settings: Settings) -> float:
@@ -38,14 +38,14 @@ def _threads_after(context: Context, settings: Settings, moved: str) -> int | No
 
 
 def with_idle_cores_used(context: Context, settings: Settings) -> Settings:
-    """Give a small CPU a thread on every core. That needs no timing, as it only uses what stands idle."""
+    """Use a thread for every physical core of a small CPU. This needs no timing, because it adds only idle cores."""
     cpu = context.machine.cpu
     is_idle = settings.kind == "cpu" and cpu.stock_threads < cpu.usable_physical <= _FEW_CORES
     return settings.but(threads=cpu.usable_physical if is_idle else None)
 
 
 def keeps_freed_memory(settings: Settings) -> bool:
-    """Whether it uses more RAM, by an amount that cannot be projected."""
+    """Return whether the allocator keeps freed memory. That uses more RAM, by an amount that cannot be projected."""
     return settings.allocator == "glibc"
 
 
@@ -88,7 +88,8 @@ ALLOCATOR = Knob(
     level="nothing",
     per_device=True,
     cost=Cost(
-        device=lambda c, s: 1.08 if (s.allocator, s.kind) == ("glibc", "cpu") else 1.0,  # fitted to the coco grid
+        # Fitted to the recorded coco grid.
+        device=lambda c, s: 1.08 if (s.allocator, s.kind) == ("glibc", "cpu") else 1.0,
         # A guess. A worker's images are large blocks too, and page faults cost most in a virtual machine.
         loader=lambda c, s: 1.2 if (s.allocator, s.kind) == ("glibc", "cuda") else 1.0,
         spread=0.04,
@@ -115,7 +116,11 @@ PIN = Knob(
 
 
 def cost_of_page_faults(context: Context, settings: Settings) -> float:
-    """glibc keeps a small step's memory by itself. A full batch's blocks it hands back, unless it is told not to."""
+    """Estimate the slowdown from page faults with this allocator, relative to the best one.
+
+    glibc reuses a small batch's memory by default. It returns a full batch's large blocks to the system, unless it is
+    told to keep them.
+    """
     allocators = _allocators(context, settings, Options())
     best = max(ALLOCATOR.cost.device(context, settings.but(allocator=each)) for each in allocators)
     return best / ALLOCATOR.cost.device(context, settings)

@@ -1,4 +1,4 @@
-"""How often the model is validated."""
+"""Declares the knob for how often the model is validated."""
 
 import math
 
@@ -8,7 +8,7 @@ from yolotune.knobs.declaration import Cost, Knob
 
 
 def validated_share(context: Context, settings: Settings) -> float:
-    """The share of the epochs that are validated. The first and the last always are."""
+    """Return the share of the epochs that are validated. The first and the last always are."""
     every, epochs = settings.get("val_every") or 1, context.job.epochs
     return min(1.0, (1 + math.ceil(epochs / every)) / epochs) if every > 1 else 1.0
 
@@ -18,7 +18,7 @@ VAL_EVERY = Knob(
     "validation",
     "nothing",
     "yolotune.training.appliers.schedule:ValEvery",
-    lambda c, s, o: [None],  # it changes what the user gets, so only they can ask for it
+    lambda c, s, o: [None],  # it changes the results, so only the user can ask for it
     least=1,
     cost=Cost(spread=0.0),
     relieves={},

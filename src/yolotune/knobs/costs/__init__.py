@@ -1,1 +1,1 @@
-"""What settings cost in memory and time. Declarations build on `rules`, `priors` and `images`."""
+"""Estimates of what settings cost in memory and time. The knobs' declarations build on them."""

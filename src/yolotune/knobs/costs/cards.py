@@ -1,9 +1,9 @@
 """Common NVIDIA cards, and how fast each should train.
 
 The figures are NVIDIA's published ones. The bandwidths, and the TFLOPS of the data-centre and the larger GeForce cards,
-were held against public tables such as github.com/VladislavDuma/gpu_specs and github.com/astroC86/gpu-datasheet. A
-GeForce card's TFLOPS are twice its fp32 figure. One that comes in several forms is the SXM or the desktop one, unless
-its name says otherwise.
+were checked against public tables such as github.com/VladislavDuma/gpu_specs and github.com/astroC86/gpu-datasheet. A
+GeForce card's TFLOPS are twice its fp32 figure. If a card comes in several forms, the figures are for the SXM or the
+desktop form, unless its name says otherwise.
 """
 
 import functools
@@ -15,17 +15,17 @@ from dataclasses import dataclass
 class Card:
     name: str
     gib: int
-    """What a job can have of its memory."""
+    """The memory that a job can use."""
     gigabytes_a_second: int
     teraflops: float
-    """Of dense fp16 products that are summed in fp32."""
+    """The throughput for dense fp16 products that are summed in fp32."""
     capability: tuple[int, int]
 
     @property
     def slowness(self) -> float:
-        """Its time for a step that keeps it busy, against an H200's.
+        """The time for a step that keeps the card busy, relative to an H200.
 
-        The powers are guesses: YOLO's layers move many bytes for each product, and small ones leave a large card idle.
+        The exponents are guesses: YOLO's layers move many bytes per product, and small layers leave a large card idle.
         """
         return float(
             (_H200.gigabytes_a_second / self.gigabytes_a_second) ** 0.55 * (_H200.teraflops / self.teraflops) ** 0.25
@@ -72,19 +72,19 @@ _MEMORY = re.compile(r"[ -](\d\d?)(?: ?gi?b?\b|$)")
 
 
 def stated_gib(name: str) -> int | None:
-    """As in `V100 32GB`."""
+    """Return the memory size in a name such as `V100 32GB`, or None."""
     return (int(found[1]) or None) if (found := _MEMORY.search(name.lower())) else None
 
 
 def _words(name: str) -> set[str]:
-    """`rtx4070ti` has the same as `NVIDIA GeForce RTX 4070 Ti`, but for the maker's."""
+    """Split a card's name into words, so that `rtx4070ti` matches `NVIDIA GeForce RTX 4070 Ti`."""
     spaced = re.sub(r"(?<=\d)(?=ti\b|super\b)|(?<=rtx)", " ", _MEMORY.sub(r" \1gb", name.lower()))
     return set(re.findall(r"[a-z\d]+", spaced)) - {"rtx"}
 
 
 @functools.cache
 def named(name: str | None) -> Card | None:
-    """By a name that NVML gives or a user types. A laptop's chip and a card's slice are slower than their namesake."""
+    """Find a card by a name from NVML or from the user. Laptop chips and slices of a card are slower, so get None."""
     words = _words(name or "")
     is_a_part = words & {"laptop", "mobile", "mig", "grid"} or any(re.fullmatch(r"\d+[cq]", word) for word in words)
     matches = [] if is_a_part else [card for card in CARDS if _words(card.name) <= words]

@@ -1,7 +1,8 @@
-"""Costs and gains before anything has been measured.
+"""Estimates of time and memory for use before anything has been measured.
 
-Every figure was fitted to the recorded grids (coco, photos and classify on two CPU cores, YOLO11n on an H200), and
-a test holds it to them. Those for other models, other GPUs and MPS are guesses.
+Unless marked otherwise, each figure was fitted to the recorded trials in `benchmarks/grids/` (coco, photos and classify
+on two CPU cores, YOLO11n on an H200), and a test compares it with them. The figures for other models, other GPUs and
+MPS are guesses.
 """
 
 from dataclasses import replace
@@ -11,25 +12,25 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
 from yolotune.knobs.costs import cards, rules
 
-# Seconds for each pixel, for YOLO11n in fp32: on one CPU thread, and on an H200 that is kept full.
+# Seconds per pixel for YOLO11n in fp32: on one CPU thread, and on an H200 that is kept busy.
 _CPU_STEP, _GPU_STEP = 9e-7, 2.665e-9
 _AUGMENT = 3e-8
 _CLASSIFY_AUGMENT, _CLASSIFY_CROP = 9e-8, 4.3e-9  # for each pixel of the result, and of the decoded image
-_IMPORT_SECONDS = 4.0  # of torch and Ultralytics; a guess, which a sweep replaces with a measurement
+_IMPORT_SECONDS = 4.0  # to import torch and Ultralytics; a guess, which a sweep replaces with a measurement
 _BYTES_PER_PIXEL = 380  # activations of YOLO11n, with its 2.6 million weights, in half precision
-_FULL_PRECISION = 1.8  # times as many
+_FULL_PRECISION = 1.8  # the factor on that in full precision
 _TASK_SHARE = {"classify": 0.3, "segment": 1.25}  # guesses
-_GROWTH_WITH_WEIGHTS = 0.6  # as a power; a guess
+_GROWTH_WITH_WEIGHTS = 0.6  # an exponent; a guess
 
 
 def assignment_bytes(context: Context) -> float:
-    """For one image of a batch that holds the densest one: the loss matches each of its labels with every anchor."""
+    """Estimate the loss's memory per image, for a batch with the densest image. Each label meets every anchor."""
     anchors = context.job.imgsz**2 / 48
     return 48 * anchors * 2 * context.data.max_labels if context.job.has_boxes else 0
 
 
 def activation_bytes(context: Context, settings: Settings) -> float:
-    """Of one training image on the device."""
+    """Estimate the activation memory of one training image on the device."""
     job = context.job
     per_pixel = _BYTES_PER_PIXEL * (context.parameters / 2.6e6) ** _GROWTH_WITH_WEIGHTS * _TASK_SHARE.get(job.task, 1)
     per_pixel *= _FULL_PRECISION if settings.amp == "off" else 1
@@ -38,17 +39,17 @@ def activation_bytes(context: Context, settings: Settings) -> float:
 
 
 def step_seconds(context: Context, settings: Settings) -> float:
-    """One training image on the device, before any knob's effect."""
+    """Estimate the device's time for one training image, before any knob's effect."""
     per_pixel = _CPU_STEP
     if gpus := context.gpus(settings.devices):
-        by_memory = (80 * GIB / min(80 * GIB, gpus[0].total_bytes or 16 * GIB)) ** 0.6  # all that an unknown card tells
+        by_memory = (80 * GIB / min(80 * GIB, gpus[0].total_bytes or 16 * GIB)) ** 0.6  # a guess for an unknown card
         per_pixel = _GPU_STEP * (card.slowness if (card := cards.named(gpus[0].name)) else by_memory)
     weight = (context.parameters / 2.6e6) ** 0.8 * (0.4 if context.job.task == "classify" else 1)
     return float(per_pixel * context.job.imgsz**2 * weight)
 
 
 def pool_start_seconds(context: Context, settings: Settings, workers: int, side_by_side: bool = True) -> float:
-    """To start so many workers on every rank. Forked ones cost nothing, and torch spawns one after the other."""
+    """Estimate the time to start `workers` on every rank. Forking costs nothing; plain torch spawns them one by one."""
     if not (context.spawns_workers and workers):
         return 0.0
     in_a_row = max(1 if side_by_side else workers, workers * settings.ranks / context.machine.cpu.usable)
@@ -56,14 +57,17 @@ def pool_start_seconds(context: Context, settings: Settings, workers: int, side_
 
 
 def worker_start_seconds(context: Context, settings: Settings, side_by_side: bool) -> float:
-    """In a whole job: training's pool, again when mosaic closes, and validation's."""
+    """Estimate a whole job's time to start workers: for training, again when mosaic closes, and for validation."""
     restarts = context.job.task != "classify" and 0 < context.job.arg("close_mosaic") < context.job.epochs
     pools = [*[settings.workers] * (1 + restarts), rules.val_workers(context, settings)]
     return sum(pool_start_seconds(context, settings, workers, side_by_side) for workers in pools)
 
 
 def augment_seconds(context: Context, decoded_pixels: float) -> float:
-    """Classification crops from the image as it was decoded. Other tasks resize it first, as part of loading."""
+    """Estimate the time to augment one image.
+
+    Classification crops from the decoded image. Other tasks resize it first, as part of loading.
+    """
     if context.job.task == "classify":
         return _CLASSIFY_AUGMENT * context.job.imgsz**2 + _CLASSIFY_CROP * decoded_pixels
     return _AUGMENT * context.job.imgsz**2 * context.data.channels / 3
@@ -71,7 +75,7 @@ def augment_seconds(context: Context, decoded_pixels: float) -> float:
 
 # Fitted to JPEGs of 0.3 and of 12 megapixels on one core.
 _PIXEL_SECONDS, _BYTE_SECONDS = 3.5e-9, 1e-8
-# Seconds to reach a file, and bytes a second, by the kind of storage. They are guesses.
+# Guesses by the kind of storage: seconds to reach a file, and bytes per second.
 _LOCAL, _SLOW = (
     (2e-4, 1e9),
     {"spinning": (8e-3, 1.5e8), "network": (5e-3, 1e8), "fuse": (3e-2, 5e7), "cloud": (3e-2, 5e7)},
@@ -79,6 +83,7 @@ _LOCAL, _SLOW = (
 
 
 def by_arithmetic(context: Context) -> Context:
+    """Return the context with the dataset's read and decode times replaced by estimates."""
     if not (data := context.dataset):
         return context
     latency, speed = _SLOW.get(context.storage.kind, _LOCAL)

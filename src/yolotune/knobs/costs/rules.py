@@ -13,7 +13,7 @@ def effective_batch(context: Context, batch: int) -> int:
 
 
 def job_batch(context: Context) -> int:
-    """The user's batch, with Ultralytics' default standing in for AutoBatch."""
+    """Return the user's batch, or Ultralytics' default if the job uses AutoBatch."""
     return int(batch) if (batch := context.job.arg("batch")) >= 1 else 16
 
 
@@ -22,20 +22,20 @@ def job_effective_batch(context: Context) -> int:
 
 
 def same_recipe_batches(context: Context) -> list[int]:
-    """The batches that keep the user's effective batch, and so their weight decay."""
+    """Return the batches that keep the user's effective batch, and so their weight decay."""
     target = job_effective_batch(context)
     small = [b for b in range(1, math.isqrt(target) + 1) if target % b == 0]
     return sorted({b for b in (*small, *(target // b for b in small)) if effective_batch(context, b) == target})
 
 
 def _worker_cap(context: Context, settings: Settings) -> int:
-    """Ultralytics gives no loader more workers than the CPUs for each visible GPU."""
+    """Return Ultralytics' limit on a loader's workers: the number of CPUs per visible GPU."""
     visible = settings.ranks if "hides_gpus" in context.software.features else len(context.machine.gpus)
     return context.machine.cpu.logical // (max(1, visible) if settings.kind == "cuda" else 1)
 
 
 def stock_workers(context: Context, settings: Settings) -> int:
-    """The most workers that Ultralytics starts: none off CUDA, and no more than there are batches."""
+    """Return the most workers that Ultralytics starts: none without CUDA, and no more than there are batches."""
     if settings.kind != "cuda":
         return 0
     batches = math.ceil(context.data.train_images / max(1, settings.batch))
@@ -48,7 +48,7 @@ def val_workers(context: Context, settings: Settings) -> int:
 
 
 def all_workers(context: Context, settings: Settings) -> int:
-    """One rank's workers in both pools, which stay alive together."""
+    """Return one rank's training and validation workers. Both pools are alive at the same time."""
     return settings.workers + val_workers(context, settings)
 
 
@@ -57,7 +57,7 @@ def without_val_workers(settings: Settings) -> Settings:
 
 
 def batches_in_flight(context: Context, settings: Settings) -> tuple[int, int]:
-    """For training and for validation: those that one rank's workers have prefetched, and the one in use."""
+    """Return one rank's batches in memory, for training and for validation: the prefetched ones and the one in use."""
     # Releases without channels_last also prefetch four batches for validation, where later ones take two.
     shallow = "channels_last" in context.software.features and context.job.task != "classify"
     pools = ((settings.workers, 4), (val_workers(context, settings), 2 if shallow else 4))
@@ -66,15 +66,16 @@ def batches_in_flight(context: Context, settings: Settings) -> tuple[int, int]:
 
 
 def validation_seconds(context: Context, settings: Settings, images: float, work: float, loading: float) -> float:
-    """One rank's loop over `images`, each taking these seconds. Its workers fill their queue while the epoch trains."""
+    """Estimate one rank's time to validate `images`. `work` and `loading` are seconds per image."""
     if not (workers := val_workers(context, settings)):
         return images * (work + loading)
+    # The workers fill their queue while the epoch is still training.
     queued = (batches_in_flight(context, settings)[1] - 1) * settings.val_pool(context.job.task)[1]
     return max(images * work, (images - queued) * loading / min(workers, context.machine.cpu.usable / settings.ranks))
 
 
 def cache_declined(context: Context, settings: Settings, images: Images) -> str | None:
-    """Why Ultralytics would turn this cache off by itself."""
+    """Return why Ultralytics would turn this cache off by itself, or None."""
     if settings.cache == "disk" and not (images.own_copy or images.storage.writable):
         return "the dataset's folder is read-only"
     need, free = 2 * images.ram_bytes, context.machine.memory.host_available_bytes

@@ -1,1 +1,1 @@
-"""Runs trials in supervised children, and remembers them."""
+"""Runs trials in supervised child processes, and turns their reports into times for the full job."""

@@ -5,7 +5,7 @@ import re
 from yolotune.domain.out_of_memory import ON_THE_DEVICE, ON_THE_HOST
 from yolotune.domain.trial import Status
 
-# In order. Running out of open files also mentions shared memory, and a full /dev/shm also says "No space left".
+# The first match wins. An open-files error also mentions shared memory, and a full /dev/shm says "No space left".
 _SIGNS: tuple[tuple[Status, str], ...] = (
     ("open_files", r"Too many open files|received 0 items of ancdata"),
     ("shm", r"unable to allocate shared memory|insufficient shared memory|Bus error|unable to \w+ (to )?file </torch_"),
@@ -17,7 +17,7 @@ _SIGNS: tuple[tuple[Status, str], ...] = (
     ("crash", r"AF_UNIX path too long"),
 )
 _PATTERNS = [(status, re.compile(sign)) for status, sign in _SIGNS]
-# A worker prints these and carries on, while the trainer waits for ever or pretends that all is well.
+# A worker prints these errors and carries on, while the trainer waits forever or continues as if nothing happened.
 _NEVER_RECOVERS = {"open_files", "shm", "disk_full", "gpu_oom", "crash"}
 
 
@@ -35,7 +35,7 @@ def _line(text: str, match: re.Match[str]) -> str:
 
 
 def diagnose(text: str) -> tuple[Status, str] | None:
-    """The cause, and the line that shows it."""
+    """Return the cause of failure that the text shows, and the line that shows it."""
     for status, pattern in _PATTERNS:
         if match := pattern.search(text):
             return status, _line(text, match)
@@ -43,7 +43,7 @@ def diagnose(text: str) -> tuple[Status, str] | None:
 
 
 def fatal(log: str) -> tuple[Status, str] | None:
-    """A cause for which a trial that is still running must be ended."""
+    """Return the cause and its line if the log shows a failure that a running trial cannot recover from."""
     found = diagnose(log)
     return found if found and found[0] in _NEVER_RECOVERS else None
 
@@ -51,7 +51,7 @@ def fatal(log: str) -> tuple[Status, str] | None:
 def of_failure(log: str, error: str | None, code: int | None, open_files: int | None) -> tuple[Status, str]:
     if found := diagnose(f"{error or ''}\n{log}"):
         return found
-    if error and error.startswith(("EOFError", "ConnectionResetError")):  # a worker's pipe, cut with no word of why
+    if error and error.startswith(("EOFError", "ConnectionResetError")):  # a worker's pipe closed without a reason
         return ("open_files" if open_files and open_files <= 256 else "worker_killed"), _shown(error)
     if error is None and code == -9:
         return "host_oom", "The trainer was killed, as the kernel does when memory runs out."

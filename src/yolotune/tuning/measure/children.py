@@ -26,7 +26,10 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PO
 
 
 def sealed_environment(scratch: Path) -> dict[str, str]:
-    """Ultralytics gets settings of its own, so the user's are never rewritten and their trackers never start."""
+    """Return a child's environment, with separate Ultralytics settings.
+
+    The user's own settings are then never rewritten, and their experiment trackers never start.
+    """
     config = scratch / "config" / "Ultralytics"
     config.mkdir(parents=True, exist_ok=True)
     env = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES and not k.startswith("ULTRALYTICS_API")}
@@ -36,8 +39,8 @@ def sealed_environment(scratch: Path) -> dict[str, str]:
     return installed.for_a_child(env)
 
 
-def _cleans_up(process: psutil.Process) -> bool:
-    """These free semaphores and, on macOS, queued batches once the others have gone. Then they leave."""
+def _is_cleanup_helper(process: psutil.Process) -> bool:
+    """Return whether this is a helper that frees semaphores (and queued batches on macOS), and then exits by itself."""
     with contextlib.suppress(psutil.Error, OSError):
         return any(name in " ".join(process.cmdline()) for name in ("resource_tracker", "torch_shm_manager"))
     return False
@@ -47,7 +50,7 @@ def _end(pid: int) -> None:
     family = with_descendants(pid)
     for process in family:
         with contextlib.suppress(psutil.Error, OSError):
-            if not _cleans_up(process):
+            if not _is_cleanup_helper(process):
                 process.kill()
     deadline = time.monotonic() + 5
     while time.monotonic() < deadline and any(map(is_alive, family)):  # the next trial needs their memory back
@@ -74,7 +77,7 @@ class Child:
         self._sent = 0
 
     def send(self, payload: Any) -> None:
-        """The first piece of work, or the next once it has answered."""
+        """Send the child its first piece of work, or the next one after it has answered."""
         self.poll()
         self.log = ""
         for state in self.states:
@@ -95,12 +98,12 @@ class Child:
         return new.decode(errors="replace")
 
     def poll(self) -> bool:
-        """Take in what has happened, and return whether any rank showed progress."""
+        """Read the new events and log lines, and return whether any rank showed progress."""
         progress = False
         for rank, state in enumerate(self.states):
             code = self._processes[0 if self._forked else rank].poll()
             for line in self._new_lines(f"events-{rank}").splitlines():
-                with contextlib.suppress(ValueError):  # a full disk can tear a line
+                with contextlib.suppress(ValueError):  # a full disk can cut a line short
                     state |= json.loads(line)
                 progress = True
             if code is not None:
@@ -109,7 +112,7 @@ class Child:
         return progress
 
     def _total(self, reading: Callable[[psutil.Process], float]) -> float | None:
-        """Over its processes and their workers, or over the host while that still imports torch. None is unknown."""
+        """Sum a reading over the ranks and their workers, or over the host while it imports torch. None if unknown."""
         pids = [state["pid"] for state in self.states if "pid" in state] or [each.pid for each in self._processes]
         try:
             return sum(reading(process) for pid in pids for process in with_descendants(pid) if is_alive(process))
@@ -157,7 +160,11 @@ def _stop(process: "subprocess.Popen[str]") -> None:
 
 
 class Children:
-    """Where forking is safe, one host imports torch at once and forks each child. Elsewhere each starts anew."""
+    """Starts and ends child processes.
+
+    Where forking is safe, one host process imports torch right away and forks each child. Elsewhere each child starts
+    from scratch.
+    """
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -193,7 +200,7 @@ class Children:
             self._host = self._launch()
         processes = [self._host] if self._host else [self._launch(rank) for rank in range(ranks)]
         for process in processes:
-            with contextlib.suppress(OSError):  # one that has died shows as such in `poll`
+            with contextlib.suppress(OSError):  # if the process has died, `poll` reports it
                 print(json.dumps(records.plain(order)), file=process.stdin, flush=True)
         self._alive.append(child := Child(order, processes, forked=self._forks))
         try:

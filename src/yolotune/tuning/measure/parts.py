@@ -1,7 +1,7 @@
-"""Chooses which parts of the job a trial times, and completes its report from earlier ones.
+"""Chooses which parts of the job a trial times, and completes its report from earlier trials.
 
-The device's time depends on one set of knobs and the loader's on another. Where the two do not compete for cores,
-screening times only the one that a change touches.
+The device's time depends on one set of knobs and the loader's on another. If the two do not compete for cores,
+screening times only the part that a change affects.
 """
 
 from dataclasses import replace
@@ -15,10 +15,10 @@ from yolotune.domain.trial import STRESS_TEST, WARM, Request, Trial
 from yolotune.knobs.costs import rules
 from yolotune.tuning.predict.processes import Process
 
-# Judgements. `benchmarks/warm.py` sets the outcome against fresh trials.
-_LIGHT_TRAINER = 0.25  # of the cores: one that uses no more leaves its workers nearly undisturbed
-_STARVED = 0.1  # of the time spent waiting, from which a window shows the loader's pace and not the device's
-_VALIDATION_MATTERS = 0.05  # of an epoch. Below it, one setting's validation stands for the others'.
+# Chosen by judgement. `benchmarks/warm.py` compares the results with trials in fresh processes.
+_LIGHT_TRAINER = 0.25  # a trainer that uses at most this share of the cores hardly disturbs its workers
+_STARVED = 0.1  # above this share of time spent waiting, a window shows the loader's speed, not the device's
+_VALIDATION_MATTERS = 0.05  # below this share of an epoch, one validation time is reused for other settings
 
 
 def _values(settings: Settings, *parts: str) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Parts:
         return tuple(_values(settings, "device").values())
 
     def _loader_key(self, settings: Settings) -> Any:
-        """The batch counts only as far as it changes how much of the dataset stays in the mosaic buffer."""
+        """Return the key of a loader timing. The batch counts only through the share of images in the mosaic buffer."""
         images = self._context.data.train_images
         buffered = settings.cache != "ram" and round(buffer_length(images, settings.rank_batch) / images, 1)
         of_the_process = (settings.get(knob.name) for knob in knobs.KNOBS if knob.scope == "process")
@@ -53,13 +53,16 @@ class Parts:
 
     @staticmethod
     def _validation_keys(settings: Settings, process: Process) -> list[Any]:
-        """From the nearest to the furthest. Confirmation's later rounds, which settle small gains, take their own."""
+        """Return the keys of reusable validation timings, from the closest match to the loosest.
+
+        Later rounds of confirmation decide small gains, so each of their processes has its own key.
+        """
         exact = tuple(_values(settings, "device", "validation").values())
         return [(exact, (process.number or 0) > 1 and process), exact, (settings.kind, settings.ranks)]
 
     @staticmethod
     def _gap_key(settings: Settings, process: Process) -> Any:
-        """A checkpoint that is written in the background saves time only where training leaves a core for it."""
+        """Return the key of a checkpoint timing. Writing in the background helps only if a core is free."""
         return process, settings.kind != "cpu" and settings.accelerations
 
     def _separable(self, request: Request) -> bool:
@@ -72,16 +75,16 @@ class Parts:
         return not settings.workers or trainer_cores <= _LIGHT_TRAINER * context.machine.cpu.usable
 
     def to_time(self, request: Request, process: Process | None) -> tuple[tuple[str, ...], Settings]:
-        """The parts to time apart, if any, and the settings to do it with: the other part's stay as they are."""
+        """Return the parts to time separately, if any, and the settings to use. The untimed part keeps its settings."""
         settings = request.settings
         if process is None or process.altered or not self._separable(request):
             return (), settings
         device, loader = self._devices.get(self._device_key(settings)), self._loaders.get(self._loader_key(settings))
         if not (device or loader):
             return ("device", "loader") if settings.workers else (), settings
-        if device and device.training and loader and loader.loader:  # a trial times something: here, the slower one
+        if device and device.training and loader and loader.loader:  # both are known, so time the slower one again
             device, loader = (device, None) if loader.loader.seconds > device.training.seconds else (None, loader)
-        if knobs.in_the_loader(settings) != knobs.in_the_loader(process.settings):  # which takes a new trainer anyway
+        if knobs.in_the_loader(settings) != knobs.in_the_loader(process.settings):  # this needs a new trainer anyway
             return ("device",) if loader else ("loader",), settings
         if loader:
             return ("device",), settings.but(**_values(process.settings, "loader"))
@@ -117,7 +120,7 @@ class Parts:
         seconds, cpu, cores = device.seconds + loader.seconds, device.cpu, self._context.machine.cpu.usable
         if settings.workers:
             computing = loader.augment + loader.load * (not self._context.storage.slow)
-            taking = 0 if settings.kind == "cuda" else loader.cpu  # from the queue, which on CUDA a thread does
+            taking = 0 if settings.kind == "cuda" else loader.cpu  # reading the queue; on CUDA, a thread does it
             seconds = max(
                 device.seconds + taking, loader.seconds, (cpu + min(computing, loader.seconds * cores)) / cores
             )
@@ -127,7 +130,7 @@ class Parts:
         return replace(device, seconds=seconds, wait=wait, cpu=cpu, load=loader.load, augment=loader.augment)
 
     def completed(self, request: Request, process: Process, report: TrialReport, apart: tuple[str, ...]) -> TrialReport:
-        """The report as if the whole job had run with the requested settings."""
+        """Return the report as if the whole job had run with the requested settings."""
         settings = request.settings
         if report.gap is not None:
             self._gaps[self._gap_key(settings, process)] = report.gap

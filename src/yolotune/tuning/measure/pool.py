@@ -1,4 +1,7 @@
-"""Keeps trials' processes alive, by the rules of `cost/processes.py`."""
+"""Keeps trial processes alive for reuse, by the rules in `tuning/predict/processes.py`.
+
+On a GPU, starting the process is nearly all of a trial's time.
+"""
 
 from collections.abc import Sequence
 
@@ -24,12 +27,12 @@ class Pool:
 
     def find(self, request: Request) -> Process | None:
         for process, child in self._live.items():
-            if child.has_ended():  # while it waited
+            if child.has_ended():  # it died while it was idle
                 self._processes.end(process)
         return self._processes.find(request.settings, request.process)[0]
 
     def take(self, request: Request, trials: Sequence[Trial]) -> tuple[Process, Scope]:
-        """The process for a request, once those that leave it no room have been ended."""
+        """Return the process for a request and what it must rebuild. End other processes if it needs their memory."""
         taken = self._processes.take(request, trials)
         self._tidy()
         return taken

@@ -1,4 +1,4 @@
-"""From what a trial's ranks report to the times of the full job."""
+"""Projects the times of the full job from what a trial's ranks report."""
 
 import math
 from dataclasses import replace
@@ -10,11 +10,11 @@ from yolotune.domain.trial import Costs, Request, Trial
 from yolotune.knobs.costs import priors, rules
 from yolotune.knobs.validation import validated_share
 
-_VAL_SHAPES = 8  # the most that validation's rectangular batches have; a guess from COCO's aspect ratios
+_VAL_SHAPES = 8  # the most shapes among validation's rectangular batches; a guess from COCO's aspect ratios
 
 
 def of_all_ranks(reports: list[TrialReport]) -> TrialReport:
-    """The slowest rank sets the pace, and memory adds up."""
+    """Merge the ranks' reports into one. The slowest rank sets the pace, and RAM adds up."""
     first, windows = reports[0], [report.training for report in reports if report.training]
     if len(reports) == 1:
         return first
@@ -42,7 +42,7 @@ def of_all_ranks(reports: list[TrialReport]) -> TrialReport:
 
 
 def _validation(context: Context, request: Request, report: TrialReport, new_shape: float) -> tuple[float, float]:
-    """Each epoch's seconds, and those that the job pays once: it ends with one more, by a fused copy of the model."""
+    """Return validation's seconds per epoch, and its one-time seconds. A job ends by validating a fused model."""
     settings, measured = request.settings, report.validation
     if not measured:
         return 0.0, 0.0
@@ -58,7 +58,10 @@ def _validation(context: Context, request: Request, report: TrialReport, new_sha
 def projected(
     context: Context, request: Request, trial: Trial, report: TrialReport, staging: float, new_shape: float
 ) -> Trial:
-    """`staging` is the seconds for one image, and `new_shape` what the device takes to plan for one."""
+    """Return the trial with its rates, and with its times projected to the full job.
+
+    `staging` is the seconds to stage one image. `new_shape` is the device's extra time for a new batch shape.
+    """
     data, window, gap = context.data, report.training, report.gap or 0.0
     assert window
     images, seconds = window.images, window.seconds

@@ -1,4 +1,4 @@
-"""Provides `measure` by running real trials."""
+"""Implements `Measure` by running real trials in child processes."""
 
 import dataclasses
 import errno
@@ -36,9 +36,8 @@ from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.processes import Process
 
 _SLOW_START = 8  # a knob's set-up may take this many times its estimate before the trial counts as hung
-_OVERDUE = (
-    3  # times its expected seconds, after which a trial is ended. A stress test, whose images are dense, gets twice.
-)
+# A trial is stopped after this many times its expected duration. A stress test has dense images, so gets twice as long.
+_OVERDUE = 3
 
 
 class ChildTaskFailed(YolotuneError):
@@ -50,7 +49,7 @@ class ChildTaskFailed(YolotuneError):
 
 
 def child_task(children: Children, machine: Machine, action: str, payload: Any, limit: float = 900) -> Any:
-    """The result of a piece of work that is not a trial."""
+    """Run a task that is not a trial in a child process, and return its result."""
     child = children.start(action, payload)
     try:
         watched = watch(child, machine, Limits(limit, stall=900), tick=lambda: None)
@@ -106,7 +105,7 @@ class Supervisor:
     def _spec(self, request: Request) -> TrialSpec:
         context, settings = self._context, request.settings
         gpus = context.gpus(settings.devices)
-        # Beside another job, our share stops short of what is free, so that theirs can still grow.
+        # If another job uses the GPU, leave some memory free so that it can still grow.
         shares = [g.free_bytes * (1 - self._options.headroom * bool(g.other_processes)) for g in gpus if g.free_bytes]
         data, copy, images = self._views.data(request)
         return TrialSpec(
@@ -147,7 +146,7 @@ class Supervisor:
         slow_start = _SLOW_START * knobs.setup_seconds(self._context, request.settings)
         overdue = math.inf
         if expected := request.expected_seconds:
-            if spec.rebuild == "process":  # which the search may not have expected
+            if spec.rebuild == "process":  # the search may not have expected a new process
                 expected = max([expected, *(trial.wall_seconds for trial in self._trials if trial.ok)])
             overdue = _OVERDUE * (1 + (request.purpose == STRESS_TEST)) * expected + stall / 2 + slow_start
         return Limits(request.limit_seconds - spent, stall + slow_start, overdue)
@@ -181,8 +180,8 @@ class Supervisor:
             watched = watch(child, self._context.machine, limits, tick, self._ram_before)
         status, message = watched.status, watched.message
         if status == "crash" and shutil.disk_usage(child.folder).free < 1 << 20:
-            status = "disk_full"  # with no room, the child could not even say so
-        shm = watched.shm_bytes if spec.rebuild == "process" else None  # or earlier settings' queues would count
+            status = "disk_full"  # on a full disk, the child could not even log the error
+        shm = watched.shm_bytes if spec.rebuild == "process" else None  # in a reused process, old queues would count
         trial = Trial(
             request.settings, "ok", time.monotonic() - start, request.purpose, peak_shm_bytes=shm, rebuilt=spec.rebuild
         )
@@ -206,7 +205,7 @@ class Supervisor:
         return self._measured(request, process, spec, trial, report)
 
     def _attempt(self, request: Request) -> tuple[Trial, bool]:
-        """The trial, and whether other processes were alive beside it."""
+        """Run one trial. Return it, and whether other trial processes were alive at the same time."""
         start, (apart, settings) = time.monotonic(), self._parts.to_time(request, self._pool.find(request))
         stock = request.stock and (settings == request.settings or knobs.is_stock(self._context, settings))
         sent = dataclasses.replace(request, settings=settings, stock=stock)
@@ -232,7 +231,10 @@ class Supervisor:
         return trial, beside_others
 
     def _should_retry_alone(self, trial: Trial, beside_others: bool) -> bool:
-        """A GPU in exclusive mode refuses a second process, and a user's trainer may not bear being changed."""
+        """Return whether sharing the machine or reusing a process may have caused this failure.
+
+        A GPU in exclusive mode refuses a second process, and a user's trainer may break when it is changed.
+        """
         if beside_others and (trial.status in OUT_OF_MEMORY or "busy or unavailable" in trial.message):
             return True
         doubtful = trial.rebuilt != "process" and trial.status in {"crash", "bad_loss", "host_oom"}
@@ -242,7 +244,10 @@ class Supervisor:
         return True
 
     def measure(self, request: Request) -> Trial:
-        """A failure that keeping processes may have caused is tried again alone. If that passes, none is kept."""
+        """Run a trial, and retry it alone if keeping processes alive may have made it fail.
+
+        If the retry passes, every later trial gets a fresh process.
+        """
         alone = dataclasses.replace(request, process=None)
         trial, beside_others = self._attempt(request if self._keeps_processes else alone)
         if self._should_retry_alone(trial, beside_others):

@@ -12,6 +12,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.trial import STRESS_TEST, Request
 from yolotune.domain.units import GIB
 
+# Images in a view: the usual count, the most if each is decoded or copied first, and the fewest.
 _MOST, _MOST_PREPARED, _FEWEST = 256, 128, 8
 _DECODE_SECONDS = 1.5  # the most that preparing a view's images may add to a trial
 Stage = Callable[[str, Path], tuple[str, float]]
@@ -20,13 +21,13 @@ Stage = Callable[[str, Path], tuple[str, float]]
 class View(NamedTuple):
     data: str
     copy: str | None = None
-    """Its staged copy."""
+    """The path of its staged copy."""
     images: tuple[str, ...] = ()
-    """Those to take, where `data` is the user's own dataset."""
+    """The images to use, if `data` is the user's own dataset."""
 
 
 class Views:
-    """A trial repeats its view up to the real dataset's length, so a view need only be typical, not large."""
+    """Builds small views of the dataset. A trial repeats its view to the real length, so it need only be typical."""
 
     def __init__(self, context: Context, sample: Sample, scratch: Path, stage: Stage) -> None:
         self._context, self._sample, self._scratch, self._stage = context, sample, scratch, stage

@@ -13,20 +13,20 @@ from yolotune.probe.memory import available_now, probe_shm
 from yolotune.tuning.measure import causes
 from yolotune.tuning.measure.children import Child
 
-# Memory has been seen to grow by 2.5 GiB/s, which is 256 MiB between two looks.
+# Memory has been seen to grow by 2.5 GiB/s, which is 256 MiB between two polls.
 _PERIOD = 0.1
 _RESERVE = 640 * MIB
-_GROWTH = 4 * MIB  # of RAM: importing, unpickling and starting workers add more, and a hung process none
+_GROWTH = 4 * MIB  # RAM growth that counts as progress: a process that is starting adds more, and a hung one none
 
 
 @dataclass(frozen=True)
 class Limits:
-    """In seconds."""
+    """A child's time limits, in seconds."""
 
     budget: float
     stall: float
     overdue: float = math.inf
-    """By when it should long have ended, however it progresses."""
+    """The time after which the child is stopped, even if it is making progress."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Watched:
 
 
 class _Progress:
-    """A child shows progress by its events. One that is starting up has none to send, but it grows."""
+    """Detects a hung child. Progress is a new event, or growing memory, since a child that is starting sends none."""
 
     def __init__(self, child: Child, stall: float) -> None:
         self._child, self._stall = child, stall
@@ -56,14 +56,18 @@ class _Progress:
                 self._moved = now if ram > self._ram + _GROWTH else self._moved
                 self._ram = ram
         quiet = now - self._moved
-        # One step of a large model can take minutes on a CPU. A hung GPU rank spins too, so computing only buys time.
+        # A large model's step can take minutes on a CPU. But a hung GPU rank also spins, so CPU use only extends the
+        # wait.
         return quiet if quiet > patience and (quiet > 10 * patience or not self._child.may_be_computing()) else None
 
 
 def watch(
     child: Child, machine: Machine, limits: Limits, tick: Callable[[], None], ram_before: int | None = None
 ) -> Watched:
-    """`ram_before` is what was available before any child that is still alive had started."""
+    """Wait until the child answers, fails or passes a limit, and return the outcome.
+
+    `ram_before` is the RAM that was available before any of the live children started.
+    """
     cgroups = Cgroups()
     ram_least = available_now(cgroups)
     ram_before = max(ram_least, ram_before or 0)
@@ -78,7 +82,7 @@ def watch(
         if child.succeeded:
             return "ok", ""
         if child.failures:
-            time.sleep(_PERIOD)  # the other ranks fail in its wake, and the first cause may be in the log by now
+            time.sleep(_PERIOD)  # the other ranks fail next, and the first cause may not be in the log yet
             child.poll()
             first = min(child.failures, key=lambda state: "error" in state)
             return causes.of_failure(child.log, first.get("error"), first.get("exit"), machine.open_files)

@@ -1,4 +1,4 @@
-"""How much RAM, shared memory, GPU memory and disk the full job needs, by arithmetic and from trials."""
+"""Projects the RAM, shared memory, GPU memory and disk that the full job needs, from estimates and trials."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,23 +14,23 @@ from yolotune.domain.units import MIB, size, whole_gib, with_headroom
 from yolotune.knobs.costs import priors, rules
 from yolotune.knobs.costs.images import Images, held_bytes
 
-# Fitted to the peaks in the recorded grids: coco and photos on a CPU, and YOLO11n on an H200.
+# Fitted to the peaks in `benchmarks/grids/`: coco and photos on a CPU, and YOLO11n on an H200.
 CUDA_CONTEXT = 400 * MIB
 _PROCESS = {"cpu": 750 * MIB, "mps": 750 * MIB, "cuda": 2000 * MIB}
 _FORKED_WORKER = 60 * MIB
-_SHM_SLACK = 1.1  # with it, the queues' arithmetic bounded nine of nine measurements
-_UNPINNED = 1.5, 0.5  # batches for each training and each validation worker
+_SHM_SLACK = 1.1  # with this factor, the queue estimate was an upper bound in nine of nine measurements
+_UNPINNED = 1.5, 0.5  # batches in shared memory on CUDA, per training worker and per validation worker
 # Guesses.
 _SPAWNED_WORKER = 450 * MIB
-_METAL_SHARE = 2 / 3  # of RAM: the least that Macs report as the working set that a GPU should keep to
-_SHARED_ROOM = 0.7  # of each resource, for all live trials together
+_METAL_SHARE = 2 / 3  # the smallest share of RAM that Macs report as the GPU's recommended working set
+_SHARED_ROOM = 0.7  # the share of each resource that all live trials may use together
 _SAMPLE_BYTES = 512 * MIB  # the most that a trial's images take, decoded
-_BYTES_PER_WEIGHT = 20  # itself, its gradient, two optimizer moments and the EMA
+_BYTES_PER_WEIGHT = 20  # the weight, its gradient, two optimizer moments and the EMA
 _BYTES_PER_IMAGE, _BYTES_PER_BOX, _BYTES_PER_POLYGON = 1200, 24, 400  # of labels, as Python holds them
 
 
 def _model(context: Context, settings: Settings) -> float:
-    """What one rank holds on its device."""
+    """Estimate the bytes that one rank holds on its device."""
     declared = sum(knob.cost.device_bytes(context, settings) for knob in knobs.KNOBS)
     return (
         _BYTES_PER_WEIGHT * context.parameters
@@ -43,7 +43,7 @@ _MAP_BYTES = {"segment": 0.3, "semantic": 4, "depth": 4}  # for each pixel
 
 
 def _batch_bytes(context: Context, settings: Settings, train: float, val: float) -> float:
-    """Of so many training and validation batches on every rank."""
+    """Estimate the total bytes if every rank holds `train` training batches and `val` validation batches."""
     job = context.job
     val_images = val * min(settings.val_pool(job.task)[1], context.data.val_images)
     # Classification's batches are float32, and the others' may carry masks or maps.
@@ -57,7 +57,10 @@ def _queue_bytes(context: Context, settings: Settings) -> float:
 
 
 def shm_bytes(context: Context, settings: Settings) -> float:
-    """On CUDA, torch moves each batch to pinned RAM as it arrives, so only those on their way are in shared memory."""
+    """Estimate the peak shared memory, with every queue full.
+
+    On CUDA, torch moves each batch to pinned RAM as it arrives, so only the batches in transit count.
+    """
     train, val = rules.batches_in_flight(context, settings)
     if settings.kind != "cuda":
         return _batch_bytes(context, settings, train, val)
@@ -77,7 +80,7 @@ def shm_advice(context: Context, settings: Settings, headroom: float) -> str:
 
 
 def _processes(context: Context, settings: Settings, images: Images) -> float:
-    """The part that a trial shows in full."""
+    """Estimate the RAM of the trainer and worker processes. A trial shows this part in full."""
     worker = _SPAWNED_WORKER if context.spawns_workers else _FORKED_WORKER
     decoding = 0 if images.ram_bytes else 2 * context.data.channels * images.pixels
     model = _model(context, settings) if settings.kind == "cpu" else 0
@@ -86,7 +89,7 @@ def _processes(context: Context, settings: Settings, images: Images) -> float:
 
 
 def _data(context: Context, settings: Settings, images: Images) -> float:
-    """The part that grows with the dataset, which a trial on a sample cannot show."""
+    """Estimate the RAM that grows with the dataset. A trial on a sample cannot show this part."""
     data, loaders = context.data, max(1, settings.workers)
     per_label = _BYTES_PER_POLYGON if context.job.task in {"segment", "obb"} else _BYTES_PER_BOX
     labels = data.images * (_BYTES_PER_IMAGE + per_label * data.mean_labels) * (1 + settings.workers)
@@ -100,7 +103,7 @@ def _data(context: Context, settings: Settings, images: Images) -> float:
 
 
 def _gpu(context: Context, settings: Settings, trials: Sequence[Trial]) -> float:
-    """A line through the peaks seen at each batch. With one batch seen, arithmetic supplies the slope."""
+    """Project GPU memory from a line through the peaks at each batch size. With one size, scale it by the estimate."""
     peaks: dict[int, Trial] = {}
     measured = [t for t in trials if t.peak_gpu_bytes and t.requested.kind == settings.kind]
     alike = [t for t in measured if (t.requested.amp == "off") == (settings.amp == "off")]
@@ -133,7 +136,7 @@ def project(context: Context, settings: Settings, trials: Sequence[Trial] = ()) 
 
 
 def limits(context: Context, settings: Settings) -> dict[Status, int | None]:
-    """What is free of each resource, under the failure that its lack causes."""
+    """Return the free bytes of each resource, keyed by the failure that running out of it causes."""
     machine = context.machine
     cards = [gpu.total_bytes if gpu.free_bytes is None else gpu.free_bytes for gpu in context.gpus(settings.devices)]
     if settings.kind == "mps":
@@ -162,7 +165,7 @@ def cache_declined(context: Context, settings: Settings) -> str | None:
 def misfit(
     context: Context, settings: Settings, headroom: float, trials: Sequence[Trial] = ()
 ) -> tuple[Status, str] | None:
-    """The failure that the full job would risk, and why."""
+    """Return the failure that the full job would risk and the reason, or None if it fits."""
     if reason := cache_declined(context, settings):
         return "host_oom" if settings.cache == "ram" else "disk_full", f"Ultralytics would decline the cache: {reason}"
     free = limits(context, settings)
@@ -173,7 +176,7 @@ def misfit(
 
 
 def fit_together(context: Context, all_settings: Sequence[Settings], trials: Sequence[Trial] = ()) -> bool:
-    """Whether a trial of each can be alive at once, with so much to spare that none should fail for the others."""
+    """Return whether a process for each of the settings can be alive at once, with a safe margin of memory."""
     total: Counter[Status] = Counter()
     for settings in all_settings:
         whole = project(context, settings, trials)

@@ -1,4 +1,7 @@
-"""Which trials' processes stay alive, and so what the next trial must build. The search plans by the same rules."""
+"""Decides which trial processes stay alive, and so what the next trial must rebuild.
+
+The pool follows these rules, and the search uses them to predict a trial's duration.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,25 +12,25 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, WARM, Request, Scope, Trial
 from yolotune.tuning.predict import footprint
 
-_MOST_ALIVE = 6  # room for screening's few, and for those of the baseline, the config and the plan
+_MOST_ALIVE = 6  # enough for a few in screening, plus one each for the baseline, the config and the plan
 
 
 @dataclass(eq=False)
 class Process:
     number: int | None
     settings: Settings
-    """Those of its latest trial."""
+    """The settings of its latest trial."""
     stress_tested: bool = False
-    """Its latest trial trained on the densest images, and closed mosaic."""
+    """Whether its latest trial was a stress test, which trains on the densest images and closes mosaic."""
     altered: bool = False
-    """Some of those settings did not take effect."""
+    """Whether some of its settings did not take effect."""
 
 
 class Processes:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.alive: list[Process] = []
-        """The one that has waited longest comes first."""
+        """The live processes, least recently used first."""
 
     def _rebuilding(self, process: Process, settings: Settings) -> Scope:
         if process.number == WARM:
@@ -35,18 +38,18 @@ class Processes:
         return "process" if process.settings != settings else "loader" if process.stress_tested else "nothing"
 
     def find(self, settings: Settings, number: int | None) -> tuple[Process | None, Scope]:
-        """The process that would serve these settings, if there is one, and what it would have to build."""
+        """Return the live process that can run these settings, if any, and what it would have to rebuild."""
         for process in reversed(self.alive) if number is not None else ():
             if process.number == number and (scope := self._rebuilding(process, settings)) != "process":
                 return process, scope
         return None, "process"
 
     def take(self, request: Request, trials: Sequence[Trial]) -> tuple[Process, Scope]:
-        """The process for a request. Those that leave it no room are taken off `alive`."""
+        """Return the process for a request and what it must rebuild. Drop others from `alive` to make room for it."""
         stress_test = request.purpose == STRESS_TEST
         found, scope = self.find(request.settings, request.process)
         self.end(found)
-        if stress_test and trials:  # screening is over, and confirmation has a use only for the baseline's process
+        if stress_test and trials:  # screening is over, and confirmation reuses only the baseline's process
             baselines = self.find(trials[0].requested, WARM)[0]
             self.alive = [process for process in self.alive if process.number != WARM or process is baselines]
         if stress_test or not found:
@@ -66,7 +69,7 @@ class Processes:
         self.alive = [other for other in self.alive if other is not process]
 
     def ended(self, process: Process, trial: Trial) -> None:
-        """A trial is over. Its process lives on unless it failed, or was started for it alone."""
+        """Record the end of a trial. Its process stays alive unless it failed, or was started only for that trial."""
         process.altered = trial.status == "altered"
         if process.number is None or trial.status not in {"ok", "altered"}:
             self.end(process)

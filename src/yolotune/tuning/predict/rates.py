@@ -15,20 +15,20 @@ from yolotune.domain.trial import Costs, Trial
 from yolotune.knobs.costs import priors, rules
 from yolotune.knobs.validation import validated_share
 
-_VAL_SHARE = 0.4  # a validation image's cost on the device, against a training image's; fitted to the coco grid
-_START_SECONDS = 3  # of any job; a guess, which only keeps very short jobs from showing large gains
+_VAL_SHARE = 0.4  # a validation image's device time, relative to a training image's; fitted to the coco grid
+_START_SECONDS = 3  # the start-up of any job; a guess, which only keeps very short jobs from showing large gains
 _NEXT_TO_NOTHING = 0.95
-_LEAST_AUGMENTING = 0.2  # of classification's loading, whose decoding cannot be timed apart; a guess
-_BATCH_NOISE = 0.15  # as a power of the batch: 11% for each doubling, which two timings can differ by through chance
+_LEAST_AUGMENTING = 0.2  # augmentation's least share of classification's loader time, which includes decoding; a guess
+_BATCH_NOISE = 0.15  # an exponent of the batch: 11% per doubling, by which two timings can differ by chance
 
 
 def load_seconds(context: Context, settings: Settings) -> float:
-    """An estimate of reading and decoding one image."""
+    """Estimate the time to read and decode one image."""
     return knobs.images(context, settings).load_seconds
 
 
 def _uncrowded(context: Context, trial: Trial, costs: Costs) -> Costs:
-    """The loader is timed by the clock, which also runs while a worker waits for a core that compute threads hold."""
+    """Correct the loader's wall-clock costs for the time that a worker waited for a core held by compute threads."""
     settings = trial.requested
     if settings.kind != "cpu" or not settings.workers or context.storage.slow:
         return costs
@@ -38,14 +38,15 @@ def _uncrowded(context: Context, trial: Trial, costs: Costs) -> Costs:
 
 
 def _device_work(context: Context, settings: Settings, costs: Costs) -> float:
-    """The device's seconds for one image, with what the knobs are guessed to gain taken out."""
+    """Return the device's seconds per image, with the knobs' estimated speed-up removed."""
     return costs.device * knobs.speed(context, settings)
 
 
 def _batch_power(context: Context, trials: Sequence[Trial]) -> float:
-    """Beyond the knobs' guesses, the device's speed grows with the batch to this power, by trials that differ in it.
+    """Fit the exponent by which the device's speed grows with the batch, beyond the knobs' estimates.
 
-    Without it, a slow batch of 8 would say nothing of 32.
+    It uses trials whose device knobs differ only in the batch. Without it, a slow batch of 8 would say nothing about
+    32.
     """
     alike = defaultdict(list)
     for trial in trials:
@@ -61,7 +62,7 @@ def _batch_power(context: Context, trials: Sequence[Trial]) -> float:
 
 
 class Rates:
-    """Scales one trial's costs to other settings, by the knobs' guesses and by the loader costs seen so far."""
+    """The rate model. It scales one trial's costs to other settings, by the knobs' estimates and the trials so far."""
 
     def __init__(self, context: Context, settings: Settings, costs: Costs, trials: Sequence[Trial] = ()) -> None:
         self._context = context
@@ -83,7 +84,7 @@ class Rates:
                 loading = replace(loading, load=speed * loading.load, augment=speed * loading.augment)
                 seen[self._source(trial.requested)].append(loading)
         self._loader = {source: fmean(c.loader for c in values) for source, values in seen.items()}
-        # The same mean as the tried source has, or one lucky trial would flatter every source not yet tried.
+        # Use the mean of this source's trials. Otherwise one lucky trial would make every untried source look fast.
         self._augment = fmean(c.augment for c in seen.get(self._source(settings), [costs]))
         if context.job.task == "classify":
             self._augment = max(_LEAST_AUGMENTING * self._augment, self._augment - load_seconds(context, settings))
@@ -96,7 +97,7 @@ class Rates:
         return float(self._work / self._speed(settings.but(workers=0)) / settings.rank_batch**self._batch_power)
 
     def loader(self, settings: Settings) -> float:
-        """Seconds for one image in one loader process."""
+        """Predict the seconds per image in one loader process."""
         source, images = self._source(settings), self._images(settings)
         untried = self._augment * images.augmenting + (0 if source[0] else images.load_seconds)
         return self._loader.get(source, untried) / self._speed(settings, "loader")
@@ -108,7 +109,7 @@ class Rates:
             return device + loader / min(cores, settings.ranks)
         trainer_cpu = self._busy * device * min(cores, rules.threads_of(context, settings) * settings.ranks)
         waiting = min(0.9 * loader, self._images(settings).storage_wait_seconds)
-        # Where compute threads fill most of the cores, a worker that takes one holds up their whole team.
+        # If compute threads fill most of the cores, a worker that takes one core delays all of the threads.
         team = rules.threads_of(context, settings) if trainer_cpu > 0.8 * cores * device else 1
         return max(
             device, loader / (settings.workers * settings.ranks), (team * (loader - waiting) + trainer_cpu) / cores
@@ -129,7 +130,7 @@ class Rates:
         return self._context.data.train_images * self.per_image(settings, margin) + self.validation(settings)
 
     def _job_seconds(self, settings: Settings, margin: float = 1.0) -> float:
-        """`margin` makes the loader that much slower, to choose workers with some to spare."""
+        """Predict the job's time. `margin` slows the loader by that factor, to choose workers with spare capacity."""
         context = self._context
         setup = _START_SECONDS + self._images(settings).setup_seconds + knobs.setup_seconds(context, settings)
         if context.spawns_workers:
@@ -137,5 +138,5 @@ class Rates:
         return setup + context.job.epochs * self.epoch_seconds(settings, margin)
 
     def loader_limited(self, settings: Settings) -> bool:
-        """Whether a device twice as fast would gain next to nothing, even by leaving the workers more of the cores."""
+        """Return whether a device twice as fast would gain almost nothing, even by freeing cores for the workers."""
         return self.per_image(settings, margin=2) / 2 > _NEXT_TO_NOTHING * self.per_image(settings)

@@ -1,1 +1,1 @@
-"""Decides what to measure and what it means. There is no I/O and no clock here: time is what trials report."""
+"""Decides which trials to run and judges their results. It has no I/O and no clock: trials report the time."""

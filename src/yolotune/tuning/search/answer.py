@@ -13,11 +13,11 @@ from yolotune.tuning.predict.rates import load_seconds
 from yolotune.tuning.search.confirm import Comparison
 from yolotune.tuning.search.ledger import Ledger
 
-_LOADER_LIMITS = 0.15  # the share of training spent waiting, above which the loader is named
+_LOADER_LIMITS = 0.15  # the loader is the bottleneck if training waits for it for more than this share of the time
 
 
 def _split(context: Context, settings: Settings, costs: Costs, wait: float) -> dict[str, float]:
-    """An epoch's training seconds. The loader's three parts share only the time that the device waited for them."""
+    """Split an epoch's training seconds into parts. The loader's three parts share only the time the device waited."""
     images, load = context.data.train_images, costs.load
     if context.job.task == "classify":
         load = min(0.8 * costs.loader, load_seconds(context, settings))
@@ -43,7 +43,7 @@ def _closed_split(context: Context, settings: Settings, costs: Costs, augment: f
 
 
 def _limit(epoch: float, rest: dict[str, float], waiting: float) -> str:
-    """The longest part of an epoch; for training, whichever of loader and device sets its pace."""
+    """Name the longest part of an epoch. If that is training, name the loader or the device, whichever is slower."""
     training = "loader" if waiting > _LOADER_LIMITS else "device"
     parts = {training: epoch - sum(rest.values()), "validation": rest["validation"], "checkpoint": rest["gap"]}
     return max(parts, key=parts.__getitem__)
@@ -60,7 +60,7 @@ def _usage(trials: list[Trial]) -> tuple[Usage, ...]:
 
 def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None = None) -> Answer:
     context, timed = ledger.context, ledger.timed(settings)
-    # Screening's winner was lucky as well as fast, so its figures come from confirmation where there was one.
+    # Screening's winner was lucky as well as fast, so use the confirmation trials if there are any.
     trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
     trials = [trial for trial in trials if trial.sweep_id == trials[-1].sweep_id]
     if not trials:

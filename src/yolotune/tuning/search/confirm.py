@@ -1,7 +1,7 @@
-"""Tells a real gain from the luck of having picked the best of many: new processes, timed in alternating order.
+"""Confirms that a gain is real, by timing the finalists against the baseline again, in alternating order.
 
-A round gives each side one process. Processes differ by more than the windows within one do, so rounds are what counts
-as evidence.
+The best of many noisy trials is partly luck. A round gives each side one process. Processes differ by more than the
+windows within one process do, so the evidence is counted in rounds.
 """
 
 import math
@@ -15,23 +15,24 @@ from yolotune.domain.trial import WARM, Trial
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.ledger import REPAID, Ledger
 
-LEAST_GAIN = 1.03  # a judgement: less is not worth a change of settings
-LARGE_GAIN = 1.25  # as screening predicts it: only such a finalist may win before the third round
-_LOOKS = (1, 2, 3, 6)  # the rounds after which a verdict may fall
-_ENOUGH = 3  # rounds to tell their own spread
-# Until then, one process's spread in log time is taken to be this at least, on the strength of so many rounds. Fresh
-# trials of one setting in the recorded grids differ by about as much.
+LEAST_GAIN = 1.03  # chosen by judgement: a smaller gain is not worth a change of settings
+LARGE_GAIN = 1.25  # only a finalist for which screening predicts this gain may win before the third round
+_LOOKS = (1, 2, 3, 6)  # the rounds after which a verdict may be reached
+_ENOUGH = 3  # the rounds needed to estimate the spread from the rounds themselves
+# With fewer rounds, assume at least this spread in log time for one process, and count that as this many rounds. Fresh
+# trials of the same settings in the recorded grids differ by about as much. One round then confirms a gain of about
+# 1.4× or more.
 _LEAST_SPREAD, _PRIOR_ROUNDS = 0.05, 2
-# A large gain's figure rests on one round, whose windows a long job lengthens: one of a few steps reads slow, as cores
-# that have been idle start slowly. Judgements.
-_MOST_STRETCH, _WORTH_KNOWING = 3, 0.002  # times a window's length, and the share of the job's time that this may add
+# A large gain is measured in one round, so a long job gets longer windows: a window of a few steps reads too slow,
+# because idle cores take time to speed up. Both values were chosen by judgement.
+_MOST_STRETCH, _WORTH_KNOWING = 3, 0.002  # the largest factor on a window, and the share of the job's time it may add
 _T_95 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}  # Student's t, two-sided, by degrees of freedom
 Round = Sequence[tuple[Trial, Trial]]
 """The baseline's and a finalist's windows, from one process of each."""
 
 
 def interval(rounds: Sequence[Sequence[float]], spread: float = _LEAST_SPREAD) -> tuple[float, float, float]:
-    """The geometric mean of one to six rounds' ratios, and the ends of its 95% interval."""
+    """Return the geometric mean of the ratios from one to six rounds, and the ends of its 95% interval."""
     logs = [[math.log(ratio) for ratio in ratios] for ratios in rounds]
     means = [fmean(each) for each in logs]
     mean, freedom = fmean(means), len(means) - 1
@@ -53,7 +54,7 @@ class Comparison:
 
 
 def judge(rounds: Sequence[Round], epochs: int, spread: float = _LEAST_SPREAD, may_win: bool = True) -> Comparison:
-    """Faster epochs must also repay their set-up."""
+    """Compare a finalist with the baseline. To win, it needs faster epochs and a faster job, set-up included."""
     of_epochs = [[(a.epoch_seconds or 0) / (b.epoch_seconds or 1) for a, b in pairs] for pairs in rounds]
     speedup, low, high = interval(of_epochs, spread)
     whole = interval([[a.job_seconds(epochs) / b.job_seconds(epochs) for a, b in pairs] for pairs in rounds])[0]
@@ -66,7 +67,10 @@ def judge(rounds: Sequence[Round], epochs: int, spread: float = _LEAST_SPREAD, m
 
 
 class Confirmation:
-    """`expected` has each finalist's predicted gain, in order of importance. They share the baseline's trials."""
+    """Runs the rounds of confirmation. The finalists share the baseline's trials.
+
+    `expected` holds each finalist's predicted gain, with the most important finalist first.
+    """
 
     def __init__(self, ledger: Ledger, baseline: Settings, expected: Mapping[Settings, float]) -> None:
         self._ledger, self._baseline, self._expected = ledger, baseline, expected
@@ -77,14 +81,18 @@ class Confirmation:
         return footprint.fit_together(self._ledger.context, [self._baseline, *finalists], self._ledger.trials)
 
     def _process(self, settings: Settings, number: int) -> int:
-        """A finalist's first is that of its stress test. Against a large gain, screening's will do for the baseline."""
+        """Return the process number for these settings in round `number`.
+
+        In round 1, a finalist reuses its stress test's process. If a large gain is expected, the baseline may reuse its
+        process from screening.
+        """
         durations, large = self._ledger.durations, max(self._expected.values()) >= LARGE_GAIN
         saved = durations.trial(settings, number) - durations.trial(settings, WARM)
         borrows = settings == self._baseline and number == 1 and large and saved > 2 * durations.window(settings)
         return WARM if borrows else number
 
     def cost(self, look: int, finalists: Sequence[Settings]) -> float:
-        """Of the rounds up to `look`, once the finalists have been stress-tested."""
+        """Estimate the seconds for the rounds up to `look`, after the finalists have been stress-tested."""
         ledger, durations, sides = self._ledger, self._ledger.durations, {self._baseline, *finalists}
         fresh = sum(durations.trial(settings, None) for settings in sides)
         if self._done or not self._side_by_side(finalists):
@@ -104,11 +112,11 @@ class Confirmation:
         return self._ledger.timed(self._baseline)[-1].job_seconds(self._ledger.context.job.epochs)
 
     def _alternates(self, finalists: Sequence[Settings]) -> bool:
-        """Whether each side has two windows in the next round, there and back."""
+        """Return whether each side gets two windows in the next round: baseline, finalist, finalist, baseline."""
         return not self._done and self._side_by_side(finalists)
 
     def _stretch(self, finalists: Sequence[Settings], reserve: float) -> int:
-        """Of the next round's windows. It is fixed beforehand, so that no result chooses its own end."""
+        """Return the factor on the next round's windows. It is fixed in advance, so results cannot affect it."""
         if not self._alternates(finalists) or max(self._expected[settings] for settings in finalists) < LARGE_GAIN:
             return 1
         unneeded = self._ledger.left - reserve - self.cost(_ENOUGH, finalists)
@@ -117,13 +125,13 @@ class Confirmation:
         return min(_MOST_STRETCH, 1 + int(seconds / there_and_back))
 
     def _run_round(self, finalists: list[Settings], reserve: float) -> list[Settings] | None:
-        """Returns the finalists that ran, or None if there can be no more rounds."""
+        """Run one round. Return the finalists that ran, or None if there can be no more rounds."""
         alternates, stretch = self._alternates(finalists), self._stretch(finalists, reserve)
         self._done += 1
         order = [self._baseline, *finalists]
         processes = {settings: self._process(settings, self._done) for settings in order}
         pairs: dict[Settings, list[tuple[Trial, Trial]]] = {settings: [] for settings in finalists}
-        # Where only one fits in memory, begin with the last finalist, whose stress test is still alive.
+        # If only one process fits in memory, begin with the last finalist, whose stress test process is still alive.
         for step in (1, -1) if alternates else (-1 if self._done % 2 else 1,):
             trials = {}
             for settings in [self._baseline, *pairs][::step]:
@@ -142,14 +150,17 @@ class Confirmation:
         return cost < ledger.spare and self._job_seconds() * (1 - 1 / so_far.speedup) > REPAID * cost
 
     def run(self, spread: float, reserve: float) -> dict[Settings, Comparison]:
-        """`spread` is screening's. `reserve` seconds are left unspent, unless the first finalist needs them."""
+        """Run rounds until each finalist has a verdict or the time runs out, and return the comparisons.
+
+        `spread` is the noise seen in screening. `reserve` seconds stay unspent, unless the first finalist needs them.
+        """
         ledger, running, judged = self._ledger, list(self._expected), {}
         if not running or ledger.options.max_pairs < _ENOUGH:
             return {}
         first = running[0]
         if self.cost(_ENOUGH, [first]) > ledger.left - reserve:
             reserve = 0.0
-        # Where three rounds do not fit, the earlier looks replace that one, so that false wins stay as rare.
+        # If three rounds do not fit, an earlier verdict replaces the third round's, so false wins stay as rare.
         pressed = self.cost(_ENOUGH, [first]) > ledger.left
         for look in (look for look in _LOOKS if look <= ledger.options.max_pairs):
             while running and self.cost(look, running) > ledger.left - reserve:
@@ -160,6 +171,6 @@ class Confirmation:
                 may_win = look >= _ENOUGH or pressed or self._expected[settings] >= LARGE_GAIN
                 judged[settings] = judge(self._rounds[settings], ledger.context.job.epochs, spread, may_win)
             running = [settings for settings in running if judged[settings].verdict in {"unconfirmed", "noisy"}]
-            if first not in running:  # the rest go on alone only in spare time, and where the job repays it
+            if first not in running:  # the others continue only in spare time, and only if the job saves enough
                 running = [settings for settings in running if self._repays_more_rounds(settings, judged[settings])]
         return judged

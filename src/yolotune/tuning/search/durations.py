@@ -1,4 +1,4 @@
-"""The seconds that a trial should take: its window, and whatever must be built before it."""
+"""Predicts how long a trial takes: its window, plus whatever must be rebuilt before it."""
 
 import functools
 from collections import defaultdict
@@ -14,23 +14,24 @@ from yolotune.knobs.costs import priors, rules
 from yolotune.knobs.declaration import CHECKED_STEPS
 from yolotune.tuning.predict.processes import Process, Processes
 
-# Of starting a process; guesses, until a trial has rebuilt that scope.
+# The time to rebuild each scope, as a share of starting a process. These are guesses, used until a trial measures it.
 _SHARES: dict[Scope, float] = {"nothing": 0.01, "loader": 0.06, "model": 0.08, "process": 1.0}
 _NEW_KERNELS = 0.3
-_STEPS = 4  # a window and its warm-up take about so many steps, where those are slow
-_STRESS_TEST = 1.1  # times a fresh timing, from the recorded sweeps
+_STEPS = 4  # a window and its warm-up take about this many steps, if steps are slow
+_STRESS_TEST = 1.1  # a stress test's time relative to a timing in a fresh process; from the recorded sweeps
 
 
 def _kernels(settings: Settings) -> tuple[Any, ...]:
-    """A GPU plans anew when one of these changes, which can take longer than all else that is rebuilt."""
+    """Return the values that make a GPU choose new kernels. That can take longer than the rest of a rebuild."""
     return tuple(settings.get(k.name) for k in knobs.KNOBS if k.part == "device" and k.scope != "nothing")
 
 
 def further_optimizer_steps(settings: Settings) -> int:
-    """Of a stress test, beyond a timing's. On a CPU without bf16, one of MuSGD takes as long as several batches.
+    """Count the optimizer steps that a stress test takes beyond those of a timing.
 
-    One follows the close of mosaic. Plain Ultralytics is rehearsed, and each acceleration that a knob asks for with its
-    control. The others are audited on the stress test's own steps.
+    They matter on a CPU without bf16, where one MuSGD step takes as long as several batches. One step follows the close
+    of mosaic. The rest are checks: one run of plain Ultralytics, and two runs (itself and a control) for each
+    acceleration that has its own knob. Other accelerations are checked on the stress test's own steps.
     """
     checked = sum(bool(each.setting) for each in knobs.accelerations(settings))
     return 1 + CHECKED_STEPS * (bool(checked) + 2 * checked)
@@ -43,8 +44,8 @@ class Durations:
         self._starts: dict[tuple[Scope, bool], list[float]] = defaultdict(list)
         self.trial = functools.cache(self._trial)
 
-    def _known_ahead(self, settings: Settings, process: Process | None) -> float:
-        """The part of a start that is worked out and not learned: slow knobs, and spawning workers."""
+    def _estimated_start(self, settings: Settings, process: Process | None) -> float:
+        """Return the part of the start time that is estimated, not learned: slow knobs and spawning workers."""
         pool = priors.pool_start_seconds(self._context, settings, settings.workers)
         if process is None:
             return pool + knobs.setup_seconds(self._context, settings)
@@ -55,15 +56,15 @@ class Durations:
         return scope == "process" or all(_kernels(t.requested) != _kernels(settings) for t in self._timings)
 
     def saw(self, request: Request, trial: Trial, trials: list[Trial]) -> None:
-        """A start is booked under the scope that was expected, so that surprises are learned too."""
+        """Learn from a finished trial. Its start time is filed under the expected scope, so surprises count too."""
         self.trial.cache_clear()
         settings = request.settings
         found, scope = (None, "process") if trial.reused else self._processes.find(settings, request.process)
         if trial.timed:
             if not (trial.reused and trial.rebuilt != "process"):
-                learned = max(0.0, trial.start_seconds - self._known_ahead(settings, found))
+                learned = max(0.0, trial.start_seconds - self._estimated_start(settings, found))
                 self._starts[scope, self._has_new_kernels(settings, scope)].append(learned)
-            if request.window_seconds == self._window:  # a longer one would overprice the next
+            if request.window_seconds == self._window:  # a longer window would inflate later estimates
                 self._timings.append(trial)
         if not trial.reused:
             self._processes.ended(self._processes.take(request, trials)[0], trial)
@@ -73,12 +74,12 @@ class Durations:
         return min(reversed(alike), key=lambda trial: len(trial.requested.differences(settings)))
 
     def timed_seconds(self, settings: Settings) -> float:
-        """Of a window without its warm-up and validation. None is shorter than a step."""
+        """Estimate a window's time without its warm-up and validation. It lasts at least one step."""
         nearest = self._nearest(settings)
         return max(self._window, (nearest.effective or settings).batch / (nearest.images_per_second or 1))
 
     def window(self, settings: Settings, whole: bool = True) -> float:
-        """Unless `whole`, its parts may be timed apart."""
+        """Estimate a trial's time without its start. Unless `whole` is set, its parts may be timed separately."""
         if not self._timings:
             return 0.0
         nearest = self._nearest(settings, whole)
@@ -90,10 +91,10 @@ class Durations:
     def _start(self, settings: Settings, process: Process | None, scope: Scope) -> float:
         new = self._has_new_kernels(settings, scope)
         guess = (_SHARES[scope] + _NEW_KERNELS * new) * fmean(self._starts["process", True] or [0.0])
-        return fmean(self._starts[scope, new] or [guess]) + self._known_ahead(settings, process)
+        return fmean(self._starts[scope, new] or [guess]) + self._estimated_start(settings, process)
 
     def _trial(self, settings: Settings, process: int | None) -> float:
-        """In that process as it is now, or in a fresh one."""
+        """Estimate a trial's time in the given process in its current state, or in a fresh process."""
         if not self._timings:
             return 0.0
         found, scope = self._processes.find(settings, process)
@@ -103,7 +104,10 @@ class Durations:
         return self.window(settings) + self._start(settings, Process(1, settings, stress_tested=True), "loader")
 
     def stress_test(self, settings: Settings) -> float:
-        """It starts validation's workers too, and training's twice. Checking accelerations needs new kernels."""
+        """Estimate a stress test's time.
+
+        It also starts validation's workers, and starts training's twice. Checking accelerations needs new kernels.
+        """
         if not self._timings:
             return 0.0
         pools = (settings.workers, rules.val_workers(self._context, settings))

@@ -1,4 +1,4 @@
-"""What a failure rules out, and the way down from it."""
+"""Decides which settings a failure rules out, and which lighter settings to try next."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ from yolotune.knobs.process import keeps_freed_memory
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.space import Space
 
-_LABELS_TO_BLAME = 0.25  # of the projected RAM; a guess. Ordinary datasets stay under a tenth.
+_LABELS_TO_BLAME = 0.25  # label matching is blamed above this share of RAM; a guess. Ordinary datasets stay under 0.1.
 
 
 def _as_large(context: Context, settings: Settings, other: Settings) -> bool:
@@ -23,7 +23,7 @@ def _as_large(context: Context, settings: Settings, other: Settings) -> bool:
 
 
 def rules_out(context: Context, failed: Trial, settings: Settings, passed: Sequence[Settings]) -> bool:
-    """Whether `settings` would meet the same failure. `passed` are settings that ran."""
+    """Return whether `settings` would fail in the same way. `passed` lists the settings that ran."""
     bad = failed.requested
     if failed.status == "budget":
         return False
@@ -31,7 +31,7 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         return True
     if bad.batch < 1:  # AutoBatch's choice is unknown
         return False
-    others = () if bad in passed else passed  # where these got as far, some other knob is to blame
+    others = () if bad in passed else passed  # if settings that ran were as heavy, another knob is to blame
     if failed.status == "gpu_oom" and not any(_as_large(context, other, bad) for other in others):
         return _as_large(context, settings, bad)
     if failed.status == "shm":
@@ -54,10 +54,10 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
         new = {name for name, value in blamed.items() if all(other.get(name) != value for other in passed)}
         suspect = next((knob for knob in knobs.remedies(failed.status) if knob.name in new), None)
         unproven = set(bad.accelerations).difference(*(other.accelerations for other in passed))
-        if failed.status == "crash" and passed and unproven:  # far likelier to be the cause than a count of workers
+        if failed.status == "crash" and passed and unproven:  # a new acceleration is a far likelier cause than a count
             switches = (name for name in new - {"accelerations"} if knobs.BY_NAME[name].least is None)
             return unproven <= {*settings.accelerations} and all(settings.get(n) == blamed[n] for n in switches)
-        if failed.status == "timeout" and suspect:  # a second hang would cost too much, so the likeliest cause goes
+        if failed.status == "timeout" and suspect:  # a second hang costs too much, so rule out the likeliest cause
             ours, theirs = settings.get(suspect.name), blamed[suspect.name]
             most = max(other.get(suspect.name) or 0 for other in passed) if suspect.least is not None else None
             return bool(ours == theirs or (most is not None and (theirs or 0) > most and (ours or 0) > most))
@@ -65,11 +65,11 @@ def rules_out(context: Context, failed: Trial, settings: Settings, passed: Seque
 
 
 def casts_doubt(failed: Trial, settings: Settings, baseline: Settings) -> bool:
-    """Whether `settings` may share the cause of a failed stress test, and so must pass one of their own."""
+    """Return whether `settings` may share the cause of a failed stress test, and so must pass one of their own."""
     bad = failed.requested
     if failed.status in {"gpu_oom", "host_oom", "worker_killed"}:
         return settings.kind == bad.kind and settings.batch >= bad.batch
-    if failed.status in {"budget", "shm", "open_files", "altered"}:  # `rules_out` knows all that these cover
+    if failed.status in {"budget", "shm", "open_files", "altered"}:  # `rules_out` already covers these fully
         return False
     changes = bad.differences(baseline)
     return not changes or any(settings.get(name) == value for name, value in changes.items())

@@ -14,13 +14,16 @@ from yolotune.tuning.predict import footprint
 from yolotune.tuning.search import failures
 from yolotune.tuning.search.durations import Durations
 
-REPAID = 4  # an optional trial should save the job this many times its own seconds; a judgement, not a fit
-GRACE = 1.05  # a trial that was started in time may run this far past the budget
+REPAID = 4  # an optional trial should save the job this many times its own duration; chosen by judgement
+GRACE = 1.05  # a trial that started in time may run until this multiple of the budget
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
 def needed_minutes(trial_seconds: float) -> int:
-    """For a few screening trials, two stress tests and a confirmation. `trial_seconds` are a fresh process's."""
+    """Estimate the budget for a few screening trials, two stress tests and a confirmation.
+
+    `trial_seconds` is the time of one trial in a fresh process.
+    """
     return math.ceil(12 * trial_seconds / 60)
 
 
@@ -37,7 +40,10 @@ class Ledger:
 
     @property
     def spare(self) -> float:
-        """A sweep aims to end in half its budget, or in twice screening's share. The rest is for what matters much."""
+        """The seconds left until the sweep's target end. The rest of the budget is kept for large gains.
+
+        The target is half of the budget, or twice screening's share if that is more.
+        """
         return min(1.0, max(0.5, 2 * self.options.screen_share)) * self.options.budget - self.spent
 
     @property
@@ -80,9 +86,9 @@ class Ledger:
         rival: Settings | None = None,
         stretch: int = 1,
     ) -> Trial:
-        """The first timing of a resumed sweep is followed by the baseline's, which shows how the machine has drifted.
+        """Run and record a trial whose window lasts `stretch` times as long as usual.
 
-        The window lasts `stretch` times as long as usual.
+        In a resumed sweep, the first new timing is followed by the baseline's, to show how the machine has drifted.
         """
         trial = self._measure_once(settings, purpose, process, rival, stretch)
         passed = tuple(use.name for use in trial.accelerations if use.name in settings.accelerations and not use.reason)
@@ -93,7 +99,7 @@ class Ledger:
             and () != passed != settings.accelerations
             and self.cost(settings) < self.left
         ):
-            self.run(settings.but(accelerations=passed))  # one that failed must not take the bundle with it
+            self.run(settings.but(accelerations=passed))  # retry the bundle without the acceleration that failed
         if trial.ok and purpose == "screen":
             first = self.timings[0].requested
             while not any(t.sweep_id == trial.sweep_id for t in self.timed(first)) and self.cost(first) < self.left:
@@ -111,12 +117,12 @@ class Ledger:
         return trial.job_seconds(self.context.job.epochs)
 
     def drift(self) -> dict[str, float]:
-        """For each sweep in the journal, how much slower the machine was than in the latest, in log time."""
+        """Return how much slower the machine was in each of the journal's sweeps than in the latest, in log time."""
         logs = self._mean_logs(self.timings[0].requested, self._job_seconds)
         return {sweep_id: value - [*logs.values()][-1] for sweep_id, value in logs.items()}
 
     def speedups(self, settings: Settings, over: Settings) -> tuple[float, float] | None:
-        """Of an epoch and of the whole job, from the sweeps in which both were timed."""
+        """Return the speed-up of an epoch and of the whole job, from the sweeps that timed both settings."""
         ratios = []
         for seconds in (lambda trial: trial.epoch_seconds, self._job_seconds):
             ours, theirs = self._mean_logs(settings, seconds), self._mean_logs(over, seconds)
@@ -126,7 +132,7 @@ class Ledger:
         return ratios[0], ratios[1]
 
     def cost(self, settings: Settings) -> float:
-        """The seconds that screening these settings next should take."""
+        """Estimate the seconds that it takes to screen these settings next."""
         return self.durations.trial(settings, WARM)
 
     def fresh_cost(self, settings: Settings) -> float:
@@ -136,14 +142,17 @@ class Ledger:
         return sum(self.durations.stress_test(s) for s in set(candidates) if not self.stress_test_of(s))
 
     def stress_test(self, settings: Settings) -> None:
-        """Once, and if there is time. Its process stays alive for confirmation's first round."""
+        """Stress-test these settings, unless they have passed already or the time left is too short.
+
+        The process stays alive for the first round of confirmation.
+        """
         if not self.stress_test_of(settings) and self.durations.stress_test(settings) <= GRACE * self.left:
             self.run(settings, STRESS_TEST, process=1)
 
     def _rules_out(self, failed: Trial, settings: Settings) -> bool:
         if failed.purpose != STRESS_TEST:
             return failures.rules_out(self.context, failed, settings, [trial.requested for trial in self.timings])
-        # A timing never met the densest images, so only another stress test speaks against a stress test's failure.
+        # A timing never trains on the densest images, so only another stress test can outweigh a failed one.
         proven = [trial.requested for trial in self.trials if trial.ok and trial.purpose == STRESS_TEST]
         unproven = settings not in proven and self.durations.stress_test(settings) > self.left
         return failures.rules_out(self.context, failed, settings, proven) or (
@@ -151,13 +160,13 @@ class Ledger:
         )
 
     def obstacle(self, settings: Settings) -> tuple[Status, str] | None:
-        """Why these settings cannot be an answer: a failure that covers them, or the full job's footprint."""
+        """Return why these settings cannot be an answer, if so: a failure rules them out, or the job would not fit."""
         if settings not in self._obstacles:
             passed = [trial.requested for trial in self.timings]
             failed = (trial for trial in self.trials if not trial.ok and self._rules_out(trial, settings))
             found = next(((trial.status, trial.message) for trial in failed), None)
             misfit = footprint.misfit(self.context, settings, self.options.headroom, self.trials)
-            # Until something has run, a process's own memory is a guess, and only a trial can refuse it.
+            # Until a trial has run, a process's memory is only a guess, so let a trial decide.
             if misfit and not passed and misfit[0] in {"gpu_oom", "host_oom"} and settings.cache != "ram":
                 misfit = None
             self._obstacles[settings] = found or misfit

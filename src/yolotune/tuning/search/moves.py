@@ -1,4 +1,4 @@
-"""Steps through a space that need no trial: down from an obstacle, and up the rate model's predictions."""
+"""Moves through the search space without trials: away from an obstacle, or toward the best predicted settings."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,14 +10,14 @@ from yolotune.tuning.predict.rates import Rates
 from yolotune.tuning.search import failures
 from yolotune.tuning.search.space import Space
 
-TIE = 0.015  # in log time: half of the least gain that counts
+TIE = 0.015  # a difference in log time that counts as a tie: half of `LEAST_GAIN`
 _SPARE_LOADER = 1.3  # workers are chosen for a loader this many times slower; a guess at how much its speed varies
 _SHM_SAVERS = [knob.name for knob in knobs.remedies("shm") if knob.name not in CORE]
 Obstacle = Callable[[Settings], tuple[Status, str] | None]
 
 
 def step_down(space: Space, settings: Settings, obstacle: Obstacle) -> Settings | None:
-    """The nearest lighter settings with nothing against them."""
+    """Return the nearest settings that have no obstacle, making them lighter as needed. None if there are none."""
     paths: list[Iterator[Settings]] = [iter([settings])]
     seen: set[Settings] = set()
     while paths and len(seen) < 2000:
@@ -32,7 +32,7 @@ def step_down(space: Space, settings: Settings, obstacle: Obstacle) -> Settings 
 
 
 def with_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -> Settings:
-    """The fewest workers that feed the device with some to spare, and that fit."""
+    """Return the settings with the fewest workers that keep the device fed, with a margin, and that fit."""
     counts = sorted(space.values("workers", settings))
     times = [rates.job_seconds(settings.but(workers=count), _SPARE_LOADER) for count in counts]
     enough = next(i for i, seconds in enumerate(times) if seconds <= min(times) * (1 + TIE))
@@ -52,7 +52,8 @@ def with_workers(space: Space, settings: Settings, rates: Rates, obstacle: Obsta
 
 
 def fitted(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -> Settings:
-    """A move with the loader that it calls for. A RAM cache is held by every rank, and must not bar more ranks."""
+    """Adjust the workers, and if needed the cache and the batch, to suit the other settings."""
+    # Every rank holds its own RAM cache. Give up the cache if it would rule out more ranks.
     if settings.ranks > 1 and settings.cache == "ram" and (against := obstacle(settings)) and against[0] == "host_oom":
         others = (space.move(settings, "cache", cache) for cache in space.values("cache", settings))
         settings = min((other for other in others if not obstacle(other)), key=rates.job_seconds, default=settings)
@@ -72,10 +73,10 @@ def fitted(space: Space, settings: Settings, rates: Rates, obstacle: Obstacle) -
 def predicted_best(
     space: Space, start: Settings, rates: Rates, obstacle: Obstacle, time: Callable[[Settings], float]
 ) -> Settings:
-    """Screening on predictions alone. One trial of where this ends saves one for each step on the way."""
+    """Return the best settings that a greedy search finds on predictions alone. This saves a trial for each step."""
     best, context = start, space.context
     for _ in range(2 * len(knobs.KNOBS)):
-        # A knob with a slow start must earn a trial of its own.
+        # A knob with a slow start is left for a trial of its own.
         quick = (
             s
             for k, s in space.neighbours(best)

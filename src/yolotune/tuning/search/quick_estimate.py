@@ -1,4 +1,4 @@
-"""The least measuring that gives a job's time: its own settings, and those that the rate model then favours."""
+"""Estimates a job's time from as few trials as possible: the baseline, and the settings predicted to be best."""
 
 from dataclasses import replace
 
@@ -15,12 +15,15 @@ from yolotune.tuning.search.moves import predicted_best
 from yolotune.tuning.search.stages import Search
 
 _LACKS_ROOM = (*OUT_OF_MEMORY, "disk_full")
-_LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # seconds by the first guess, and images for each rank; judgements
-_QUICK = 2  # windows: a trial that takes no longer, once started, is worth a second one
+_LONGEST_STEP, _FEWEST_IMAGES = 0.3, 4  # estimated seconds per step, and images per rank; chosen by judgement
+_QUICK = 2  # a trial is repeated if it takes at most this many windows, not counting its start
 
 
 def _at_the_full_batch(context: Context, trial: Trial, settings: Settings) -> Trial:
-    """A step's fixed cost is then spread over more images, and the mosaic buffer may hold all of a small dataset."""
+    """Scale a trial with a small batch to the full batch.
+
+    A step's fixed cost is then spread over more images, and the mosaic buffer may hold all of a small dataset.
+    """
     effective = trial.effective and trial.effective.but(batch=settings.batch)
     gain = batch.batch_speed(context, settings) / batch.batch_speed(context, trial.requested)
     gain /= cost_of_page_faults(context, settings)
@@ -41,7 +44,10 @@ def _at_the_full_batch(context: Context, trial: Trial, settings: Settings) -> Tr
 
 
 def in_short_steps(context: Context, measure: Measure) -> Measure:
-    """A CPU takes nearly as long for an image in a small batch, and a large model's step can take minutes."""
+    """Wrap `measure` to time a smaller batch on a CPU, and scale the result to the full batch.
+
+    A large model's step can take minutes there, and the time per image depends little on the batch.
+    """
 
     def shortened(request: Request) -> Trial:
         settings = request.settings
@@ -56,7 +62,10 @@ def in_short_steps(context: Context, measure: Measure) -> Measure:
 
 
 def once_settled(measure: Measure) -> Measure:
-    """A process's first validation and checkpoint map new memory, and take longer than a run's later ones."""
+    """Wrap `measure` to run a short trial twice and keep the second result.
+
+    A process's first validation and checkpoint map new memory, so they take longer than the later ones.
+    """
 
     def repeated(request: Request) -> Trial:
         first = measure(request)

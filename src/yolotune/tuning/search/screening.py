@@ -1,4 +1,4 @@
-"""Screening: finds settings that run, then moves the bottleneck's knobs for as long as a trial should pay."""
+"""Screening: finds settings that run, then changes the bottleneck's knobs while a trial is worth its time."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,15 +13,16 @@ from yolotune.tuning.search.moves import TIE, fitted, predicted_best, step_down
 from yolotune.tuning.search.space import Space
 
 # Chosen on the recorded grids and on simulated machines with seeds under 100.
-_LATE_PATIENCE = 8  # once screening has had its share, a trial must promise this many times more, or be repaid
-_OVERTIME = 5  # and be repaid this many times more if the sweep would then end late
-_LARGE_GAIN = 0.15  # worth having even if it leaves no time to confirm it, unless confirming is nearly free
-_GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the least that so many rounds are likely to confirm
-_CONFIG_WEIGHT = 0.6  # a gain of the config, against one of the plan
-_MARGIN = 1.07  # on the time kept for confirmation
-_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 0.7  # of a fresh trial's seconds: for one such trial, and for all of them
-_CHEAPEST = 0.12  # the same for one that is timed even if the sweep then ends late
-_TINY_GAIN = 0.01  # only those whose patience is below this want them
+_LATE_PATIENCE = 8  # after screening's share of the budget, a trial must promise this factor more, or repay its time
+_OVERTIME = 5  # if the sweep would end late, a trial must repay its time this many times more
+_LARGE_GAIN = 0.15  # worth a trial even if that leaves no time to confirm it, unless confirming is nearly free
+_GAINS_BY_ROUNDS = {1: 1.6, 2: 1.3, 3: 0.0}  # the smallest gain that this many rounds are likely to confirm
+_CONFIG_WEIGHT = 0.6  # the value of a gain for the config, relative to the same gain for the plan
+_MARGIN = 1.07  # a safety factor on the time reserved for confirmation
+# What counts as nearly free, as a share of a trial in a fresh process.
+_NEARLY_FREE, _ALL_NEARLY_FREE = 0.25, 0.7  # for one trial, and for all such trials together
+_CHEAPEST = 0.12  # for a trial that runs even if the sweep then ends late
+_TINY_GAIN = 0.01  # nearly free trials run only if `patience` is below this
 
 Offer = tuple[Settings, Settings]
 """The settings to try, and the leader that they have to beat."""
@@ -29,7 +30,7 @@ Leaders = Sequence[tuple[Space, Settings]]
 
 
 def _is_always_compared(knob: str, best: Settings) -> bool:
-    """Whether each of the knob's values gets a trial, because the verdict compares them."""
+    """Return whether each of the knob's values gets a trial, because the verdict compares them."""
     on_a_gpu = knob == "ranks" or (knob == "accelerations" and not best.accelerations)
     return knob == "device" or (best.kind == "cuda" and on_a_gpu)
 
@@ -56,7 +57,7 @@ class Screening:
         return self._best_of(self._eligible(space))
 
     def _best_of(self, eligible: Sequence[Settings]) -> Settings | None:
-        """The fastest. A tie goes to the fewest changes, and then to the least memory."""
+        """Return the fastest settings. A tie goes to the fewest changes, and then to the least memory."""
         if not eligible:
             return None
         belief, context = self.belief(), self.ledger.context
@@ -65,7 +66,7 @@ class Screening:
         return min(tied, key=lambda s: (len(s.differences(self.baseline)), footprint.project(context, s).ram_bytes))
 
     def try_first_guess(self, space: Space) -> None:
-        """Where nothing that has run is allowed or fits, enter the space at its predicted best."""
+        """Time the predicted best settings in the space, if nothing that has run is allowed and fits."""
         ledger = self.ledger
         if self._eligible(space) or not ledger.timings:
             return
@@ -77,11 +78,11 @@ class Screening:
                 ledger.run(settings)
 
     def try_hint(self, space: Space, hint: Settings) -> None:
-        """What sped up the device for another job on this machine, with the loader that this job then calls for."""
+        """Try the device settings that were best for another job on this machine, with a loader to suit this job."""
         ledger, settings = self.ledger, self.best(space)
         if not settings or hint.device != settings.device:
             return
-        for knob in sorted(knobs.KNOBS, key=lambda knob: knob.name != "ranks"):  # the ranks bring others along
+        for knob in sorted(knobs.KNOBS, key=lambda knob: knob.name != "ranks"):  # ranks first, as they move other knobs
             if knob.part == "device" and (value := hint.get(knob.name)) in space.values(knob.name, settings):
                 moved = space.move(settings, knob.name, value)
                 quick = knob.cost.setup_seconds(space.context, moved) <= knob.cost.setup_seconds(
@@ -113,23 +114,23 @@ class Screening:
             for settings in dict.fromkeys((moved, fitted(space, moved, rates, obstacle))):
                 limiting = knob.part == "device" and not rates.loader_limited(best)
                 ratio = rates.job_seconds(settings) / rates.job_seconds(best)
-                # Where workers and compute threads share cores, the rate model is at its weakest.
+                # The rate model is least accurate when workers and compute threads share cores.
                 shares_cores = best.kind == "cpu" and settings.workers != best.workers and settings.workers <= 2
                 if limiting or shares_cores or ratio < 1 - TIE:
                     yield settings
 
     def _required(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
-        """Trials that are due whatever they promise: values that the user listed, and comparisons that we report."""
+        """Yield the trials that must run whatever they promise: values the user listed, and reported comparisons."""
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
             asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
             reported = _is_always_compared(knob.name, best)
             if (asked or reported) and all(other.get(knob.name) != moved.get(knob.name) for other in tried):
-                # One GPU with one rank's share of the workers would starve, and flatter the many.
+                # Refit the workers: with one rank's share of them, a single GPU would starve and look too slow.
                 yield fitted(space, moved, belief.rates, self.ledger.obstacle) if reported else moved
 
-    def _confirming(self, finalists: Sequence[Settings], belief: Belief, room: float) -> float:
-        """The seconds to confirm every finalist, or failing that the last one. If nothing fits, screening gets all."""
+    def _confirmation_reserve(self, finalists: Sequence[Settings], belief: Belief, room: float) -> float:
+        """Return the seconds to reserve for confirming all finalists, or else only the last. 0 if neither fits."""
         ledger = self.ledger
         if not finalists or ledger.options.max_pairs < 3:
             return 0.0
@@ -142,7 +143,10 @@ class Screening:
         return next((_MARGIN * cost for cost in costs if _MARGIN * cost <= room), 0.0)
 
     def _least_gain(self, settings: Settings, leader: Settings, belief: Belief, to_finish: float) -> float:
-        """What a trial must promise, as a share of the job. One that needs no new process may promise less."""
+        """Return the gain that a trial must promise, as a share of the job's time. Cheaper trials may promise less.
+
+        The bar falls as the job gets longer, so a long job is screened for longer.
+        """
         ledger, options = self.ledger, self.ledger.options
         least, fresh, cost = max(1e-4, options.patience), ledger.fresh_cost(leader), ledger.cost(settings)
         repaying = REPAID * fresh / math.exp(belief.log_time(leader))
@@ -154,7 +158,10 @@ class Screening:
         return least * max(cost / fresh, 1.0 if ledger.timed(settings) else min(1.0, options.patience))
 
     def _nearly_free(self, leaders: Leaders, belief: Belief, to_finish: float) -> Offer | None:
-        """Where starting is most of a trial, the leaders' neighbours are timed even against the rate model's word."""
+        """Pick an untried neighbour of a leader that is nearly free to time, even if no gain is predicted.
+
+        This applies only if starting a process is most of a trial's time.
+        """
         ledger, tried = self.ledger, {trial.requested for trial in self.ledger.trials}
         fresh = ledger.fresh_cost(leaders[-1][1])
         if ledger.durations.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
@@ -178,7 +185,7 @@ class Screening:
         finalists = [best for _, best in leaders]
         stress_tests = ledger.stress_test_cost(finalists)
         room = ledger.left - stress_tests
-        reserve = self._confirming(finalists, belief, room)
+        reserve = self._confirmation_reserve(finalists, belief, room)
 
         def affordable(settings: Settings, reserve: float) -> bool:
             return not ledger.obstacle(settings) and ledger.cost(settings) + reserve <= room
@@ -191,7 +198,8 @@ class Screening:
                 if settings != best and affordable(settings, 0 if outweighs else reserve):
                     least = self._least_gain(settings, finalists[-1], belief, stress_tests + reserve)
                     offers.append(((1 - math.exp(-gain)) / least, gain, (settings, best)))
-        # A large gain comes first, unless it needs a new process: the small ones are best looked for around it.
+        # Take a large gain first, and look for small gains around it later. But if it needs a new process, first run
+        # the trials that are nearly free in this one.
         _, gain, offer = max(
             (each for each in offers if each[0] > 1),
             key=lambda each: (each[1] * (each[1] > _LARGE_GAIN), each[0]),
@@ -219,7 +227,7 @@ class Screening:
                 return
 
     def advisable(self, space: Space) -> Settings | None:
-        """The best, leaving out what was not seen to beat the baseline, where the user may keep that."""
+        """Return the best settings. If the baseline is an option, skip those that were not measured to beat it."""
         eligible = self._eligible(space)
         if self.baseline in eligible:
             faster = [s for s in eligible if min(self.ledger.speedups(s, self.baseline) or (0,)) > 1]
@@ -227,7 +235,7 @@ class Screening:
         return self._best_of(eligible)
 
     def stress_tested_best(self, space: Space) -> Settings | None:
-        """The best settings that pass their stress test, or that the budget leaves no time to stress test."""
+        """Return the best settings that pass a stress test, or that there is no time left to stress-test."""
         ledger, last = self.ledger, space.enter(self.baseline)
         while self.find_settings_that_run(space, last):
             best = self.advisable(space)

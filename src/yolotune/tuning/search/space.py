@@ -1,4 +1,4 @@
-"""The settings that a config, or a plan, may have."""
+"""The search space: the settings that a config or a plan may have, and the baseline."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from yolotune.knobs.declaration import Knob
 from yolotune.knobs.network import possible_precisions
 from yolotune.tuning.predict import footprint
 
-_FOLLOWERS = [knob for knob in KNOBS if knob.follows]  # other knobs move these, but never off a list
+_FOLLOWERS = [knob for knob in KNOBS if knob.follows]  # other knobs change these, but only within the user's lists
 
 
 def requested_cache(context: Context) -> Cache:
@@ -25,7 +25,7 @@ def requested_cache(context: Context) -> Cache:
 
 
 def baseline_settings(context: Context) -> Settings:
-    """What plain Ultralytics really runs for the job. A batch of -1 stands for whatever AutoBatch picks."""
+    """Return the settings that plain Ultralytics really uses for the job. A batch of -1 means AutoBatch."""
     job = context.job
     device = choose_device(context.machine, job.device)
     gpus = context.gpus(device)
@@ -47,14 +47,14 @@ def baseline_settings(context: Context) -> Settings:
 
 
 def fixed_by_user_code(context: Context, refusals: dict[str, str]) -> dict[str, tuple[Any, ...]]:
-    """As candidates, the baseline's workers and ranks where the job's code may be given no added process."""
+    """Return candidates that fix workers and ranks at the baseline's, if the user's code cannot use more processes."""
     base = baseline_settings(context)
     alone = {"workers": not base.workers, "ranks": base.kind == "cpu"}
     return {name: (base.get(name),) for name in refusals if alone[name]}
 
 
 def usable_candidates(context: Context, options: Options) -> tuple[Options, list[str]]:
-    """Drop, with a note, the listed values that this machine cannot run. If that leaves none, it is an error."""
+    """Drop the listed values that this machine cannot run, with a note for each knob. Raise if a knob has none left."""
     base, notes = baseline_settings(context), []
     kept = {name: values for name, values in options.candidates.items() if BY_NAME[name].may_change(options)}
     most_ranks = {"cuda": base.ranks, "cpu": context.machine.cpu.usable, "mps": 1}[base.kind]
@@ -91,6 +91,7 @@ class Space:
     options: Options
     stock: bool
     left_alone: tuple[str, ...] = ()
+    """The knobs that may take only the values that plain Ultralytics can apply."""
 
     def _applicable(self, knob: Knob, settings: Settings) -> bool:
         return not self._restricted(knob) or knob.is_stock(self.context, settings)
@@ -99,7 +100,7 @@ class Space:
         return self.stock or knob.name in self.left_alone
 
     def listed(self, name: str, settings: Settings) -> list[Any]:
-        """The user's values for a knob, as far as this space can honour them."""
+        """Return the values that the user listed for a knob and that this space can apply."""
         values = self.options.candidates.get(name, ())
         return [v for v in values if self._applicable(BY_NAME[name], settings.but(**{name: v}))]
 
@@ -125,7 +126,7 @@ class Space:
         return BY_NAME[name].may_change(self.options) and value in (self.listed(name, settings) or [value])
 
     def move(self, settings: Settings, name: str, value: Any) -> Settings:
-        """Change one knob, and bring along those that depend on it."""
+        """Change one knob, and update the knobs that depend on it."""
         moved = settings.but(**{name: value})
         needed = knobs.needed_by_accelerations(moved).items() if name == "accelerations" else ()
         moved = moved.but(**{other: v for other, v in needed if self._may_take(other, v, moved)})
@@ -147,7 +148,7 @@ class Space:
         return moved
 
     def enter(self, settings: Settings) -> Settings:
-        """The nearest settings that honour the user's lists."""
+        """Return the nearest settings that keep to the values that the user listed."""
         for name in sorted(self.options.candidates, key=lambda name: name == "ranks"):
             if (listed := self.listed(name, settings)) and (now := settings.get(name)) not in listed:
                 nearest = min(listed, key=lambda v: abs(v - now)) if isinstance(now, int) else listed[0]

@@ -1,4 +1,4 @@
-"""One whole search: baseline, screening, stress test, confirmation."""
+"""Runs one whole search: baseline, screening, stress test and confirmation."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class Search:
         hint: Settings | None = None,
         share: float | None = None,
     ) -> None:
-        """With `share`, the budget is cut to that share of the job's time once the baseline has been timed."""
+        """Set up a search. With `share`, the budget is cut to that share of the job's time once that is measured."""
         self._hint, self._share = hint, share
         self.ledger, self.say = Ledger(context, options, measure, spent), say
         self.screening = Screening(self.ledger, baseline_settings(context))
@@ -54,7 +54,7 @@ class Search:
         return self.screening.baseline
 
     def time_baseline(self) -> None:
-        """The baseline is whatever Ultralytics makes of the job, so an alteration corrects it."""
+        """Time the baseline. If Ultralytics alters the settings, those that took effect become the baseline."""
         trial = self.ledger.run(self.baseline)
         if trial.status == "altered" and trial.effective:
             changed = trial.effective.differences(self.baseline)
@@ -75,7 +75,7 @@ class Search:
             )
 
     def _time_a_larger_batch(self, best: Settings) -> None:
-        """Show what a batch above the effective one would gain. The space does not allow it as an answer."""
+        """Time a batch above the effective batch, to report its gain. The space does not allow it as an answer."""
         ledger, doubled = self.ledger, self.plan.move(best, "batch", 2 * best.batch)
         at_top = (
             ledger.options.allow == "settings"
@@ -98,7 +98,7 @@ class Search:
         return math.exp(belief.log_time(over) - belief.log_time(settings))
 
     def _finalist(self, space: Space) -> Settings | None:
-        """A gain too small to confirm is not worth a stress test either."""
+        """Return the space's stress-tested finalist. That is the baseline if the best gain is too small to confirm."""
         best, ledger = self.screening.advisable(space), self.ledger
         if best and self._may_keep(space) and self._gain(best, self.baseline) < LEAST_GAIN:
             ledger.stress_test(self.baseline)
@@ -124,7 +124,7 @@ class Search:
         return replace(answer, alternatives=sum(map(space.allows, others)))
 
     def _config_is_better(self, plan: Answer, config: Answer) -> bool:
-        """The plan is the best of all, so it gives way to a config that measured faster on as good evidence."""
+        """Return whether the config should replace the plan, because it measured faster on equally good evidence."""
         if config.settings == self.baseline or not self.plan.allows(config.settings):
             return False
         as_sure = config.verdict == "faster" or plan.verdict != "faster"
@@ -195,7 +195,7 @@ class Search:
                 confirmation = Confirmation(ledger, self.baseline, {s: self._gain(s, self.baseline) for s in finalists})
                 self.judged |= confirmation.run(screening.belief().noise, ledger.stress_test_cost([self.baseline]))
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
-                outcome = self._conclude(config, plan)  # first, so that the next trial cannot unsettle it
+                outcome = self._conclude(config, plan)  # before the next trial, which must not change it
                 if not any(ledger.obstacle(answer.settings) for answer in (outcome.config, outcome.plan) if answer):
                     self._time_a_larger_batch(plan)
                     return replace(outcome, trials=tuple(ledger.trials))
