@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from yolotune.api.verify import verify
     from yolotune.domain.errors import InputError, YolotuneError
 
-# Imported on first use, so that `yolotune --help` loads none of them.
-_HOMES = {
+# The public names, by module. Each is imported on first use, so that `yolotune --help` loads none of them.
+_NAMES_BY_MODULE = {
     "domain.errors": ("InputError", "YolotuneError"),
     "api.doctor": ("doctor",),
     "api.estimate": ("estimate_jobs",),
@@ -35,6 +35,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for home in (home for home, names in _HOMES.items() if name in names):
-        return getattr(importlib.import_module(f"yolotune.{home}"), name)
+    for module in (module for module, names in _NAMES_BY_MODULE.items() if name in names):
+        return getattr(importlib.import_module(f"yolotune.{module}"), name)
     raise AttributeError(f"module 'yolotune' has no attribute {name!r}")

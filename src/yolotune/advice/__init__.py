@@ -1,1 +1,1 @@
-"""Pure functions from what is known to what the user should do."""
+"""Pure functions that turn measurements and facts about the job into advice for the user."""

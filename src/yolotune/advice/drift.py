@@ -1,4 +1,4 @@
-"""How the machine and the job differ from those that a plan was measured on."""
+"""Warns when the machine or the job differs from what a plan was measured on, or a copy was staged for."""
 
 from yolotune.domain.job import Job, Sizing
 from yolotune.domain.machine import Machine, Software

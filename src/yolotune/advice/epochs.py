@@ -1,4 +1,4 @@
-"""Explains a run from its epochs' times and its arguments."""
+"""Explains a run from the epoch times and the arguments saved in its folder."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,10 @@ from yolotune.domain.result import Finding
 from yolotune.domain.shell import Shell
 from yolotune.domain.units import duration
 
-# Judgements, wide enough for the swings of a shared machine. Each is a ratio of epoch times.
+# Guessed thresholds, wide enough for the noise of a shared machine. Each is a ratio of epoch times.
 _SLOWER, _SLOW_STRETCH, _STALL, _FASTER_WITHOUT_MOSAIC = 1.2, 1.35, 2.0, 1.15
-_STANDARD_ERRORS = 5  # by which a change must exceed the epochs' own scatter; it is the best of many possible ones
+# A slowdown must exceed this many standard errors. The bar is high because the best of many splits is tested.
+_STANDARD_ERRORS = 5
 _FEWEST = 2  # epochs on each side of a change
 _MOST_SPLITS = 200
 _WATCH = "yolotune explain --pid PID"
@@ -40,7 +41,7 @@ def _span(epochs: Sequence[Epoch]) -> str:
 
 
 def _stalls(epochs: Sequence[Epoch]) -> list[Epoch]:
-    """Those far slower than the epochs on both sides."""
+    """Return the epochs that are far slower than their neighbours on both sides."""
     sides = ((epoch, epochs[max(0, i - 3) : i], epochs[i + 1 : i + 4]) for i, epoch in enumerate(epochs))
     sides = ((epoch, before, after or before[-1:]) for epoch, before, after in sides)  # the last may end a slow stretch
     return [
@@ -51,24 +52,24 @@ def _stalls(epochs: Sequence[Epoch]) -> list[Epoch]:
     ]
 
 
-def _squares(values: Sequence[float]) -> float:
+def _sum_of_squares(values: Sequence[float]) -> float:
     mean = fmean(values)
     return sum((value - mean) ** 2 for value in values)
 
 
 def _slowdown(epochs: Sequence[Epoch], shell: Shell) -> Finding | None:
-    """Fits one step and one slope to the log times, and reports the one that fits better."""
+    """Report a lasting slowdown. Fit both a step and a slope to the log epoch times, and use the better fit."""
     count, logs = len(epochs), [math.log(epoch.seconds) for epoch in epochs]
     if count < 2 * _FEWEST:
         return None
     splits = range(_FEWEST, count - _FEWEST + 1, max(1, count // _MOST_SPLITS))
-    of_a_step, split = min((_squares(logs[:i]) + _squares(logs[i:]), i) for i in splits)
+    step_residual, split = min((_sum_of_squares(logs[:i]) + _sum_of_squares(logs[i:]), i) for i in splits)
     line = linear_regression(range(count), logs)
-    of_a_slope = _squares([value - line.slope * i for i, value in enumerate(logs)])
-    is_step, third = of_a_step <= of_a_slope, max(_FEWEST, count // 3)
+    slope_residual = _sum_of_squares([value - line.slope * i for i, value in enumerate(logs)])
+    is_step, third = step_residual <= slope_residual, max(_FEWEST, count // 3)
     before, after = (epochs[:split], epochs[split:]) if is_step else (epochs[:third], epochs[-third:])
     ratio = _typical(after) / _typical(before)
-    error = math.sqrt(min(of_a_step, of_a_slope) / (count - 2) * (1 / len(before) + 1 / len(after)))
+    error = math.sqrt(min(step_residual, slope_residual) / (count - 2) * (1 / len(before) + 1 / len(after)))
     if ratio < _SLOWER or math.log(ratio) < _STANDARD_ERRORS * error:
         return None
     times = (
@@ -84,7 +85,7 @@ def _slowdown(epochs: Sequence[Epoch], shell: Shell) -> Finding | None:
 
 
 def _slow_stretch(epochs: Sequence[Epoch], shell: Shell) -> Finding | None:
-    """Several slow epochs in a row, between others at the usual pace."""
+    """Report a temporary slowdown: several slow epochs in a row, with normal ones before and after."""
     usual = _typical(epochs) if epochs else 0
     runs = [(slow, [*run]) for slow, run in groupby(epochs, lambda epoch: epoch.seconds > _SLOW_STRETCH * usual)]
     stretches = [run for slow, run in runs[1:-1] if slow and len(run) > _FEWEST]
@@ -122,7 +123,10 @@ def _findings(run: PastRun, steady: Sequence[Epoch], shell: Shell) -> Iterator[F
 
 
 def _by_mosaic(run: PastRun, steady: Sequence[Epoch]) -> tuple[Limit | None, str]:
-    """Without mosaic the loader has about half the work, and the device nearly the same."""
+    """Test whether the loader is the limit by comparing epochs with and without mosaic. Also return the evidence.
+
+    Without mosaic, the loader has about half the work and the device has nearly the same.
+    """
     closing = _first_without_mosaic(run)
     before = [epoch for epoch in steady if epoch.number < closing][-5:]
     after = [epoch for epoch in steady if epoch.number > closing][:5]
@@ -136,7 +140,10 @@ def _by_mosaic(run: PastRun, steady: Sequence[Epoch]) -> tuple[Limit | None, str
 
 
 def applied_settings(run: PastRun) -> dict[str, str]:
-    """Ultralytics writes `args.yaml` before it changes workers and batch. The checkpoint has them afterwards."""
+    """Return the settings that the run really used, as text.
+
+    Ultralytics writes `args.yaml` before it adjusts workers and batch. The checkpoint has the adjusted values.
+    """
     used = run.asked | run.used
     if str(used.get("device")) in {"cpu", "mps"} and "workers" in used and not run.standalone:
         used["workers"] = 0
@@ -153,7 +160,7 @@ def applied_settings(run: PastRun) -> dict[str, str]:
 
 
 def explained(run: PastRun, shell: Shell) -> Explanation:
-    closing = _first_without_mosaic(run)  # where the loader starts anew
+    closing = _first_without_mosaic(run)  # the loader restarts at this epoch
     validated_alone = run.asked.get("epochs") if run.asked.get("val") is False else None
     steady = [
         epoch for epoch in run.epochs if not epoch.starts_a_process and epoch.number not in (closing, validated_alone)

@@ -1,4 +1,4 @@
-"""Shares a plan's gain out among its changes. Few were timed alone, so the shares are estimates from all trials."""
+"""Splits a plan's speed-up among its changes. Few were timed alone, so the shares are estimated from all trials."""
 
 import math
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from yolotune.tuning.search.space import Space
 class Change:
     words: str
     factor: float
-    """By which it speeds up an epoch that has the earlier changes already."""
+    """This change's speed-up, on top of the earlier changes."""
     epoch_seconds: float
-    """With it and those."""
+    """The epoch time with this change and the earlier ones."""
 
 
 def _towards(space: Space, now: Settings, goal: Settings, name: str) -> Settings:
-    """With the goal's values for those knobs too that cannot stay as they are beside it."""
+    """Set one knob to the goal's value, along with any other knobs that must change with it."""
     brought_along = space.move(now, name, goal.get(name)).differences(now)
     return now.but(**{other: goal.get(other) for other in (name, *brought_along)})
 
@@ -34,7 +34,7 @@ def _timings(result: Result) -> list[Trial]:
 
 
 def _steps(result: Result, start: Settings, goal: Settings) -> list[tuple[str, float]]:
-    """The largest gain first, each in log time."""
+    """Return each change's description and its gain in log time. Each step takes the largest remaining gain."""
     timings = _timings(result)
     context = result.for_epochs_of(timings[0].epoch_seconds or 1)
     belief, space = Belief(context, timings, {}), Space(context, Options(), stock=False)
@@ -48,7 +48,7 @@ def _steps(result: Result, start: Settings, goal: Settings) -> list[tuple[str, f
 
 
 def changes(result: Result) -> list[Change]:
-    """Their factors multiply to the measured speed-up."""
+    """Return the plan's changes, with factors scaled so that their product is the measured speed-up."""
     baseline, plan = result.baseline, result.plan
     if not (baseline and plan and plan.speedup and plan.epoch_seconds and _timings(result)):
         return []

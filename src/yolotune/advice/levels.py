@@ -1,4 +1,4 @@
-"""Whether allowing more would be clearly faster, by arithmetic alone."""
+"""Estimates, without trials, whether the next `--allow` level would be clearly faster."""
 
 import math
 
@@ -11,15 +11,15 @@ from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.moves import predicted_best
 from yolotune.tuning.search.space import Space
 
-_CLEARLY = 1.25  # a judgement: an estimate of less is within its own error
-_PRICES = {
+_CLEAR_GAIN = 1.25  # a guess: a smaller estimated gain is within the estimate's error
+_TRADE_OFFS = {
     "rounding": "the weights would differ by rounding",
     "settings": "batch, workers or precision might change",
 }
 
 
 def hint(context: Context, allowed: Level, fixed: dict[str, tuple[object, ...]]) -> str | None:
-    """`fixed` has the values of the knobs that the job's own code ties down."""
+    """Return a hint if the next level promises a clear gain. `fixed` holds the knob values that user code fixes."""
     if allowed == LEVELS[-1]:
         return None
     start, following = starting_settings(context), LEVELS[LEVELS.index(allowed) + 1]
@@ -34,6 +34,6 @@ def hint(context: Context, allowed: Level, fixed: dict[str, tuple[object, ...]])
             predicted_best(space, start, rates, obstacle, lambda s: math.log(rates.job_seconds(s)))
         )
 
-    if (gain := seconds(allowed) / seconds(following)) < _CLEARLY:
+    if (gain := seconds(allowed) / seconds(following)) < _CLEAR_GAIN:
         return None
-    return f"With --allow {following}, tuning could gain an estimated {gain:.1f}× more, and {_PRICES[following]}."
+    return f"With --allow {following}, tuning could gain an estimated {gain:.1f}× more, and {_TRADE_OFFS[following]}."

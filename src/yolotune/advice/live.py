@@ -1,4 +1,4 @@
-"""Names the limit of a training that was watched from outside."""
+"""Finds the bottleneck of a running training from observations of its processes."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -8,15 +8,15 @@ from yolotune.domain.growth import steady_growth
 from yolotune.domain.result import Finding
 from yolotune.domain.units import duration, size
 
-# Judgements. The tests hold them against real runs; those for a GPU have met only a simulated driver.
-_BUSY, _IDLE = 0.85, 0.3  # of the time
+# Guessed thresholds. The tests check them against real runs, but the GPU ones only against a simulated driver.
+_BUSY, _IDLE = 0.85, 0.3  # shares of the time
 _WAITS_FOR_DATA, _MOSTLY = 0.15, 0.5
 _GPU_BUSY, _GPU_IDLE, _GPU_UNUSED = 80, 60, 5  # percent
 _SOON = 3600  # seconds
 
 
 def _at_work(workers: Sequence[Activity]) -> list[Activity]:
-    """Validation's workers sleep while the model trains, and the other way round."""
+    """Return the active workers. Validation workers sleep during training, and training workers during validation."""
     most = max((worker.running + (worker.in_io or 0) for worker in workers), default=0)
     return [worker for worker in workers if worker.running + (worker.in_io or 0) >= _IDLE * most]
 
@@ -29,18 +29,24 @@ def _in_io(processes: Sequence[Activity]) -> float:
     return fmean(process.in_io or 0 for process in processes)
 
 
-def _of_loading(seen: Observation) -> Limit | None:
-    """A wait for a FUSE mount, or for any disk off Linux, looks like sleep."""
+def _loading_limit(seen: Observation) -> Limit | None:
+    """Return whether storage or the loader limits loading, or None if neither shows.
+
+    Waiting for a FUSE mount, or for any disk outside Linux, looks like sleep.
+    """
     loading = _at_work(seen.workers) or seen.trainers
     return "storage" if _in_io(loading) > _running(loading) else "loader" if _running(loading) > _MOSTLY else None
 
 
-def _too_much_loading(seen: Observation) -> float:
-    """Where one process loads and computes on the same cores, the larger part is the limit."""
+def _loading_threshold(seen: Observation) -> float:
+    """Return the share of time above which loading counts as the limit.
+
+    If one process loads and computes on the same cores, the limit is whichever takes longer.
+    """
     return _WAITS_FOR_DATA if seen.workers or seen.on_a_gpu else _MOSTLY
 
 
-def _of_the_step(seen: Observation) -> Limit | None:
+def _step_limit(seen: Observation) -> Limit | None:
     if not seen.on_a_gpu:
         return "device" if _running(seen.trainers) > _MOSTLY else None
     if seen.gpu_percent is None or seen.gpu_is_shared:
@@ -56,7 +62,7 @@ def _by_phases(seen: Observation) -> Limit | None:
         return "validation"
     if seen.phases.get("checkpoint", 0) > loading + step:
         return "checkpoint"
-    return _of_loading(seen) if loading > _too_much_loading(seen) * (loading + step) else _of_the_step(seen)
+    return _loading_limit(seen) if loading > _loading_threshold(seen) * (loading + step) else _step_limit(seen)
 
 
 def _limit(seen: Observation) -> Limit | None:
@@ -67,18 +73,18 @@ def _limit(seen: Observation) -> Limit | None:
     if (seen.gpu_percent or 0) >= _GPU_BUSY and not seen.gpu_is_shared:
         return "device"
     if workers := _at_work(seen.workers):
-        # A worker rests only when its queue is full. One that never rests, beside a trainer that does, is the limit.
+        # A worker idles only when its queue is full. If the trainer idles and the workers never do, they are the limit.
         if _running(workers) + _in_io(workers) < _BUSY:
-            return _of_the_step(seen)
-        return _of_loading(seen) if _running(seen.trainers) < _BUSY else None
+            return _step_limit(seen)
+        return _loading_limit(seen) if _running(seen.trainers) < _BUSY else None
     if _in_io(seen.trainers) > _running(seen.trainers):
         return "storage"
     if seen.reading_share is None:
         return None
-    if seen.reading_share > _too_much_loading(seen):
+    if seen.reading_share > _loading_threshold(seen):
         return "loader"
-    # Beside a GPU, augmenting alone can hold the trainer up, and cannot be told from launching.
-    return None if seen.on_a_gpu else _of_the_step(seen)
+    # On a GPU, augmentation alone can slow the trainer, and from outside it looks the same as launching kernels.
+    return None if seen.on_a_gpu else _step_limit(seen)
 
 
 def _activity(name: str, processes: Sequence[Activity]) -> str:

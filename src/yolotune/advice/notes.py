@@ -1,4 +1,4 @@
-"""What a reader of a sweep's verdict must also know."""
+"""Builds the notes and cautions that accompany a sweep's verdict."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.rates import Rates
 from yolotune.tuning.search.confirm import LEAST_GAIN
 
-_SUGGESTED_VAL_EVERY, _WORTH_SAYING = 5, 0.1  # judgements; the second is a share of the job
+_SUGGESTED_VAL_EVERY, _WORTH_SAYING = 5, 0.1  # guesses; the second is a share of the job's time
 
 
 def on_setup(context: Context, survey: Survey, probed: Machine, untrained: Mapping[str, str]) -> Iterator[str]:
@@ -151,7 +151,7 @@ def _on_unsafe_settings(result: Result) -> Iterator[str]:
 
 
 def cautions(result: Result) -> Iterator[str]:
-    """The few notes that nobody should train without, the gravest first."""
+    """Yield the few notes that the user must read before training, the most serious first."""
     if result.plan and not result.plan.stress_tested:
         yield "Not stress-tested: the time ran out. Raise --budget."
     yield from _on_unsafe_settings(result)

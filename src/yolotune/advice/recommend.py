@@ -1,4 +1,4 @@
-"""Settings from arithmetic alone, by the footprint and rate models that a sweep starts from."""
+"""Recommends settings without trials, using the memory and speed models that a sweep starts from."""
 
 import math
 from collections.abc import Sequence
@@ -19,9 +19,10 @@ from yolotune.tuning.predict.rates import Rates, load_seconds
 from yolotune.tuning.search.moves import Obstacle, predicted_best, step_down, with_workers
 from yolotune.tuning.search.space import Space, baseline_settings
 
-# Judgements. A worker too many costs little, and one too few leaves the GPU waiting.
-_SPARE_WORKERS, _USUAL_WORKERS = 2, 8  # times as many as the loader needs, and the fewest where there are cores
-# How many times longer or shorter the job may be. The recorded machines differ twofold; the others are judgements.
+# Guessed, on the high side: an extra worker costs little, while a missing one leaves the GPU waiting.
+_SPARE_WORKERS, _USUAL_WORKERS = 2, 8  # a multiple of the workers needed; the minimum, if cores allow
+# The factor by which the job's real time may differ from the estimate, depending on what was timed here.
+# The first comes from the recorded machines, which differ twofold. The other two are guesses.
 _UNMEASURED, _OTHER_JOB, _THIS_JOB = 2.0, 1.5, 1.25
 
 
@@ -39,7 +40,10 @@ def estimated_rates(context: Context, settings: Settings, timing: Timing | None 
 
 
 def timing_of(context: Context, trials: Sequence[Trial], date: str) -> Timing | None:
-    """From the first settings that were timed. `context` must be as `recommend` would have it."""
+    """Return the ratios of measured to estimated cost for the first timed settings, or None if none were timed.
+
+    `context` must be built as `recommend` would build it.
+    """
     if not (timed := [trial for trial in trials if trial.timed]):
         return None
     settings, job = timed[0].requested, context.job
@@ -130,10 +134,10 @@ def _basis(context: Context, settings: Settings, timing: Timing | None) -> tuple
 
 
 def recommendation(context: Context, timing: Timing | None = None) -> Recommendation:
-    """`timing` is the nearest measurement on this machine."""
+    """Recommend settings for plain Ultralytics. `timing` is the closest earlier measurement on this machine."""
     start, headroom, asked = starting_settings(context), Options.headroom, context
     context = context.for_epochs_of(estimated_rates(context, start, timing).epoch_seconds(start))
-    # An estimate is no ground for writing .npy files into a dataset, or for undoing the user's own amp=.
+    # An estimate alone does not justify writing .npy files into a dataset, or overriding the user's amp=.
     caches = dict.fromkeys(("none", *["ram"] * bool(context.dataset), start.cache))
     lists = {"cache": tuple(caches), "ranks": (start.ranks,)} | (
         {"amp": (start.amp,)} if "amp" in context.job.args else {}

@@ -1,4 +1,4 @@
-"""What can be changed without timing anything: only what is checked at the start of the run, and costs no memory."""
+"""Chooses the changes that need no timing: those that are checked at the start of the run and use no extra memory."""
 
 from yolotune import knobs
 from yolotune.domain.job import Context
@@ -9,9 +9,10 @@ from yolotune.tuning.search.space import baseline_settings
 
 
 def settings(context: Context, allowed: Level) -> Settings:
-    """They never depend on the machine's load, because other threads give other weights.
+    """Return the baseline with the changes that are safe without a trial.
 
-    Several GPUs stay with Ultralytics' own launcher, and so with all its settings.
+    The result never depends on the machine's load, because a different thread count gives different weights.
+    A multi-GPU job keeps Ultralytics' own launcher, and so all of its settings.
     """
     baseline = baseline_settings(context)
     if baseline.ranks > 1:

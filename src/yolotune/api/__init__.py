@@ -1,1 +1,1 @@
-"""One module for each command, named after it. `start/` has what they all begin with."""
+"""The Python API: one module or package per command. `start/` holds the setup that the commands share."""

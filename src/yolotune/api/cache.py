@@ -23,13 +23,13 @@ def _delete(path: Path) -> None:
         path.unlink()
 
 
-# For kinds whose names are not digests, the file that shows a folder to be ours.
-_SIGNS = {"images": packs.FILE, "staged": manifest.NAME, "demo": "complete"}
+# Entries of these kinds are not named by a hash, so a marker file shows that yolotune made the folder.
+_MARKER_FILES = {"images": packs.FILE, "staged": manifest.NAME, "demo": "complete"}
 
 
 def _entries(kind: str, home: Path) -> list[Path]:
-    paths = sorted(home.glob(KINDS[kind].format("*" if kind in _SIGNS else "[0-9a-f]" * 16)))
-    ours = (path for path in paths if kind not in _SIGNS or (path / _SIGNS[kind]).is_file())
+    paths = sorted(home.glob(KINDS[kind].format("*" if kind in _MARKER_FILES else "[0-9a-f]" * 16)))
+    ours = (path for path in paths if kind not in _MARKER_FILES or (path / _MARKER_FILES[kind]).is_file())
     return [path for path in ours if path.exists() and not path.is_symlink()]
 
 

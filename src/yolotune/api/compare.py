@@ -1,4 +1,4 @@
-"""`yolotune compare`: sets the results of several sweeps side by side."""
+"""`yolotune compare`: shows the results of several sweeps side by side."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The job of `yolotune sweep --demo`."""
+"""Builds the job for `yolotune sweep --demo`."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from yolotune.store import folders
 
 
 def demo_job(data: str | None, args: dict[str, Any], model: str | None) -> tuple[str, dict[str, Any]]:
-    """The generated dataset, which is kept so that the config can be trained, and a job that suits any CPU."""
+    """Return a generated dataset's folder, and the arguments of a job that is small enough for any CPU.
+
+    The dataset stays in the cache, so that the user can train with the sweep's config afterwards.
+    """
     if data or "data" in args:
         raise InputError("--demo brings its own dataset.", "Drop --demo, or drop the dataset.")
     args = {"model": "yolo11n.yaml", "imgsz": 128, "epochs": 30} | args

@@ -18,7 +18,7 @@ from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress, reported
 from yolotune.tuning.search.quick_estimate import quick_estimate
 
-# The budget is for one job, and only ends one that has gone wrong.
+# The budget is per job. It is only a timeout, for a job that has gone wrong.
 _OPTIONS = Options(budget=900, window=2.0, max_pairs=0)
 
 
@@ -31,7 +31,7 @@ def _listed(given: Any, option: str) -> list[Any]:
 
 
 def _jobs(data: str | Path | None, models: Any, sizes: Any, args: dict[str, Any]) -> list[Job]:
-    """All are checked before any is timed."""
+    """Build a job for each model and image size, so that all are validated before any is timed."""
     jobs: list[Job] = []
     for model in _listed(args.get("model") if models is None else models, "--model"):
         for size in _listed(args.get("imgsz") if sizes is None else sizes, "--imgsz"):

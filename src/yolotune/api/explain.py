@@ -1,4 +1,4 @@
-"""Says why a run is as slow as it is: `yolotune explain`, and the same from Python."""
+"""Explains what limits a run's speed: `yolotune explain`, and the same from Python."""
 
 import platform
 from dataclasses import replace
@@ -15,7 +15,7 @@ from yolotune.probe import probe_machine
 from yolotune.probe.past_run import read_run
 from yolotune.probe.running import observe
 
-_SHORTEST = 1  # second
+_MIN_WATCH_SECONDS = 1
 
 
 def _with_the_doctors_findings(explanation: Explanation, arguments: Path) -> Explanation:
@@ -27,7 +27,7 @@ def _with_the_doctors_findings(explanation: Explanation, arguments: Path) -> Exp
     return replace(explanation, findings=(*explanation.findings, *here))
 
 
-def _of_a_folder(run: PastRun) -> Explanation:
+def _explain_folder(run: PastRun) -> Explanation:
     shell, arguments = Shell(platform.system()), Path(run.folder, "args.yaml")
     explanation = epochs.explained(run, shell)
     if run.standalone or not run.asked:
@@ -47,7 +47,7 @@ def _of_a_folder(run: PastRun) -> Explanation:
 def explain(run: str | Path | None = None, *, pid: int | None = None, seconds: str | float = 10) -> Explanation:
     """Explain a run from its folder, or watch a running one for some seconds. Nothing is changed."""
     if run is not None and pid is None:
-        return _of_a_folder(read_run(Path(run)))
+        return _explain_folder(read_run(Path(run)))
     if pid is None or run is not None:
         raise InputError("Name one run.", "Give its folder, such as runs/detect/train, or else --pid PID.")
-    return live.explained(observe(pid, max(_SHORTEST, parse_duration(str(seconds), "--seconds"))))
+    return live.explained(observe(pid, max(_MIN_WATCH_SECONDS, parse_duration(str(seconds), "--seconds"))))

@@ -1,4 +1,4 @@
-"""The answers that need no training and no torch: `recommend` and `doctor`."""
+"""`yolotune recommend`: estimates good settings without training and without importing torch."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def _described_gpu(name: str | None, memory: str | None) -> Gpu:
 def described_machine(
     cpus: int | None, ram: str | None, shm: str | None, gpus: int | None, gpu_memory: str | None, gpu: str | None = None
 ) -> Machine:
-    """This machine, with the given parts replaced."""
+    """Return this machine's description, with the given parts replaced."""
     machine = probe_machine()
     if (cpus is not None and cpus < 1) or (gpus is not None and not 0 <= gpus <= 64):
         raise InputError("--cpus or --gpus is out of range.", "Give at least 1 CPU, and 0 to 64 GPUs.")

@@ -1,4 +1,4 @@
-"""`yolotune report`: writes a sweep's HTML page again."""
+"""`yolotune report`: writes the HTML page for a sweep's saved result."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from yolotune.store.writing import check_writable, write_atomically
 
 
 def report(result: Path, out: Path | None, force: bool) -> Path:
-    """Return where the page was written."""
+    """Write the page and return its path."""
     configs = map(result.with_suffix, (".yaml", ".yml"))
     config = next((each for each in configs if all(map(Path.exists, Outputs.beside(each).paths[:2]))), None)
     page, out = render(read_result(result), config), out or result.with_suffix(".html")

@@ -1,4 +1,4 @@
-"""Wires the parts together into a sweep. This is also the Python API."""
+"""Finds the fastest stable settings for a job: `yolotune sweep`, and the same from Python."""
 
 import dataclasses
 import functools
@@ -41,11 +41,11 @@ class SweepFailed(YolotuneError):
 
 
 class SweepUnsaved(SweepFailed):
-    """The sweep has its answer in `result`, and its files could not be written."""
+    """The sweep finished, but its files could not be written. `result` holds the answer."""
 
 
 class SweepInterrupted(KeyboardInterrupt):
-    """`result` holds what was known when the sweep was stopped."""
+    """The sweep was stopped with Ctrl-C. `result` holds what was known by then."""
 
     def __init__(self, result: Result) -> None:
         self.result = result
@@ -53,15 +53,15 @@ class SweepInterrupted(KeyboardInterrupt):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a sweep may do, beside what its preset says."""
+    """Options for a sweep that are not part of its preset."""
 
     fresh: bool = False
     download: bool = False
     stage_dir: str | Path | None = None
     left_alone: tuple[str, ...] = ()
-    """Knobs that keep to what plain Ultralytics can apply."""
+    """Knobs that may only take values that plain Ultralytics can apply."""
     share: float | None = None
-    """Of the job's time, at most."""
+    """The largest share of the job's training time that the sweep may take."""
 
 
 def run_sweep(

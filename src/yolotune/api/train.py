@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine, held: contextlib.ExitStack) -> str:
-    """A copy that another run is reading stays as it is, and this run gets one of its own."""
+    """Stage the dataset and return the copy's `data=`. A copy that another run is reading is never changed."""
     from yolotune.dataset.staging.changes import OtherSource
     from yolotune.dataset.staging.stage import stage
 
@@ -56,7 +56,10 @@ def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine
 
 
 def _is_fetched_by_ultralytics(data: Path) -> bool:
-    """A name such as coco8.yaml, a URL, an archive or a file with a `download:` entry, which it fetches or unpacks."""
+    """Return whether Ultralytics may download or unpack this dataset itself.
+
+    That covers a name such as coco8.yaml, a URL, an archive, and a file with a `download:` entry.
+    """
     if data.is_file():
         return data.suffix.lower() not in {".yaml", ".yml"} or (
             not data.is_absolute() and b"download:" in data.read_bytes()
@@ -65,7 +68,10 @@ def _is_fetched_by_ultralytics(data: Path) -> bool:
 
 
 def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> tuple[Any, str | None]:
-    """What to pass as `data=`, and its staged copy. Neither can be changed or cleared by us until `held` is closed."""
+    """Return the value for `data=`, and that of its staged copy if the plan has one.
+
+    Both are locked until `held` is closed, so that no other yolotune command changes or deletes them.
+    """
     job = job_of(plan.train)
     staging = plan.settings and knobs.images(Context(machine, job), plan.settings).own_copy
     path = Path(str(job.data)).expanduser()
@@ -109,7 +115,7 @@ def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
 def _prepared(
     source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
 ) -> Iterator["Run"]:
-    """Without a source, the arguments resume a run."""
+    """Yield the `Run` for a config, plan or result. If `source` is None, `args` must resume a run."""
     allowed = level(args.pop("allow", None), "settings")
     stored, name = (Plan({}), "") if source is None else plans.stored(source, say)
     file, machine = Path(name) if name else None, probe_machine()
@@ -154,7 +160,8 @@ def train(
     """Train with a config, a plan or a sweep's result, and return what `YOLO.train` returns.
 
     `model` is a name, a path or your own `YOLO` object, whose callbacks then run. `trainer` is your own class, or
-    `module:Class`. `allow` leaves out those of the file's settings that would change more. `args` override the file's.
+    `module:Class`. `allow` drops the file's settings that change training more than that level permits. `args`
+    override the file's arguments.
     """
     if isinstance(model, str | Path):
         args, model = args | {"model": str(model)}, None
@@ -188,7 +195,7 @@ def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **op
 
 
 def apply(file: Source, model: Any) -> None:
-    """From now on, `model.train(...)` and `model.tune(...)` train with this config, plan or result."""
+    """Make later calls of `model.train(...)` and `model.tune(...)` use this config, plan or result."""
     if model is None or isinstance(model, str | Path):
         raise InputError(f"{model!r} is not a YOLO object.", "Call it as yolotune.apply(plan, model).")
     file = Path(file).expanduser().absolute() if isinstance(file, str | Path) else file
@@ -198,5 +205,5 @@ def apply(file: Source, model: Any) -> None:
 
 
 def _train_as_method(source: Source, model: Any, /, trainer: Any = None, **args: Any) -> Any:
-    args.pop("model", None)  # the object is what trains, as in Ultralytics
+    args.pop("model", None)  # as in Ultralytics, the object is trained and `model=` is ignored
     return train(source, model, trainer=trainer, **args)

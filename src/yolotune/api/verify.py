@@ -22,7 +22,7 @@ from yolotune.tuning.search.space import baseline_settings
 
 
 def _in_one_process(context: Context, settings: Settings) -> Settings:
-    """One rank's share of the work, on the dataset's own images."""
+    """Return the settings for one rank's share of the work, reading the dataset's original images."""
     batch = settings.rank_batch if settings.batch > 0 else rules.job_batch(context)
     others = (knob for knob in knobs.IMAGE_KNOBS if not (knob.only_rounds or knob.is_stock(context, settings)))
     copies = {knob.name: knob.default for knob in others}
@@ -30,7 +30,7 @@ def _in_one_process(context: Context, settings: Settings) -> Settings:
 
 
 def verify(file: Source, *, progress: Progress | None = None, **args: Any) -> Verification:
-    """Train a few batches of a plan's job both ways, and compare them. `args` override the file's."""
+    """Train a few batches with the plan and with plain Ultralytics, and compare them. `args` override the file's."""
     notes: list[str] = []
     model, trainer = args.get("model"), args.pop("trainer", None)
     stored, name = plans.stored(file, notes.append)

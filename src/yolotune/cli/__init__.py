@@ -1,1 +1,1 @@
-"""The commands. Each parses, calls and prints, and imports what it needs only when it runs, so that help is instant."""
+"""The command line. Each command parses, calls the API and prints. Imports are deferred to keep `--help` fast."""

@@ -17,7 +17,7 @@ from yolotune.domain.shell import printable
 _NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage", "estimate", "explain")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)  # what follows the script is its own
+app.command(context_settings={"allow_interspersed_args": False})(run.run)  # later options go to the script
 app.command()(train.train)
 app.command()(questions.probe)
 app.command()(questions.recommend)
@@ -48,14 +48,14 @@ def _root(
     from yolotune.store import scratch
 
     scratch.clear_abandoned()
-    # A research repository keeps its changed Ultralytics beside its scripts. A script chooses for itself.
+    # Research repositories often keep a modified Ultralytics beside their scripts. Under `run`, the script decides.
     if context.invoked_subcommand in _NEED_ULTRALYTICS and os.path.isfile("ultralytics/cfg/default.yaml"):
         say("Using the Ultralytics in this folder, as a script here would.")
         sys.path.insert(0, os.getcwd())
 
 
 def _parse_and_run() -> Callable[[], None] | None:
-    """Returns what is left to do outside the parser."""
+    """Run the command. Return any work that it hands over to be run outside typer."""
     try:
         app(prog_name="yolotune")
     except run.HandOver as handed:

@@ -33,7 +33,7 @@ Force = Annotated[bool, Option("--force", help="Overwrite files that yolotune di
 
 
 def split_words(words: list[str] | None) -> tuple[str | None, dict[str, Any]]:
-    """DATA is the first word, unless that is a key=value which names no file."""
+    """Split the words into DATA and `key=value` arguments. DATA is the first, unless it is a pair and not a file."""
     from yolotune.inputs.arguments import parse_pairs
 
     first, *rest = words or [""]

@@ -1,4 +1,4 @@
-"""The commands that answer a question: why is this run slow, and how long would that one take."""
+"""The commands that answer questions about a run, a job or a machine: explain, estimate, probe, recommend, doctor."""
 
 from pathlib import Path
 from typing import Annotated

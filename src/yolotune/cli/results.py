@@ -52,7 +52,7 @@ def compare(
         Screen().table(header, lines)
     else:
         sys.stdout.write((comparison.as_csv if form == "csv" else comparison.as_markdown)(rows))
-    if warnings:  # last, where it is read
+    if warnings:  # printed last, so that the user sees them
         unchecked = ", and --min-ratio says nothing about the machines" * bool(min_ratio)
         Screen(stderr=True).line(f"WARNING: THESE ARE DIFFERENT JOBS. The ratios mix that in{unchecked}.", "bold red")
         for warning in warnings:

@@ -14,7 +14,7 @@ from yolotune.domain.shell import Shell
 
 
 class HandOver(BaseException):
-    """Leaves the command line's parser, which would take the script's exceptions for its own."""
+    """Raised to run `rest` outside typer, which would otherwise handle the script's exceptions as its own."""
 
     def __init__(self, rest: Callable[[], None]) -> None:
         self.rest = rest

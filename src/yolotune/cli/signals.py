@@ -1,4 +1,4 @@
-"""What a signal does to a command: it unwinds, which ends its children and clears its scratch folder."""
+"""Turns SIGTERM and SIGHUP into a normal exit, so that a command stops its children and deletes its scratch folder."""
 
 import os
 import signal
@@ -16,12 +16,15 @@ def unwind_on_signals() -> None:
         sys.exit(128 + number)
 
     for number in _ENDING:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # an ignored signal stays ignored, as under nohup
             signal.signal(number, unwind)
 
 
 def leave_to_python() -> None:
-    """For a user's script, which ends on a signal as it would without us. The next command clears what that leaves."""
+    """Restore the default handlers, so that a signal ends the user's script as it would without yolotune.
+
+    The next yolotune command deletes any scratch files left behind.
+    """
     for number in _ENDING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)

@@ -38,7 +38,7 @@ def _train_without_a_file(args: dict[str, Any], budget: str | None, fresh: bool,
 
 
 def _is_an_argument(word: str) -> bool:
-    """Such as `epochs=3`, or a bare `resume`."""
+    """Return whether the word is an Ultralytics argument, such as `epochs=3` or a bare `resume`, and not a file."""
     from yolotune.inputs.installed import default_args
 
     key, equals, _ = word.partition("=")
@@ -65,7 +65,7 @@ def train(
 
     words = words or []
     if file is None or _is_an_argument(str(file)):
-        # As typed: a path loses the second slash of a URL.
+        # Take the word from sys.argv, because converting it to a Path drops the second slash of a URL.
         words, file = [*(word for word in sys.argv if file and Path(word) == file), *words][-len(words) - 1 :], None
         if stage_dir:
             raise InputError("Without a plan, nothing is staged.", "Drop --stage-dir, or run `yolotune sweep` first.")
@@ -78,7 +78,7 @@ def train(
         else:
             _train_without_a_file(args, budget, fresh, args.pop("allow", allow))
     except CaptureError as error:
-        if "RANK" in env:  # torchrun starts the ranks, and one cannot start over alone
+        if "RANK" in env:  # under torchrun, a single rank cannot restart by itself
             raise
         kept = [word for word in words if word.partition("=")[0] not in error.again]
         again = [*[str(file)] * bool(file), *kept, *(f"{key}={value}" for key, value in error.again.items())]

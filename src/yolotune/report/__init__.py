@@ -1,1 +1,1 @@
-"""Shows results: on the terminal, and as YAML, JSON, HTML, tables and scripts."""
+"""Presents results: on the terminal, in notebooks, and as YAML, JSON, HTML, tables and scripts."""

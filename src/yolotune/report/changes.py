@@ -1,4 +1,4 @@
-"""The few lines that say what was changed in a script's call."""
+"""Builds the messages that say what yolotune changed in a script's call."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The template draws it."""
+"""Computes the bars of the HTML report's charts. The template `page.html` draws them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Bar:
 
 
 def gain_bars(changes: Sequence[Change]) -> list[Bar]:
-    """An epoch after each change, and beside it what that change has taken off."""
+    """Return a bar for each change: the epoch time after it, and the time that it saves."""
     if not changes:
         return []
     times = [changes[0].epoch_seconds * changes[0].factor, *(change.epoch_seconds for change in changes)]
@@ -35,7 +35,7 @@ def gain_bars(changes: Sequence[Change]) -> list[Bar]:
 
 
 def gpu_bars(result: Result) -> list[Bar]:
-    """How busy NVML found the GPU while each was timed."""
+    """Return a bar for each answer: the mean GPU utilisation that NVML reported during its trials."""
     bars = []
     for name, answer in words.answers(result).items():
         seen = (trial.telemetry for trial in result.trials if trial.timed and trial.requested == answer.settings)

@@ -1,4 +1,4 @@
-"""Results from several machines, side by side."""
+"""Builds the table of `yolotune compare`: results from several machines, side by side."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ LIFETIME_HOURS = 3 * 365 * 24
 
 @dataclass(frozen=True)
 class Row:
-    """Figures are the plan's. A purchase is written off over `LIFETIME_HOURS` of use."""
+    """The figures for one result's plan. A purchase price is spread over `LIFETIME_HOURS` of use."""
 
     name: str
     machine: str
@@ -57,7 +57,7 @@ _SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def hourly_prices(given: Sequence[str], results: int) -> list[float | None]:
-    """One for each result, in order: `2.5` or `2.5/h` for an hour, `1600/buy` for a purchase, `-` for none."""
+    """Parse one price per result into a price per hour: `2.5` or `2.5/h`, `1600/buy` for a purchase, `-` for none."""
     prices: list[float | None] = []
     for word in (part.strip() for text in given for part in text.split(",")):
         match = re.fullmatch(r"(\d+(?:\.\d+)?)(/h|/buy)?", word)
@@ -123,7 +123,7 @@ def differences(results: Sequence[Result]) -> list[str]:
 
 
 def grid(table: Sequence[Row]) -> list[list[str]]:
-    """A header, then a line for each figure that any result has."""
+    """Return a header line, then a line for each figure that at least one result has."""
     lines = [["", *(row.name for row in table)]]
     for key, (label, show) in _SHOWN.items():
         values = [getattr(row, key) for row in table]
@@ -140,7 +140,7 @@ def as_markdown(table: Sequence[Row]) -> str:
 
 
 def as_csv(table: Sequence[Row]) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such a cell gets a leading apostrophe."""
+    """Format the table as CSV. A cell that starts like a formula gets an apostrophe, so spreadsheets do not run it."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(Row.__dataclass_fields__)

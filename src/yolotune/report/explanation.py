@@ -1,4 +1,4 @@
-"""An explanation, on the terminal."""
+"""Prints the output of `yolotune explain`."""
 
 from statistics import fmean
 
@@ -31,7 +31,7 @@ _ROWS, _WIDTH = 8, 40
 
 
 def _chart(epochs: tuple[Epoch, ...]) -> list[tuple[str, str, str]]:
-    """The first epoch, and the others in a few equal stretches."""
+    """Return the rows of a bar chart of epoch times: the first epoch alone, then the others in a few equal groups."""
     step = max(1, -(-(len(epochs) - 1) // (_ROWS - 1)))
     stretches = [epochs[:1], *(epochs[start : start + step] for start in range(1, len(epochs), step))]
     times = [fmean(epoch.seconds for epoch in stretch) for stretch in stretches]

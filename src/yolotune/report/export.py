@@ -1,4 +1,4 @@
-"""A config or a plan, as a command or a script for somewhere else."""
+"""Exports a config or a plan as a shell command, a Python script, a Docker command or a Slurm script."""
 
 import math
 import os
@@ -18,7 +18,7 @@ from yolotune.domain.units import whole_gib, with_headroom
 from yolotune.inputs import features, paths
 from yolotune.inputs.arguments import job_of, parse_pairs
 
-_POSIX = Shell("Linux")  # what Docker's and Slurm's forms are written for, wherever they are exported
+_POSIX = Shell("Linux")  # Docker and Slurm exports always target Linux, whichever system writes them
 _SCRIPTS = {
     "yolov5": {"detect": "train.py", "segment": "segment/train.py", "classify": "classify/train.py"},
     "yolov9": {"detect": "train_dual.py", "segment": "segment/train_dual.py", "classify": "classify/train.py"},
@@ -30,8 +30,8 @@ def _needs_launcher(plan: Plan) -> bool:
     return bool(plan.trainer or (plan.settings and not knobs.is_stock(context, plan.settings)))
 
 
-def _losses(plan: Plan, launched: bool, shell: Shell = _POSIX) -> str:
-    """Comments on what the exported form leaves out."""
+def _omission_comments(plan: Plan, launched: bool, shell: Shell = _POSIX) -> str:
+    """Return comment lines that say which parts of the plan the export leaves out."""
     trainer = (None if launched else plan.trainer) or (None if plan.trainer else plan.measured.trainer)
     lines = [f"This leaves out your trainer {trainer}, which `yolotune train` runs from the plan."] * bool(trainer)
     lines += [f"Add {key}=: it held Python objects, which no file can store." for key in plan.measured.unsaved]
@@ -40,8 +40,11 @@ def _losses(plan: Plan, launched: bool, shell: Shell = _POSIX) -> str:
     return "".join(shell.comment(printable(line)) + "\n" for line in lines)
 
 
-def _survives(key: str, value: Any) -> bool:
-    """`yolo` strips each word, joins those that open a bracket, and reads most values as Python."""
+def _survives_command_line(key: str, value: Any) -> bool:
+    """Return whether `yolo` would read this argument back unchanged from a command line.
+
+    `yolo` strips each word, joins words after an open bracket, and parses most values as Python.
+    """
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         return False
     if not isinstance(value, str) or key == "device":
@@ -51,7 +54,7 @@ def _survives(key: str, value: Any) -> bool:
 
 
 def _yolo_words(plan: Plan, file: Path) -> list[str]:
-    if not (odd := [key for key, value in plan.train.items() if not _survives(key, value)]):
+    if not (odd := [key for key, value in plan.train.items() if not _survives_command_line(key, value)]):
         return ["yolo", "train", *(f"{key}={value}" for key, value in plan.train.items())]
     if plan.settings:
         raise InputError(f"`yolo` would misread this plan's {odd[0]} on a command line.", "Export the config instead.")
@@ -63,12 +66,12 @@ def _command(plan: Plan, file: Path) -> str:
 
 
 def _gpus(plan: Plan) -> list[str]:
-    """A config from a machine with one GPU names none."""
+    """Return the plan's GPU indices. A config from a machine with one GPU names no device, which means GPU 0."""
     return gpu_indices(plan.train.get("device") or ("0" if plan.measured.gpus else "cpu"))
 
 
 def _own_gpus(plan: Plan) -> str:
-    """Inside a container or a Slurm job, the granted GPUs count from 0."""
+    """Return the `device=` argument for a container or a Slurm job, where the granted GPUs are numbered from 0."""
     return f" device={','.join(map(str, range(len(_gpus(plan)))))}" if _gpus(plan) else ""
 
 
@@ -77,7 +80,7 @@ def _cpus(plan: Plan) -> int:
 
 
 def _host_gpus(plan: Plan) -> list[str]:
-    """A plan counts its GPUs within CUDA_VISIBLE_DEVICES, and Docker counts the host's."""
+    """Return the plan's GPUs as the host numbers them, for Docker. A plan counts within CUDA_VISIBLE_DEVICES."""
     visible = (os.environ.get("CUDA_VISIBLE_DEVICES") or plan.measured.visible_devices or "").replace(" ", "")
     if not visible:
         return _gpus(plan)
@@ -90,12 +93,12 @@ def _host_gpus(plan: Plan) -> list[str]:
 
 
 def _memory_gib(measured: Measured) -> int:
-    """A container's limit also covers its page cache, without which every epoch would read from disk."""
+    """Return the memory limit to request. It includes the page cache; otherwise every epoch would read from disk."""
     return whole_gib(with_headroom(measured.ram_bytes or 0, measured.headroom) + (measured.page_cache_bytes or 0))
 
 
 def _job_seconds(plan: Plan) -> float | None:
-    """The file's `time` or `epochs` may have been edited since the sweep."""
+    """Return the job's expected duration, allowing for edits to the file's `time` or `epochs` since the sweep."""
     job, measured = job_of(plan.train), plan.measured
     if job.training_seconds or not measured.job_seconds:
         return job.training_seconds
@@ -104,13 +107,13 @@ def _job_seconds(plan: Plan) -> float | None:
 
 def as_yolo(plan: Plan, file: Path) -> str:
     shell = Shell(platform.system())
-    return _losses(plan, launched=False, shell=shell) + shell.command(_yolo_words(plan, file))
+    return _omission_comments(plan, launched=False, shell=shell) + shell.command(_yolo_words(plan, file))
 
 
 def as_python(plan: Plan, file: Path) -> str:
     args = {key: value for key, value in plan.train.items() if key not in {"model", "task"}}
     head = (
-        _losses(plan, launched=True)
+        _omission_comments(plan, launched=True)
         + 'from ultralytics import YOLO\n\nif __name__ == "__main__":\n'
         + f"    model = YOLO({plan.train.get('model')!r})\n"
     )
@@ -138,7 +141,7 @@ def as_docker(plan: Plan, file: Path) -> str:
     image = '"${IMAGE:?set IMAGE to one with Ultralytics and yolotune}"'
     if not launcher:
         image = '"${IMAGE:-ultralytics/ultralytics:latest' + ("" if _gpus(plan) else "-cpu") + '}"'
-    # Recent releases put a relative project under their own runs folder, which goes with the container.
+    # Recent releases put a relative project under their own runs folder, which is deleted with the container.
     project = str(plan.train.get("project") or "runs")
     output = "" if os.path.isabs(project) else " " + shlex.quote(f"project=/work/{project}")
     lines = [
@@ -148,7 +151,7 @@ def as_docker(plan: Plan, file: Path) -> str:
         image,
         _command(plan, file) + _own_gpus(plan) + output,
     ]
-    return _losses(plan, launched=True) + " \\\n  ".join(lines)
+    return _omission_comments(plan, launched=True) + " \\\n  ".join(lines)
 
 
 def as_slurm(plan: Plan, file: Path) -> str:
@@ -164,7 +167,7 @@ def as_slurm(plan: Plan, file: Path) -> str:
             "#!/bin/bash",
             *(f"#SBATCH {option}" for option in options),
             "",
-            _losses(plan, launched=True) + _command(plan, file) + _own_gpus(plan),
+            _omission_comments(plan, launched=True) + _command(plan, file) + _own_gpus(plan),
         ]
     )
 

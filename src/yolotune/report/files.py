@@ -1,4 +1,4 @@
-"""The files that a sweep leaves: config, plan, JSON and HTML."""
+"""Names and writes a sweep's output files: config, plan, JSON and HTML."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ class Outputs:
             check_writable(path, force, suffixes)
 
     def write(self, result: Result, stage_dir: str | None = None) -> None:
-        """A sweep that found nothing leaves only its evidence, and never over that of one that found something."""
+        """Write the files. A sweep that found nothing writes only JSON and HTML, unless an earlier config exists."""
         from yolotune.report.page import render
 
         if result.config and result.plan:

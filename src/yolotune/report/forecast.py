@@ -1,4 +1,4 @@
-"""The table of `yolotune estimate`."""
+"""Prints the table and the progress of `yolotune estimate`."""
 
 import os
 
@@ -47,7 +47,7 @@ def show(screen: Screen, forecast: Forecast) -> None:
 
 
 class ForecastProgress(BriefProgress):
-    """One live line, which names the job that is being timed."""
+    """Shows one live line that names the job being timed."""
 
     def begin(self, context: Context, deadline: float) -> None:
         self._job = f"{os.path.basename(context.job.model)} at {context.job.imgsz}"

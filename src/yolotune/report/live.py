@@ -1,4 +1,4 @@
-"""Progress on the terminal: each trial once, as it ends, above a live view of the best so far."""
+"""Shows progress on the terminal: a line for each finished trial, above a live view of the best so far."""
 
 import time
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _Self = TypeVar("_Self", bound="TerminalProgress")
 
 
 class TerminalProgress(Progress):
-    """It writes to standard error. Where that is not a terminal, there is no live view."""
+    """Prints a sweep's progress to standard error. The live view appears only if that is a terminal."""
 
     _file: object = None
 
@@ -52,7 +52,7 @@ class TerminalProgress(Progress):
             self._live.update(Text(text, "cyan", no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def _named(self, settings: Settings) -> str:
-        """The first trial is of the user's own settings, and the others go by what they change."""
+        """Label settings by how they differ from the first trial's, which are the user's own."""
         changed = settings.differences(self._trials[0].requested) if self._trials else {}
         listed = (f"{name}={','.join(v) if isinstance(v, tuple) else v}" for name, v in changed.items())
         return " ".join(listed) or ("your settings" if self._trials else f"your settings: {settings}")
@@ -87,7 +87,7 @@ class TerminalProgress(Progress):
 
 
 class BriefProgress(TerminalProgress):
-    """Only the live view."""
+    """Shows only the live view, and leaves no lines behind."""
 
     _file = STDERR
 

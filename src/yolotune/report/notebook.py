@@ -1,4 +1,4 @@
-"""Progress and results in a Jupyter or Colab notebook."""
+"""Shows progress and results in a Jupyter or Colab notebook."""
 
 import contextlib
 import html
@@ -21,7 +21,7 @@ def _kernel() -> Any:
 
 
 class NotebookProgress(Progress):
-    """One output that is rewritten as the sweep goes on."""
+    """Shows a sweep's progress in one notebook output, which is updated in place."""
 
     def __init__(self, remarks: bool = True) -> None:
         self._remarks, self._deadline, self._drawn = remarks, 0.0, 0.0
@@ -54,7 +54,7 @@ class NotebookProgress(Progress):
 
 
 def _inline(result: Result) -> str:
-    """In a frame, so that neither the page's styles nor the notebook's reach the other."""
+    """Return the report inside an iframe, so that its styles and the notebook's do not affect each other."""
     from yolotune.report.page import render
 
     page = html.escape(render(result, command="yolotune.train(result)"))
@@ -63,7 +63,10 @@ def _inline(result: Result) -> str:
 
 @contextlib.contextmanager
 def default_progress(given: Progress | None) -> Iterator[Progress]:
-    """In a notebook, a sweep shows its progress, and its result shows as the report."""
+    """Yield the given progress listener, or else a default one, which is silent outside a notebook.
+
+    In a notebook, also make a `Result` display as the HTML report.
+    """
     if shell := _kernel():
         shell.display_formatter.formatters["text/html"].for_type(Result, _inline)
     if given or not shell:
@@ -78,7 +81,7 @@ def default_progress(given: Progress | None) -> Iterator[Progress]:
 
 @contextlib.contextmanager
 def brief_progress() -> Iterator[Progress]:
-    """For tuning before a run: a live line that leaves nothing behind."""
+    """Yield the progress listener for tuning before a run: a temporary live view, without per-trial lines."""
     from yolotune.report.live import BriefProgress
 
     with contextlib.ExitStack() as held:

@@ -1,4 +1,4 @@
-"""A sweep's result as one HTML page, with no scripts and nothing to fetch."""
+"""Renders a sweep's result as one HTML page, with no scripts and no external resources."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from yolotune.report import charts, verdict, words
 
 
 def render(result: Result, config: Path | None = None, command: str = "") -> str:
-    """`config` is where the sweep wrote its files. Without those, `command` is what trains the plan."""
+    """Return the HTML. `config` is the path of the sweep's config; without one, the page shows `command` instead."""
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,

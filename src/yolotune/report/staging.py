@@ -1,4 +1,4 @@
-"""Progress and summary of staging."""
+"""Reports the progress and the outcome of staging a dataset."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def staging_progress() -> Iterator[Callable[[int, int], None]]:
-    """One line that rewrites itself on a terminal, and a line every ten seconds in a log."""
+    """Yield a progress callback. It rewrites one line on a terminal, and prints a line every ten seconds in a log."""
     live, start = STDERR.isatty(), time.monotonic()
     shown = start
 

@@ -1,4 +1,4 @@
-"""Terminal output. Users' text is never read as markup, and piped output is plain and unwrapped."""
+"""Prints to the terminal. The user's text is never read as markup, and piped output is plain and unwrapped."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ class Screen:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
     def paragraph(self, text: str, style: str = "", indent: int = 0, hanging: int = 0) -> None:
-        """Broken between words, where a terminal would break it anywhere."""
+        """Print text, wrapped between words. A terminal by itself would wrap in the middle of a word."""
         margin, text = " " * indent, printable(text)
         options: dict[str, Any] = {
             "initial_indent": margin,
@@ -40,11 +40,11 @@ class Screen:
             self.line(line, style)
 
     def command(self, text: str) -> None:
-        """Never broken, so that it can be copied."""
+        """Print a command on one line, so that it can be copied."""
         self.line(f"    {text}", "bold green")
 
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """Columns that say nothing in any row are left out."""
+        """Print a table, leaving out columns that are empty or "-" in every row."""
         cells = [[printable(cell) for cell in row] for row in rows]
         kept = [i for i in range(len(columns)) if any(row[i] not in {"", "-"} for row in cells)]
         table = Table(box=None, pad_edge=False, show_header=any(columns), padding=(0, 1, 0, 0), header_style="bold")

@@ -1,4 +1,4 @@
-"""What a reader needs of a sweep in ten seconds. The terminal ends with it, and the report begins with it."""
+"""Builds the verdict: the short summary of a sweep that ends the terminal output and opens the HTML report."""
 
 import math
 import textwrap
@@ -14,10 +14,10 @@ from yolotune.domain.shell import printable
 from yolotune.domain.units import duration
 from yolotune.report import words
 
-_COLUMNS, _ROWS = 80, 22  # which leaves a terminal of 24 a blank line and its prompt
+_COLUMNS, _ROWS = 80, 22  # a 24-row terminal, minus a blank line and the prompt
 _FEWEST_CHANGES = 2
 Line = tuple[str, str]
-"""Its text, and its role: headline, text, caution, change, command or quiet."""
+"""A line's text and its role: headline, heading, text, caution, change, command or quiet."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Verdict:
     learning: tuple[str, ...] = ()
     command: str = ""
     alternative: tuple[str, str] | None = None
-    """The config's own gain, and its command."""
+    """A sentence on the gain of the config alone, and the command that trains with it."""
 
 
-def _worth(result: Result) -> str:
+def _time_saved(result: Result) -> str:
     baseline, plan = result.baseline, result.plan
     if not (plan and plan.job_seconds and plan.epoch_seconds):
         return ""
@@ -71,7 +71,7 @@ def _commands(result: Result, config: Path | None) -> tuple[str, tuple[str, str]
 
 
 def of(result: Result, config: Path | None) -> Verdict:
-    """`config` is where the files were written. Without it there is no command."""
+    """Build a result's verdict. `config` is the path of the written config; without it, there is no command."""
     headline = "Simulated: " * result.simulated + words.headline(result)
     if result.interrupted:
         best = words.best_so_far(result.trials)
@@ -82,7 +82,7 @@ def of(result: Result, config: Path | None) -> Verdict:
     if not (found := gains.changes(result)) and (moved := result.plan.settings.differences(result.baseline.settings)):
         listed = ", ".join(knobs.BY_NAME[name].in_words(result.plan.settings) for name in moved)
         cautions = (*cautions, f"Changed: {listed}.")
-    return Verdict(headline, _worth(result), cautions, tuple(found), _learning(result), *_commands(result, config))
+    return Verdict(headline, _time_saved(result), cautions, tuple(found), _learning(result), *_commands(result, config))
 
 
 def _merged(changes: Sequence[Change], most: int) -> tuple[Change, ...]:
@@ -112,7 +112,7 @@ def _lines(verdict: Verdict, more: str) -> list[Line]:
 
 
 def _height(lines: Sequence[Line]) -> int:
-    """A heading has a blank line above it, and changes and commands are indented."""
+    """Count the terminal rows that the lines take, allowing for indents and the blank line above each heading."""
     texts = ((printable(text), role) for text, role in lines)
     return sum(
         -(-(len(text) + 4) // _COLUMNS)
@@ -123,7 +123,7 @@ def _height(lines: Sequence[Line]) -> int:
 
 
 def on_one_screen(verdict: Verdict, more: str) -> list[Line]:
-    """What does not fit is left to the report, least important first. `more` says where the rest is."""
+    """Return the verdict's lines, dropping the least important until they fit. `more` says where to find the rest."""
     shorter = [replace(verdict, changes=_merged(verdict.changes, most)) for most in range(5, _FEWEST_CHANGES - 1, -1)]
     shorter.append(last := replace(shorter[-1], alternative=None))
     for count in range(len(verdict.cautions) - 1, 0, -1):

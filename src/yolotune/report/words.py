@@ -1,4 +1,4 @@
-"""The sentences of a verdict, shared by the terminal, the config's comments and the HTML page."""
+"""Builds the sentences and table rows that the terminal, the config's comments and the HTML page share."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def _known(value: object) -> str:
 
 
 def machine_rows(machine: Machine) -> list[tuple[str, str, str]]:
-    """What, how much, and where the limit came from."""
+    """Return a row for each resource: its name, its amount, and the source of that figure."""
     cpu, memory, shm = machine.cpu, machine.memory, machine.shm
     rows = [
         ("System", f"{machine.system} {machine.arch}, {_known(cpu.name)}", ""),
@@ -95,7 +95,7 @@ def time_left(seconds: float) -> str:
 
 
 def best_so_far(trials: Sequence[Trial]) -> str:
-    """The first trial is of the user's own settings."""
+    """Describe the fastest epoch so far, and compare it with the first trial, which has the user's settings."""
     if not (timed := [trial for trial in trials if trial.timed]):
         return ""
     best = min(trial.epoch_seconds or math.inf for trial in timed)
@@ -104,7 +104,7 @@ def best_so_far(trials: Sequence[Trial]) -> str:
 
 
 def ratio(answer: Answer) -> str:
-    """With the two times that it comes from: the answer's, and that of the user's settings in the same rounds."""
+    """Describe the speed-up, with the epoch times of the answer and of the user's settings in the same rounds."""
     after, speedup = answer.epoch_seconds or 0, answer.speedup or 1
     return f"{speedup:.2f}× as fast: a projected {duration(after)} an epoch in place of {duration(after * speedup)}"
 
@@ -135,7 +135,7 @@ def answers(result: Result) -> dict[str, Answer]:
 
 
 def answer_row(name: str, answer: Answer, timed: bool = False) -> tuple[str, ...]:
-    """`timed` is for a job with `time=`, whose gain is more epochs."""
+    """Return an answer's table row. Set `timed` for a job with `time=`, where the gain is more epochs."""
     if answer.images_per_second is None:
         return name, "-", "-", "-", gain(answer)
     return (
@@ -157,7 +157,7 @@ def rounded(value: float | None) -> str:
 
 
 def check_rows(result: Result) -> list[tuple[str, ...]]:
-    """Each acceleration that any trial had. Only a stress test checks them."""
+    """Return a row for each acceleration that any trial used. Only a stress test runs their checks."""
     planned = {use.name: use for use in result.plan.accelerations} if result.plan else {}
     tried = sorted(
         (use for trial in result.trials for use in trial.accelerations), key=lambda u: bool(u.check or u.reason)
@@ -222,7 +222,7 @@ def limit_lines(result: Result) -> list[str]:
 
 
 def plain_word(name: str) -> str:
-    """For a purpose or a part of an epoch, whose name in files stays as it is."""
+    """Return the display name of a trial's purpose or of a part of an epoch. Files keep the internal name."""
     return {STRESS_TEST: "stress test", "gap": "saving checkpoints"}.get(name, name)
 
 
@@ -245,7 +245,7 @@ def stability(result: Result) -> str:
 
 
 def staging_commands(result: Result, config: Path) -> tuple[str, list[str]] | None:
-    """How plain Ultralytics can have the plan's staged copy, under a few words on its cost."""
+    """Return a caption and the commands that train plain Ultralytics on a staged copy, if the plan uses one."""
     if not (result.plan and (images := knobs.images(result, result.plan.settings.but(cache="none"))).own_copy):
         return None
     command, job = result.machine.shell.command, result.job

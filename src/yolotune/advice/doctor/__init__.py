@@ -1,4 +1,4 @@
-"""Finds what slows or endangers a job. A rule is one public function in one of this package's modules."""
+"""Finds what slows or endangers a job. Each public function in this package's rule modules is one rule."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ def examine(
     blank_device: bool = False,
     headroom: float = HEADROOM,
 ) -> tuple[Finding, ...]:
-    # A GPU that was asked for and is not there is a finding, and the other rules then look at the CPU.
+    # If the job asks for a GPU and there is none, one rule reports that, and the others assume the CPU.
     named = context.job.device
     absent = named if gpu_indices(named) and not context.machine.gpus else None
     if absent:

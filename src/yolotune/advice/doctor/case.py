@@ -1,4 +1,4 @@
-"""What a rule may look at."""
+"""The input (`Case`) and the output (`Diagnosis`) of a doctor rule."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ Diagnosis = tuple[Severity, str, str] | None
 @dataclass(frozen=True)
 class Case(Context):
     settings: Settings = field(default_factory=Settings)
-    """What plain Ultralytics would run."""
+    """The settings that plain Ultralytics would use."""
     trials: tuple[Trial, ...] = ()
     unknown_arguments: dict[str, str] = field(default_factory=dict)
     blank_device: bool = False
@@ -40,7 +40,7 @@ class Case(Context):
         return self.machine.shell.command([self.software.executable, "-m", "pip"])
 
     def command(self, name: str, *extra: str) -> str:
-        """A yolotune command for this job."""
+        """Return the command line that runs the yolotune command `name` on this job."""
         job = self.job
         return self.machine.shell.command(
             ["yolotune", name, job.data or "DATA", "--model", job.model, "--imgsz", str(job.imgsz), *extra]

@@ -88,7 +88,7 @@ def swapping(case: Case) -> Diagnosis:
 
 
 def open_files_low(case: Case) -> Diagnosis:
-    """Each prefetched batch holds a descriptor for each of its tensors."""
+    # Each prefetched batch holds a file descriptor for each of its tensors.
     limit, need = case.machine.open_files, 64 + 48 * case.settings.workers
     if limit is not None and limit < need:
         return "warning", f"Only {limit} files may be open, and this job may need about {need}.", "ulimit -n 4096"
@@ -96,9 +96,9 @@ def open_files_low(case: Case) -> Diagnosis:
 
 
 def commit_limit(case: Case) -> Diagnosis:
-    """Every spawned worker loads torch's libraries anew, and with CUDA they commit over a gigabyte."""
     free = case.machine.memory.commit_free_bytes
     workers = rules.all_workers(case, case.settings)
+    # Each spawned worker loads torch's libraries again. With CUDA, that commits over a gigabyte.
     need = footprint.project(case, case.settings).ram_bytes + workers * GIB
     if free is not None and need > free:
         message = (

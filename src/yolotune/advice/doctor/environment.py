@@ -1,4 +1,4 @@
-"""Rules about Python, torch, the driver and OpenCV."""
+"""Rules about Python, torch, the driver, OpenCV, Ultralytics and mixed precision."""
 
 import re
 
@@ -12,7 +12,7 @@ def _version(text: str | None) -> tuple[int, ...]:
 
 
 def _reinstall(case: Case) -> str:
-    """torch's CUDA builds run on any driver of the same major version or later."""
+    """Return the pip command for a CUDA build of torch. A build needs a driver of its major version or later."""
     build = {11: "cu118", 12: "cu126"}.get((case.machine.driver_cuda or (13,))[0], "cu130")
     return f"{case.pip} install --force-reinstall torch torchvision --index-url {_WHEELS}/{build}"
 
@@ -77,7 +77,7 @@ def other_interpreter(case: Case) -> Diagnosis:
     active, software = case.software.active_environment, case.software
     if active and active != software.prefix:
         message = f"The active environment is {active}, but yolotune runs in {software.prefix}, with that one's torch."
-        shell = case.machine.shell  # on Windows, where Python lies depends on what made the environment
+        shell = case.machine.shell  # on Windows, Python's path depends on the tool that made the environment
         python = "python" if shell.is_cmd else shell.path(active, "bin", "python")
         return (
             "warning",

@@ -1,4 +1,4 @@
-"""Rules about the disk under the dataset."""
+"""Rules about the storage that holds the dataset."""
 
 import shlex
 
@@ -16,7 +16,7 @@ _KINDS = {
 
 
 def _shortfall(case: Case, seconds: float) -> str | None:
-    """Words for a loader stage that, at `seconds` an image, takes more than half of the device's time."""
+    """Describe a loading step that takes `seconds` per image, if it supplies under twice the device's rate."""
     measured = next((trial.costs.device for trial in case.trials if trial.costs and trial.purpose != STRESS_TEST), None)
     device = measured or estimated_rates(case, case.settings).device(case.settings)
     supply = max(1, case.settings.workers) * case.settings.ranks / seconds

@@ -1,4 +1,4 @@
-"""Rules about the GPUs: where they sit, how they are linked, and who else is on them."""
+"""Rules about the GPUs: NUMA placement, PCIe and NVLink links, throttling, and other jobs that use them."""
 
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.domain.units import size

@@ -1,4 +1,4 @@
-"""Carries out one call of `model.train(...)` or `model.tune(...)`."""
+"""Runs one intercepted call of `model.train(...)` or `model.tune(...)`."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ def _why_left_alone(call: Call, options: RunOptions) -> str | None:
 
 
 def _run(choice: Choice) -> Run:
-    """Its `plan.train` has only the arguments that change."""
+    """Build the `Run` for a choice. Its `plan.train` holds only the arguments that change."""
     context, settings = choice.context, choice.settings
     baseline = baseline_settings(context)
     wanted, written = (knobs.knob_args(each, context.job) for each in (settings, baseline))
@@ -54,7 +54,7 @@ def _run(choice: Choice) -> Run:
 
 
 def _checkpoint(call: Call) -> str | None:
-    """The one that the call resumes from. With `resume=True` on a finished run, Ultralytics starts a new one."""
+    """Return the checkpoint to resume from, or None. With `resume=True` on a finished run, Ultralytics starts anew."""
     named, loaded = jobs.merged_arguments(call).get("resume"), call.model.ckpt or {}
     if isinstance(named, str | Path):
         return str(named)
@@ -63,13 +63,14 @@ def _checkpoint(call: Call) -> str | None:
 
 
 def _continued(call: Call, checkpoint: str) -> Run:
-    """A run keeps the settings that it last had, but for those whose arguments the script has changed since."""
+    """Build the `Run` that resumes a checkpoint. It keeps its last settings, except those the script has changed."""
     earlier, context = resume.EarlierRun.beside(Path(checkpoint).absolute()).loaded(), jobs.without_its_data(call)
     if (record := earlier.record) and record.settings:
         now = resume.comparable(call.args)
         moved = {key: call.args[key] for key in now if now[key] != record.given.get(key)}
         ours = {key: value for key, value in record.args.items() if value != record.given.get(key)}
-        # The checkpoint has a batch that was halved since. What we never changed goes as it would without us.
+        # Take the arguments that yolotune changed from the checkpoint, because the batch may have been halved since.
+        # Ultralytics handles the other arguments as usual.
         kept = {
             key: earlier.args[key] for key in ours.keys() & earlier.args.keys() & knobs.ARGUMENTS.keys() - {"device"}
         }
@@ -105,14 +106,14 @@ def _record(call: Call, run: Run, options: RunOptions) -> RunRecord:
 
 
 def _pin(text: str, options: RunOptions, folder: Path) -> None:
-    """In the run's folder the plan is the user's, and outlasts our cache."""
+    """Save the plan in the run's folder, where it outlasts yolotune's cache, and say how to reuse it."""
     with contextlib.suppress(YolotuneError):
         writing.write_atomically(file := folder.absolute() / "yolotune.plan.yaml", text)
         say(f"To pin this plan: {options.how_to_reuse(file)}")
 
 
 def _planned(call: Call, options: RunOptions) -> tuple[Run, Callable[[Path], None] | None]:
-    """And what to do once the run has a folder."""
+    """Return the `Run` for a call, and an optional callback for when the run's folder exists."""
     if checkpoint := _checkpoint(call):
         return _continued(call, checkpoint), None
     choice = choose(call, options, say)
@@ -121,7 +122,7 @@ def _planned(call: Call, options: RunOptions) -> tuple[Run, Callable[[Path], Non
 
 
 def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, Any], options: RunOptions) -> Any:
-    """`plain` is Ultralytics' own method, bound to the model."""
+    """Run `model.train(...)` with the chosen settings. `plain` is Ultralytics' original method, bound to the model."""
     call = Call(model, trainer, args)
     if is_training():  # this is our own call, or one from a callback
         return plain(trainer=trainer, **args)
@@ -130,7 +131,7 @@ def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, A
         return plain(trainer=trainer, **args)
     try:
         run, started = _planned(call, options)
-    except Exception as error:  # if the call is at fault, Ultralytics will say so in its own words
+    except Exception as error:  # if the call itself is wrong, Ultralytics will raise its own error
         say(f"Training as written: {changes.reason(error)}")
         run, started = Run(Plan({}), args_are_final=True), None
     run, begun = replace(run, plan=replace(run.plan, train=args | run.plan.train)), []

@@ -1,4 +1,4 @@
-"""Chooses the settings for a call: a given plan, a stored one, one that is tuned now, or what needs no timing."""
+"""Chooses a call's settings: from a given plan, a cached plan, a new sweep, or the changes that need no timing."""
 
 import contextlib
 import dataclasses
@@ -35,9 +35,9 @@ from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.ledger import GRACE
 from yolotune.tuning.search.space import baseline_settings, fixed_by_user_code
 
-SHARE = 0.05  # of the job's time, which tuning may take unless there is a budget
-_SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about that to stress-test one other setting
-_MORE = "A larger --budget would tell."
+SHARE = 0.05  # the share of the job's time that tuning may take when the user gives no budget
+_SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about this long to stress-test one other setting
+_BUDGET_HINT = "A larger --budget would tell."
 Say = Callable[[str], None]
 
 
@@ -47,11 +47,11 @@ class Choice:
     settings: Settings
     measured: Measured = field(default_factory=Measured)
     plan_text: str | None = None
-    """A plan that was tuned for the call, as a file would hold it."""
+    """The text of the plan file, if a plan was tuned for this call."""
 
 
-def _fitted(context: Context, values: dict[str, Any], say: Say) -> Settings:
-    """The baseline with another job's values, as far as this call can run them."""
+def _adapted_to_call(context: Context, values: dict[str, Any], say: Say) -> Settings:
+    """Apply another job's values to this call's baseline. Skip and report those that this call cannot use."""
     baseline = baseline_settings(context)
     settings = baseline.but(**values)
     if settings.get(STAGED.name):
@@ -66,13 +66,13 @@ def _fitted(context: Context, values: dict[str, Any], say: Say) -> Settings:
     return settings
 
 
-def _given(context: Context, plan: Path | Result, allowed: Level, say: Say) -> Choice:
+def _from_given_plan(context: Context, plan: Path | Result, allowed: Level, say: Say) -> Choice:
     baseline = baseline_settings(context)
     kind, values, measured = pinned_by(plans.plan_of(plan) if isinstance(plan, Result) else plan, baseline, say)
     if kind not in {None, baseline.kind}:
         say(f"The plan is for the device {kind}, and this call trains on {baseline.kind}, so it is not used.")
         return Choice(context, baseline)
-    settings = knobs.within(allowed, wanted := _fitted(context, values, say), baseline)
+    settings = knobs.within(allowed, wanted := _adapted_to_call(context, values, say), baseline)
     if settings != wanted:
         say(f"Not applied, as --allow is {allowed}: {changes.listed(settings, wanted)}.")
     return Choice(context, settings, measured if settings == baseline.but(**values) else Measured())
@@ -83,14 +83,17 @@ def _size(context: Context) -> tuple[int, int, int]:
 
 
 def _from_first_plan(context: Context, first: FirstPlan, allowed: Level, say: Say) -> Choice:
-    """A value in which this call differs from the first is what the script compares, and stays."""
+    """Apply the plan of the script's first training to this call.
+
+    A setting in which this call differs from the first is kept, because the script is comparing its values.
+    """
     baseline = baseline_settings(context)
     if (baseline.kind, baseline.ranks) != (first.baseline.kind, first.baseline.ranks):
         return _untimed(context, allowed, "the script's first training had other devices.", say)
     say("Using the plan of this script's first training, so that they can be compared.")
     own = baseline.differences(first.baseline)
     values = {name: value for name, value in first.settings.differences(first.baseline).items() if name not in own}
-    settings, modest = _fitted(context, values, say), {"batch": baseline.batch, "cache": baseline.cache}
+    settings, modest = _adapted_to_call(context, values, say), {"batch": baseline.batch, "cache": baseline.cache}
     larger = any(now > then for now, then in zip(_size(context), first.size, strict=True))
     if larger and settings != settings.but(**modest) and (against := footprint.misfit(context, settings, 0)):
         say(f"Not applied: {changes.listed(settings.but(**modest), settings)}, because {against[1]}.")
@@ -119,18 +122,23 @@ def _tuned(call: Call, context: Context, preset: Options, limits: Limits) -> Res
     return result
 
 
-def _from(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
+def _from_result(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
     assert result.plan and result.baseline
     plan, baseline = result.plan, baseline_settings(context)
-    if not (changed := plan.settings.differences(result.baseline.settings)):  # which may have AutoBatch's choice
+    # Compare with the sweep's baseline, which may hold the batch that AutoBatch chose.
+    if not (changed := plan.settings.differences(result.baseline.settings)):
         if not plan.alternatives:
-            return _untimed(context, allowed, f"the time ran out before another setting was timed. {_MORE}", say)
+            return _untimed(context, allowed, f"the time ran out before another setting was timed. {_BUDGET_HINT}", say)
         say(words.headline(result))
         return Choice(context, baseline)
     if not plan.stress_tested:
-        return _untimed(context, allowed, f"the time ran out before the best settings were stress-tested. {_MORE}", say)
+        return _untimed(
+            context, allowed, f"the time ran out before the best settings were stress-tested. {_BUDGET_HINT}", say
+        )
     if plan.verdict not in {"faster", "rescued"}:
-        return _untimed(context, allowed, f"the gain of the best settings was not confirmed in time. {_MORE}", say)
+        return _untimed(
+            context, allowed, f"the gain of the best settings was not confirmed in time. {_BUDGET_HINT}", say
+        )
     say(words.headline(result))
     return Choice(
         context,
@@ -140,14 +148,14 @@ def _from(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
     )
 
 
-def _found(call: Call, context: Context, code: str, options: RunOptions, runs: int, say: Say) -> Choice:
+def _cached_or_tuned(call: Call, context: Context, code: str, options: RunOptions, runs: int, say: Say) -> Choice:
     cache, allowed = PlanCache(context, code, options.cpu_ranks, options.allow), options.allow
     result = None if options.fresh else cache.take()
     if result and result.plan and result.plan.verdict != "faster" and (options.budget or 0) > result.budget_seconds:
         result = None
     if result:
         say(f"Using what was timed on {result.created[:10]} for this job and machine.")
-        return _from(result, context, allowed, say)
+        return _from_result(result, context, allowed, say)
     preset, seconds = load_preset("default"), runs * _estimated_seconds(context)
     budget = options.budget or min(preset.budget, SHARE * seconds / GRACE)
     if not options.budget and budget < _SHORTEST_TUNING:
@@ -157,20 +165,20 @@ def _found(call: Call, context: Context, code: str, options: RunOptions, runs: i
     left_alone = (STAGED.name, *["ranks"] * (not options.cpu_ranks))
     limits = Limits(options.fresh, left_alone=left_alone, share=None if options.budget else runs * SHARE / GRACE)
     cache.put(result := _tuned(call, context, dataclasses.replace(preset, budget=budget, allow=allowed), limits))
-    return _from(result, context, allowed, say)
+    return _from_result(result, context, allowed, say)
 
 
 def _for_the_script(call: Call, context: Context, options: RunOptions, runs: int, say: Say) -> Choice:
-    """The first call's plan is found, and the others get the same."""
+    """Find a plan for the script's first call, and reuse it for the later calls."""
     with options.first.choosing:
         choice = None
         try:
             context, code = jobs.with_its_data(call, context)
             if not options.first.read():
-                choice = _found(call, context, code, options, runs, say)
+                choice = _cached_or_tuned(call, context, code, options, runs, say)
         except Exception as error:
             choice = None if options.first.read() else _untimed(context, options.allow, changes.reason(error), say)
-        if first := options.first.read():  # perhaps of another process, meanwhile
+        if first := options.first.read():  # another process may have written it in the meantime
             return _from_first_plan(context, first, options.allow, say)
         assert choice
         options.first.write(FirstPlan(baseline_settings(context), choice.settings, _size(context)))
@@ -182,14 +190,14 @@ def _for_the_script(call: Call, context: Context, options: RunOptions, runs: int
 
 
 def choose(call: Call, options: RunOptions, say: Say, runs: int = 1) -> Choice:
-    """`runs` is how often the job will be trained."""
+    """Choose the call's settings and report what changes. `runs` is how many times the job will be trained."""
     context = jobs.without_its_data(call)
     if options.plan is None:
         choice = _for_the_script(call, context, options, runs, say)
     else:
-        with contextlib.suppress(YolotuneError, OSError):  # it only decides how many workers the baseline has
+        with contextlib.suppress(YolotuneError, OSError):  # the dataset only affects the baseline's workers
             context = jobs.with_its_data(call, context)[0]
-        choice = _given(context, options.plan, options.allow, say)
+        choice = _from_given_plan(context, options.plan, options.allow, say)
     settings, baseline = choice.settings, baseline_settings(choice.context)
     if added_processes.would_differ(settings, baseline):
         settings, refused = added_processes.without_refused(

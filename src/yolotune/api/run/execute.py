@@ -21,7 +21,7 @@ def check(script: str) -> None:
 
 
 def execute(script: str, arguments: Sequence[str]) -> None:
-    """An error of the script's is shown as Python shows it, and ends the process with Python's exit code."""
+    """Run the script as `__main__`. If it raises, print the traceback and exit with code 1, as Python would."""
     file, main = os.path.abspath(script), ModuleType("__main__")
     loader = SourceFileLoader("__main__", file)
     vars(main).update(__file__=file, __loader__=loader, __builtins__=builtins, __cached__=None)

@@ -1,4 +1,4 @@
-"""The plan of a script's first training. Its other trainings get the same, because they are compared with it."""
+"""Holds the plan of a script's first training. Later trainings reuse it, so that their results are comparable."""
 
 import json
 import mmap
@@ -16,11 +16,11 @@ class FirstPlan:
     baseline: Settings
     settings: Settings
     size: tuple[int, int, int]
-    """The job's weights, image size and images, which decide the memory that the settings take."""
+    """The job's parameter count, image size and image count. These decide how much memory the settings need."""
 
 
 class SharedFirstPlan:
-    """It lies in memory that forked processes share, as a script may give each training one of its own."""
+    """Stores the first plan in memory shared with forked processes, since a script may fork for each training."""
 
     def __init__(self) -> None:
         self.choosing = threading.Lock()

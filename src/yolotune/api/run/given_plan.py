@@ -1,4 +1,4 @@
-"""What a config or a plan fixes for a script, whose job stays its own: only the settings that the file spells out."""
+"""Reads the settings that a config or plan fixes for a script. The job itself still comes from the script."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +13,12 @@ from yolotune.store.plans import read_stored
 
 
 def _read(file: Path, say: Callable[[str], None]) -> tuple[Plan, set[str]]:
+    """Return the file's plan and the names of the settings that it states explicitly."""
     if not (written := read_mapping(file, may_be_empty=True)):
         return Plan({}), set()
     plan = read_stored(file, say)
     named = set(written.get("settings") or ())
-    if plan.settings:  # one that stands in the list of accelerations may be a knob's value
+    if plan.settings:  # an entry in the list of accelerations may stand for a knob's value
         named |= {each.setting[0] for each in ACCELERATIONS.values() if each.setting and each.is_on(plan.settings)}
     return plan, named
 
@@ -25,11 +26,14 @@ def _read(file: Path, say: Callable[[str], None]) -> tuple[Plan, set[str]]:
 def pinned_by(
     source: Path | Plan, baseline: Settings, say: Callable[[str], None]
 ) -> tuple[str | None, dict[str, Any], Measured]:
-    """The kind of device that it is for, its values, and how it was measured. The script chooses among GPUs."""
+    """Return the plan's kind of device (or None), its values that differ from the baseline, and its measurements.
+
+    The values never include the device, or the number of GPUs: the script chooses those.
+    """
     plan, named = (source, set(Settings().as_dict())) if isinstance(source, Plan) else _read(source, say)
     values = {name: plan.settings.get(name) for name in named} if plan.settings else {}
     arguments = {key: value for key, value in plan.train.items() if key in ARGUMENTS}
-    if not plan.settings and baseline.kind != "cuda":  # where plain Ultralytics ignores them
+    if not plan.settings and baseline.kind != "cuda":  # plain Ultralytics ignores workers on these devices
         arguments.pop("workers", None)
     settings = with_arguments(baseline.but(**values), arguments)
     kind = settings.kind if "device" in {*values, *arguments} else None

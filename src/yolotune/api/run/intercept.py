@@ -1,4 +1,4 @@
-"""Stands in for `Model.train` and `Model.tune`, from the moment that the program has imported them."""
+"""Replaces `Model.train` and `Model.tune` with wrappers as soon as the program imports them."""
 
 import functools
 import os
@@ -17,11 +17,11 @@ from yolotune.domain.units import parse_duration
 _RELEASES = ">=8.3.200,<8.5"
 _options: RunOptions | None = None
 calls = 0
-"""How many have been seen."""
+"""The number of calls intercepted so far."""
 
 
-def _ready() -> Any:
-    """The module that carries out a call. It cannot load with every Ultralytics that a program may bring."""
+def _load_call_module() -> Any:
+    """Count a call and return the `call` module, or None if it cannot work with the program's Ultralytics."""
     from packaging.specifiers import SpecifierSet
 
     global calls
@@ -36,20 +36,20 @@ def _ready() -> Any:
     return call
 
 
-def _stand_in(module: ModuleType) -> None:
+def _patch_model_class(module: ModuleType) -> None:
     plain_train, plain_tune = module.Model.train, module.Model.tune
 
     @functools.wraps(plain_train)
     def train(model: Any, /, trainer: Any = None, **args: Any) -> Any:
-        if isinstance(trainer, bool):  # torch's own `train(mode)`, from a module that holds this one
+        if isinstance(trainer, bool):  # torch's `train(mode)`, called by a parent module
             return plain_train(model, trainer, **args)
-        if not (call := _ready()):
+        if not (call := _load_call_module()):
             return plain_train(model, trainer, **args)
         return call.train(functools.partial(plain_train, model), model, trainer, args, _options)
 
     @functools.wraps(plain_tune)
     def tune(model: Any, /, *args: Any, **options: Any) -> Any:
-        if not (call := _ready()):
+        if not (call := _load_call_module()):
             return plain_tune(model, *args, **options)
         return call.tune(functools.partial(plain_tune, model), model, args, options, _options)
 
@@ -57,19 +57,25 @@ def _stand_in(module: ModuleType) -> None:
 
 
 def intercept(options: RunOptions) -> None:
-    """Nothing is imported now, so the program can still set variables and choose its own copy of Ultralytics."""
+    """Set the options, and patch Ultralytics once the program imports it.
+
+    Ultralytics is not imported here, so the program can still set environment variables and choose its own copy.
+    """
     import wrapt
 
     global _options
     first, _options = _options is None, options
     if first:
-        wrapt.register_post_import_hook(_stand_in, "ultralytics.engine.model")
+        wrapt.register_post_import_hook(_patch_model_class, "ultralytics.engine.model")
 
 
 def checked(
     plan: str | Path | Result | None, budget: str | float | None, fresh: bool, allow: str | None
 ) -> dict[str, Any]:
-    """As `RunOptions` holds them. What a plan file says is checked later, against the program's own Ultralytics."""
+    """Validate the options and return them as keyword arguments for `RunOptions`.
+
+    A plan file's contents are checked later, against the program's own Ultralytics.
+    """
     from yolotune.inputs.yaml_file import read_mapping
 
     if plan is not None and (budget is not None or fresh):
@@ -77,7 +83,7 @@ def checked(
     if isinstance(plan, str | Path):
         read_mapping(plan := Path(plan).expanduser().absolute(), may_be_empty=True)
     seconds = None if budget is None else parse_duration(str(budget), "--budget")
-    allowed = level(allow, "rounding" if plan is None else "settings")  # to pass a plan is to consent to its settings
+    allowed = level(allow, "rounding" if plan is None else "settings")  # passing a plan allows its settings
     return {"plan": plan, "budget": seconds, "fresh": fresh, "allow": allowed}
 
 
@@ -88,13 +94,12 @@ def enable(
     fresh: bool = False,
     allow: str | None = None,
 ) -> None:
-    """From this line on, `model.train(...)` is tuned, or finds its stored plan. Later calls get the same plan.
+    """Speed up every later `model.train(...)` call. The first is tuned or uses a cached plan; the rest reuse that plan.
 
-    The arguments are those of `yolotune run`. `plan` may also be what `sweep` has returned.
+    The arguments are those of `yolotune run`. `plan` may also be a result from `sweep`.
     """
-    if "YOLOTUNE_SCRATCH" in os.environ:  # a trial has imported the module with this line
+    if "YOLOTUNE_SCRATCH" in os.environ:  # we are in a trial, which has imported the user's module
         return
-    if (
-        _options is None or plan is not None or budget is not None or fresh or allow is not None
-    ):  # a bare call leaves `run`'s options alone
+    # A call without arguments keeps the options that are already set, such as those of `yolotune run`.
+    if _options is None or plan is not None or budget is not None or fresh or allow is not None:
         intercept(RunOptions(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh, allow)))

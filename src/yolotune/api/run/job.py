@@ -1,4 +1,4 @@
-"""The job that one call of `model.train(...)` describes."""
+"""Builds the job and the context for one call of `model.train(...)`."""
 
 import contextlib
 import dataclasses
@@ -29,19 +29,19 @@ from yolotune.training.usercode import carry, data, patches
 class Call:
     model: Any
     trainer: Any
-    """The script's own class, or None."""
+    """The script's own trainer class, or None."""
     args: dict[str, Any]
 
 
 def merged_arguments(call: Call) -> dict[str, Any]:
-    """As Ultralytics merges them: the call's, over a `cfg=` file's or else over those that the model remembers."""
+    """Merge arguments as Ultralytics does: the call's override the `cfg=` file's or, without one, the model's."""
     remembered = {key: value for key, value in call.model.overrides.items() if key != "data"}
     return (read_cfg(Path(call.args["cfg"])) if call.args.get("cfg") else remembered) | call.args
 
 
 def arguments(call: Call) -> dict[str, Any]:
     merged = merged_arguments(call)
-    if not call.trainer:  # which may take keys of its own
+    if not call.trainer:  # a custom trainer may accept extra keys
         environment.check_accepted(merged)
     for key, value in merged.items():
         with contextlib.suppress(InputError):
@@ -50,7 +50,7 @@ def arguments(call: Call) -> dict[str, Any]:
 
 
 def _machine() -> Machine:
-    """Ultralytics goes by torch, which may see a GPU that NVML does not, or not see one that it does."""
+    """Probe the machine, and list its GPUs as torch sees them. Ultralytics follows torch, and NVML may disagree."""
     machine = probe_machine()
     if not machine.gpus:
         return dataclasses.replace(machine, gpus=device.cuda_devices())
@@ -68,13 +68,13 @@ def without_its_data(call: Call) -> Context:
 def _described(job: Job, machine: Machine) -> Context:
     try:
         return prepare(job, machine, seconds=0.5)[0]
-    except NotDownloaded:  # Ultralytics would fetch it in a moment
+    except NotDownloaded:  # Ultralytics would download it anyway
         downloads.dataset(job, download=True)
         return prepare(job, machine, seconds=0.5)[0]
 
 
 def with_its_data(call: Call, context: Context) -> tuple[Context, str]:
-    """And a digest of the user's code."""
+    """Return the context with the dataset's description added, and a hash of the user's code."""
     if not isinstance(call.args.get("data", context.job.data), str | Path):
         raise InputError("The call names no single dataset.", "Give data= one file or folder.")
     found, trainer = patches.find(), call.trainer or trainers.stock_trainer(call.model)

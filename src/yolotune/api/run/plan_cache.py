@@ -1,4 +1,4 @@
-"""The plans that were tuned for a call. One is used again while the machine, the versions and the job still match."""
+"""Caches tuned plans. A plan is reused while the machine, the software versions and the job still match."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ from yolotune.store import folders
 from yolotune.store.journal import machine_key
 from yolotune.store.results import read_result
 
-# People change these between runs, and an epoch takes as long.
+# Left out of the cache key: users often change these between runs, and they do not affect an epoch's time.
 _NO_BEARING_ON_SPEED = {
     *paths.OUTPUTS, "exist_ok", "cfg", "pretrained", "seed", "patience", "verbose", "plots", "save_period", "lr0",
     "lrf", "cos_lr", "momentum", "weight_decay", "warmup_epochs", "warmup_momentum", "warmup_bias_lr", "box", "cls",
@@ -23,7 +23,7 @@ _NO_BEARING_ON_SPEED = {
 
 
 class PlanCache:
-    """The place of one job's plan."""
+    """The cache entry for one job's plan."""
 
     def __init__(self, context: Context, code: str, cpu_ranks: bool, allow: Level) -> None:
         job, defaults = context.job, installed.default_args()
@@ -41,7 +41,7 @@ class PlanCache:
         self.files = Outputs.beside(folders.place("plans", key) / "yolotune.yaml")
 
     def _still_fits(self, result: Result) -> bool:
-        """Other jobs may have taken memory since."""
+        """Return whether the plan fits in the memory that is free now. Other jobs may have taken some since."""
         assert result.plan
         needs, machine = result.plan.footprint, self._context.machine
         if not needs or not result.baseline or result.plan.settings == result.baseline.settings:
@@ -52,14 +52,15 @@ class PlanCache:
         return all(room is None or need <= room for need, room in rooms)
 
     def take(self) -> Result | None:
-        """A job of very other length is tuned anew, since what is worth setting up depends on that."""
+        """Return the cached result, or None if there is none that still suits this job."""
         with contextlib.suppress(YolotuneError):
             result = read_result(self.files.json)
-            as_long = abs(math.log2(result.job.epochs / self._context.job.epochs)) <= 1
-            if result.plan and self.files.plan.exists() and as_long and self._still_fits(result):
+            # Tune again if the epoch count changed more than twofold: it decides which setup costs pay off.
+            similar_length = abs(math.log2(result.job.epochs / self._context.job.epochs)) <= 1
+            if result.plan and self.files.plan.exists() and similar_length and self._still_fits(result):
                 return result
         return None
 
     def put(self, result: Result) -> None:
-        with contextlib.suppress(YolotuneError):  # the plan is still worth using where the cache is read-only
+        with contextlib.suppress(YolotuneError):  # the plan is still used if the cache is read-only
             self.files.write(result)

@@ -1,4 +1,4 @@
-"""What the user has asked of `run`, `enable` or `train` without a file."""
+"""The user's options for `yolotune run`, `yolotune.enable()`, and `yolotune train` without a file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,13 +12,13 @@ from yolotune.domain.result import Result
 @dataclass(frozen=True)
 class RunOptions:
     how_to_reuse: Callable[[Path], str]
-    """What to type so that this plan file is used from now on."""
+    """Returns the command or the line of code that reuses a given plan file."""
     plan: Path | Result | None = None
     budget: float | None = None
     fresh: bool = False
     allow: Level = "rounding"
     cpu_ranks: bool = False
-    """Whether tuning may choose them. A script's state can never be sure to reach another rank."""
+    """Whether tuning may add CPU ranks. False for scripts, because their state may not reach the other ranks."""
     trainer: str | None = None
-    """As a command named it."""
+    """The trainer's name, as it was given on the command line."""
     first: SharedFirstPlan = field(default_factory=SharedFirstPlan)

@@ -1,4 +1,4 @@
-"""`yolotune train key=value ...` without a file, which is `yolo train` with one word changed."""
+"""Runs `yolotune train key=value ...` without a config or plan, as a drop-in replacement for `yolo train`."""
 
 import functools
 from dataclasses import replace

@@ -1,1 +1,1 @@
-"""The commands' common start: reading the job, fetching what it lacks, and setting up its trials."""
+"""Setup that the commands share: reading the job, downloading what it lacks, and preparing its trials."""

@@ -1,4 +1,4 @@
-"""Has Ultralytics fetch or convert what a job needs, in a process of its own."""
+"""Runs Ultralytics in a child process to download or convert a job's weights and dataset."""
 
 import subprocess
 import sys
@@ -19,12 +19,12 @@ def _fetch(*words: str) -> bool:
 
 
 def weights(name: str) -> None:
-    """Without them, their architecture is used."""
+    """Try to download these weights. Failure is not an error: trials then use the untrained architecture."""
     _fetch("weights", name)
 
 
 def dataset(job: Job, download: bool) -> None:
-    """NDJSON whose images are on this machine is converted even without `download`."""
+    """Download a missing dataset if `download` is set. An NDJSON dataset with local images is converted either way."""
     data = str(job.data)
     local = archives.is_ndjson(data) and not archives.needs_the_network(Path(data).expanduser())
     if not (download or local):

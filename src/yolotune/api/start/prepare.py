@@ -1,4 +1,4 @@
-"""Gathers what every command needs before it can reason about a job."""
+"""Builds a job's `Context`: the facts about the machine, software, dataset and storage that commands need."""
 
 import dataclasses
 from pathlib import Path
@@ -23,7 +23,7 @@ def is_model_object(model: object) -> bool:
 
 
 def job_arguments(args: dict[str, Any], **named: Any) -> dict[str, Any]:
-    """The options `--model`, `--imgsz` and their like win over the same `key=value`."""
+    """Merge named options such as `--model` and `--imgsz` into `args`. An option overrides the same `key=value`."""
     given = args | {key: str(v) if isinstance(v, Path) else v for key, v in named.items() if v is not None}
     if is_model_object(model := given.get("model")):
         given |= {"model": models.name_of(model), "task": model.task}  # type: ignore[union-attr]
@@ -47,7 +47,7 @@ def _image_cache_bytes() -> int:
 def prepare(
     job: Job, machine: Machine, seconds: float | None = 2.0, stage_dir: str | Path | None = None
 ) -> tuple[Context, Sample | None]:
-    """The job in the context comes back with an absolute `data`."""
+    """Return the job's context and a sample of its dataset. In the context, the job's `data` is an absolute path."""
     context = Context(machine, job, None, models.estimate_parameters(job.model), probe_software())
     if job.data is None:
         return context, None

@@ -1,4 +1,4 @@
-"""Gets a job ready to be timed: its machine, model, sample and child processes."""
+"""Prepares a job for trials: probes the machine, inspects the model, samples the dataset and starts child processes."""
 
 import contextlib
 import dataclasses
@@ -38,16 +38,16 @@ from yolotune.tuning.measure.supervisor import Supervisor, child_task
 
 @dataclass(frozen=True)
 class TrialSetup:
-    """A job, ready to be timed."""
+    """Everything that is needed to run a job's trials."""
 
     context: Context
     survey: Survey
     supervisor: Supervisor
     home: Path
-    """Where this job's journal and logs are kept."""
+    """The folder for this job's journal and logs."""
     notes: tuple[str, ...]
     waited: float
-    """Seconds spent on downloads and on other sweeps, which the budget does not pay for."""
+    """Seconds spent downloading and waiting for other sweeps. They do not count against the budget."""
 
 
 def _weights(job: Job) -> dict[str, str]:
@@ -61,9 +61,10 @@ def _missing_weights(job: Job) -> dict[str, str]:
 
 
 def carried_for(model: object, trainer: str | type | None, job: Job) -> Carried | None:
-    """Only a program that has imported Ultralytics can give objects, so torch is loaded already."""
+    """Pack the user's model object and trainer class for the child processes. Return None if names are enough."""
     if not (is_model_object(model) or isinstance(trainer, type) or str(trainer).startswith("__main__:")):
         return None
+    # Only a program that has imported Ultralytics can pass objects, so torch is already loaded.
     from yolotune.training.usercode import carry
 
     own_trainer = trainer if isinstance(trainer, type) else carry.trainer_class(trainer)
@@ -83,7 +84,8 @@ def _as_torch_sees_it(machine: Machine, survey: Survey) -> Machine:
 
 
 def _as_surveyed(job: Job, survey: Survey) -> Job:
-    """Keys of a data.yaml that only the user's code reads may name files of any kind."""
+    """Return the job with the survey's task, and with whether the user's code reads the dataset in its own way."""
+    # Extra keys in data.yaml, which only the user's code reads, may name files of any kind.
     own = survey.own_dataset or (
         survey.own_code and bool(resolve(str(job.data), survey.task, job.arg("split")).own_keys)
     )
@@ -99,13 +101,14 @@ def _lock_names(context: Context) -> list[str]:
 
 @contextlib.contextmanager
 def trial_pool() -> Iterator[tuple[Path, Children]]:
-    """A scratch folder and child processes, which several jobs may use in turn. torch starts to load at once."""
+    """Yield a scratch folder and child processes that several jobs can use in turn. torch starts loading at once."""
     with scratch_folder() as scratch, contextlib.closing(Children(scratch)) as children:
         yield scratch, children
 
 
 def remember_timing(setup: TrialSetup, trials: Sequence[Trial]) -> None:
-    """For `recommend`, which knows a model only by its name, and nothing of the user's code."""
+    """Save the measured speed for `recommend` to use later, unless the job is simulated or has user code."""
+    # `recommend` knows a model only by its name, so the parameter count is estimated as it would be there.
     context = dataclasses.replace(setup.context, parameters=models.estimate_parameters(setup.context.job.model))
     usual = not (setup.survey.simulated or setup.survey.own_code)
     if usual and (timing := timing_of(by_arithmetic(context), trials, date.today().isoformat())):
@@ -166,12 +169,12 @@ def set_up_trials(
         start = time.monotonic()
         with device_locks(_lock_names(context), progress.say):
             waited += time.monotonic() - start
-            if time.monotonic() - start > 1:  # the sweep before ours has given its memory back
+            if time.monotonic() - start > 1:  # we waited for another sweep, which has now freed its memory
                 context = dataclasses.replace(context, machine=_as_torch_sees_it(probe_machine(), survey))
             own_architecture = os.path.isabs(job.model) and models.architecture(job.model)
             loaded = [*weights.values(), str(own_architecture or ""), survey.trainer_file or ""]
             home = folders.place("sweeps", journal_key(context, loaded, carried.digest if carried else ""))
-            with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
+            with contextlib.suppress(OSError):  # the sweep still runs if the cache is read-only
                 held.enter_context(locks.using(home, create=True))
             views = Path(held.enter_context(tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)))
             supervisor = Supervisor(
