@@ -1,1 +1,1 @@
-"""Finds, describes and copies a dataset. Nothing here writes in the source."""
+"""Finds, describes and copies a dataset. Nothing here writes to the source dataset."""

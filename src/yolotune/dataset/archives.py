@@ -1,4 +1,4 @@
-"""Datasets that come as one file: an archive, or NDJSON. To be read, each is unpacked once in our cache."""
+"""Handles datasets that come as one file: an archive or NDJSON. Each is unpacked once, and tracked in our cache."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from yolotune.domain.records import digest
 from yolotune.store import folders, locks, writing
 
 WHERE = "where.txt"
-"""Written last. It names what to read in the file's place."""
+"""The file that holds the path of the unpacked dataset. It is written last, when unpacking has finished."""
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".xz", ".bz2", ".txz", ".tbz2")
 
 
@@ -34,6 +34,7 @@ def folder_for(file: Path) -> Path:
 
 
 def found(file: Path) -> Path | None:
+    """Return where this file was unpacked, or None if it has not been."""
     note = folder_for(file) / WHERE
     return place if note.is_file() and (place := Path(note.read_text(encoding="utf-8"))).exists() else None
 
@@ -77,14 +78,14 @@ def _extract(file: Path, folder: Path) -> None:
 
 
 def kept_unpacked(data: str | Path) -> contextlib.AbstractContextManager[None]:
-    """Inside, what is or will be unpacked of this dataset is not cleared. It does nothing for other datasets."""
+    """Keep the dataset's unpacked files from being cleared during the block. Only an archive or NDJSON has any."""
     if is_archive(data) or is_ndjson(data):
         return locks.using(folder_for(Path(data).expanduser()), create=True)
     return contextlib.nullcontext()
 
 
 def unpacked(archive: Path) -> Path:
-    """Its one top folder, or else the folder that holds its contents."""
+    """Unpack the archive unless that is done. Return its single top folder, or else the folder with its contents."""
     home = folder_for(archive)
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / "lock"):

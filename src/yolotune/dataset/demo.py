@@ -1,4 +1,4 @@
-"""A generated dataset of coloured shapes, for any task."""
+"""Generates a dataset of coloured shapes, for any task."""
 
 import random
 from pathlib import Path
@@ -39,7 +39,10 @@ def _picture(rng: random.Random, task: str, width: int, kinds: list[int], smalle
 
 
 def _save_map(folder: Path, task: str, name: str, boxes: str, size: tuple[int, int]) -> None:
-    """Each shape's box has its class, on a background that is ignored; or its depth in millimetres, before a wall."""
+    """Save a semantic mask or a depth map, in which each shape fills its box.
+
+    A mask holds classes, on a background that is ignored. A depth map holds millimetres, with a wall as the background.
+    """
     values = np.full(size[::-1], 255 if task == "semantic" else 5000, np.uint8 if task == "semantic" else np.uint16)
     for kind, x, y, width, height in (map(float, row.split()) for row in boxes.splitlines()):
         rows, columns = (

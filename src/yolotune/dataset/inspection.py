@@ -1,4 +1,4 @@
-"""Judges one image and its label by Ultralytics' rules, without repairing either."""
+"""Checks one image and its label by Ultralytics' rules, without repairing either."""
 
 import os
 import warnings
@@ -28,7 +28,7 @@ class Item:
 
 
 def image_size(path: str) -> tuple[int, int]:
-    """Raises for an image that Ultralytics calls corrupt."""
+    """Return the image's width and height. Raise if Ultralytics would call the image corrupt."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -52,7 +52,7 @@ def _box(row: list[float]) -> list[float]:
 
 
 def _check_rows(rows: list[list[float]], layout: Layout, task: str, single_class: bool) -> bool:
-    """Raises for labels that Ultralytics calls corrupt. Returns whether they are polygons."""
+    """Return whether the labels are polygons. Raise if Ultralytics would call them corrupt."""
     points, dims = layout.extra.get("kpt_shape") or (0, 0)
     columns = 5 + points * dims
     if task != "pose":
@@ -76,7 +76,7 @@ def _check_rows(rows: list[list[float]], layout: Layout, task: str, single_class
 
 
 def inspect_image(path: str) -> Item:
-    """Without its labels."""
+    """Check an image without reading its labels."""
     try:
         return Item(path, "found", None, *image_size(path), os.path.getsize(path), labels=1)
     except Exception as error:  # Pillow's decoders raise many kinds

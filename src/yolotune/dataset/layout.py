@@ -59,9 +59,9 @@ class Layout:
     """`kpt_shape` and the other keys that training reads."""
     notes: tuple[str, ...] = ()
     own_keys: tuple[str, ...] = ()
-    """Those of its data.yaml that mean nothing to Ultralytics."""
+    """The keys in its data.yaml that Ultralytics does not use."""
     maps: str | None = None
-    """The folder that stands in `labels`' place, where a label has a value for each pixel."""
+    """The folder that replaces `labels` when the labels are semantic masks or depth maps."""
     packed: Path | None = None
     """The archive or NDJSON file that this was unpacked from."""
 
@@ -75,11 +75,14 @@ class Layout:
 
     @property
     def unsplit(self) -> bool:
-        """Class folders with no train and val above them, which Ultralytics splits 80 to 20."""
+        """Whether the class folders have no train and val folders above them. Ultralytics then splits them 80:20."""
         return self.classify and self.splits["train"] == (self.root,)
 
     def overlap(self, folder: Path) -> Path | None:
-        """The part of the dataset that writing in `folder` would touch. Our cache may lie under a root like $HOME."""
+        """Return the part of the dataset that writing in `folder` would touch, if any.
+
+        Our cache may lie under the dataset's root, which can be a folder like $HOME.
+        """
         places = self.places
         if not folder.is_relative_to(cache_dir().resolve()):
             places = [*(place if place.is_dir() else place.parent for place in places), self.root]
@@ -138,7 +141,7 @@ def _missing(key: str, entry: str, tried: Path, spec: dict[Any, Any], file: Path
 
 
 def _maps(task: str, spec: dict[Any, Any], root: Path) -> str | None:
-    """A semantic dataset without masks has polygons."""
+    """Return the folder of masks or depth maps, if there is one. A semantic dataset without masks uses polygons."""
     if task == "semantic":
         return str(spec.get("masks_dir") or "") or ("masks" if (root / "masks").is_dir() else None)
     return DEPTH if task == "depth" else None
@@ -251,7 +254,7 @@ def resolve(data: str, task: str, val_split: str = "val") -> Layout:
 
 
 def of_job(job: Job) -> Layout:
-    """The job's dataset, checked for what this job's augmentation needs of it."""
+    """Resolve the job's dataset, and check `flip_idx` if the job flips keypoints."""
     layout = resolve(str(job.data), job.task, job.arg("split"))
     order = layout.extra.get("flip_idx")
     if job.task == "pose" and order and (job.arg("fliplr") or job.arg("flipud")):

@@ -19,7 +19,7 @@ def label_path(image: str, folder: str = "labels", suffix: str = ".txt") -> str:
 
 
 def label_file(layout: Layout, image: str) -> str:
-    """The one that Ultralytics reads, or else the first place where it looks."""
+    """Return the label file that Ultralytics reads. If there is none, return the first path that it tries."""
     if not layout.maps:
         return label_path(image)
     others = ["npy"] if layout.maps == DEPTH else sorted(features.image_suffixes())
@@ -28,7 +28,7 @@ def label_file(layout: Layout, image: str) -> str:
 
 
 def label_in_a_copy(layout: Layout, image: str, suffix: str) -> str:
-    """Our copies call the folder of masks by its usual name."""
+    """Return the label's path in one of our copies. There, the folder of masks is always called `masks`."""
     return label_path(image, {None: "labels", DEPTH: DEPTH}.get(layout.maps, "masks"), suffix)
 
 
@@ -76,7 +76,7 @@ def _classified(layout: Layout, split: str, visit: Visit) -> Iterator[str]:
 
 
 def images(layout: Layout, split: str, visit: Visit = lambda path: None) -> Iterator[str]:
-    """`visit` is told of each folder that is searched, and of each link that might come to lead to one."""
+    """Yield the split's image paths. Call `visit` on each folder searched, and each link that may later lead to one."""
     for place in layout.splits[split]:
         try:
             if layout.classify:

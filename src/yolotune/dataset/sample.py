@@ -23,7 +23,7 @@ from yolotune.domain.job import Dataset, Job
 from yolotune.store import readers
 
 _SAMPLE, _FEWEST, _DENSEST = 1024, 24, 16
-_FIXED_SAMPLE, _FIXED_LABELS = 64, 20_000  # images that are opened, and label files whose size is asked for
+_FIXED_SAMPLE, _FIXED_LABELS = 64, 20_000  # in a fixed-size sample: images opened, and label sizes read
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _keep(heap: list[tuple[int, str]], size: int, entry: tuple[int, str]) -> Non
 def _scan(
     paths: Iterable[str], root: str, label_seconds: float, most_labels: float = math.inf
 ) -> tuple[int, int, list[str], list[str]]:
-    """The count, a checksum of the names, a random sample, and the images with the largest label files.
+    """Return the image count, a checksum of the names, a random sample, and the images with the largest label files.
 
     The sample is the names with the highest hashes, so it does not depend on the order in which they are listed.
     """
@@ -66,7 +66,7 @@ def _scan(
 
 
 def _fraction(job: Job, layout: Layout, split: str) -> Iterable[str]:
-    """`fraction` keeps the first files by name, or for classification an even spread."""
+    """Return the images that `fraction=` keeps: the first by name, or an even spread for classification."""
     share: Any = job.arg("fraction")
     shares = share if isinstance(share, list) else [share]
     index = ("train", "val", "test").index(split)
@@ -120,7 +120,7 @@ def _check_labels(items: tuple[Item, ...], task: str, layout: Layout) -> None:
 
 
 def _time_reading(paths: list[str], seconds: float, channels: int) -> tuple[float, float]:
-    """Seconds to read one file, and to decode one pixel."""
+    """Measure the seconds to read one file, and to decode one pixel."""
     reads, decodes, deadline = [], [], time.perf_counter() + seconds
     for path in paths[:16]:
         with contextlib.suppress(Exception):  # corrupt files are counted elsewhere
@@ -144,9 +144,10 @@ def npy_path(image: str) -> str:
 
 
 def describe(layout: Layout, job: Job, seconds: float | None = 2.0) -> Sample:
-    """`seconds` bounds each kind of work that opens files, so that slow storage shrinks the sample.
+    """Sample the dataset, check the sample, and return it with the dataset's statistics.
 
-    None takes a small sample of a fixed size, which is the same each time.
+    `seconds` limits each kind of work that opens files, so slow storage gives a smaller sample. With None, the sample
+    is small, has a fixed size, and is the same each time.
     """
     root, split = str(layout.root), job.arg("split")
     most, most_labels = (_FIXED_SAMPLE, _FIXED_LABELS) if seconds is None else (_SAMPLE, math.inf)

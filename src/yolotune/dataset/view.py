@@ -1,4 +1,4 @@
-"""A scratch dataset of sampled images, in which Ultralytics may write whatever it likes."""
+"""Builds a view: a scratch dataset of sampled images, in which Ultralytics may write freely."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from yolotune.inputs.yaml_file import dump
 
 
 def _would_be_rewritten(path: str) -> bool:
-    """Ultralytics re-encodes, through any link, a JPEG that does not end in its end marker."""
+    """Return whether this is a JPEG without an end marker. Ultralytics rewrites those, even through a link."""
     with open(path, "rb") as file:
         start = file.read(2)
         file.seek(-2, os.SEEK_END)
@@ -31,13 +31,13 @@ def _place(source: str, target: Path) -> None:
 
 
 def data_yaml(layout: Layout, root: Path | None, splits: Sequence[str]) -> str:
-    """Without a root, Ultralytics reads the splits from the file's own folder, wherever that is moved."""
+    """Return the text of a data.yaml. Without a root, its splits are relative to the file, so the folder can move."""
     spec = {"path": str(root)} if root else {}
     return dump(spec | {split: f"images/{split}" for split in splits} | {"names": layout.names, **layout.extra})
 
 
 def build_view(sample: Sample, train: Sequence[Item], val: Sequence[Item], folder: Path, npy: bool = False) -> str:
-    """Returns what to pass as `data=`. With `npy`, the user's disk-cache files come along as copies."""
+    """Build the view and return what to pass as `data=`. With `npy`, also copy the user's disk-cache files."""
     layout = sample.layout
     for split, source_split, items in (("train", "train", train), ("val", sample.val_split, val)):
         if layout.classify:

@@ -27,7 +27,7 @@ def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
 
 
 def job_of(args: Mapping[str, Any], trainer: str | None = None) -> Job:
-    """The job that these checked arguments describe."""
+    """Return the job that these arguments describe. They must have been checked already."""
     rest = {key: value for key, value in args.items() if key not in {"mode", "resume"}}
     data, task = str(rest.pop("data", None) or "") or None, rest.pop("task", None)
     model = str(rest.pop("model", None) or "")

@@ -29,7 +29,7 @@ _CORRECTIONS = {
 
 
 def correction(key: str) -> str | None:
-    """The correction for an argument that blogs recommend and that does not exist."""
+    """Return the fix for an argument that blogs recommend but that does not exist, or None for any other key."""
     if key == "--amp":
         return "`yolo` has no --amp flag, and AMP is already on for CUDA. Drop it, or write amp=True."
     return _CORRECTIONS.get(key.lstrip("-").replace("-", "_"))
@@ -46,7 +46,7 @@ def parse_value(text: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Paths, ranges and NumPy's numbers as what they stand for. Any other object stays itself."""
+    """Convert paths, ranges and NumPy values to plain Python values. Leave any other object as it is."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple | range):
@@ -57,7 +57,7 @@ def _plain(value: Any) -> Any:
 
 
 def _expected(key: str, value: Any) -> str | None:
-    """What the value should have been, when it cannot be right."""
+    """Describe the values that the key takes if this value is invalid. Otherwise return None."""
     number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     whole = number and value == int(value)
     word = str(value).lower()

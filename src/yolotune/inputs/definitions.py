@@ -16,19 +16,18 @@ class Definition(NamedTuple):
     """A function, a method, or another statement of a module or a class."""
 
     names: frozenset[str]
-    """Those that it binds, each behind the names of its classes."""
+    """The names that it binds, each prefixed with its enclosing classes, as in `BboxLoss.forward`."""
     lines: range
     hash: str
 
 
-def _is_idle(node: Any) -> bool:
-    """Whether it is a docstring."""
+def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _shape(node: Any) -> Any:
     if isinstance(node, list):
-        return [_shape(each) for each in node if not _is_idle(each)]
+        return [_shape(each) for each in node if not _is_docstring(each)]
     if not isinstance(node, ast.AST):
         return node
     if isinstance(node, ast.JoinedStr):  # some Pythons put empty text between the parts
@@ -47,7 +46,7 @@ def _within(statements: Iterable[ast.stmt], prefix: str) -> Iterator[Definition]
     for statement in statements:
         if isinstance(statement, ast.ClassDef):
             yield from _within(statement.body, f"{prefix}{statement.name}.")
-        elif not (_is_idle(statement) or isinstance(statement, ast.Import | ast.ImportFrom)):
+        elif not (_is_docstring(statement) or isinstance(statement, ast.Import | ast.ImportFrom)):
             first = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
             yield Definition(
                 frozenset(prefix + name for name in _bound(statement)),
@@ -57,5 +56,5 @@ def _within(statements: Iterable[ast.stmt], prefix: str) -> Iterator[Definition]
 
 
 def definitions(source: bytes) -> list[Definition]:
-    """Imports are left out: what an imported name stands for is judged where it is defined."""
+    """Return the source's definitions. Imports are left out: an imported name is checked where it is defined."""
     return list(_within(ast.parse(source).body, ""))

@@ -1,4 +1,4 @@
-"""How the installed Ultralytics release differs from others, read from its source without importing it."""
+"""Detects how the installed Ultralytics release differs from others, by reading its source without importing it."""
 
 import functools
 import re
@@ -22,32 +22,32 @@ def has_channels_last() -> bool:
 
 
 def hides_gpus() -> bool:
-    """Whether `device=0` replaces CUDA_VISIBLE_DEVICES, which under Slurm can pick another job's GPU."""
+    """Return whether `device=0` replaces CUDA_VISIBLE_DEVICES, which under Slurm can pick another job's GPU."""
     return "def parse_device(" not in _source("utils/torch_utils.py")
 
 
 def starts_workers_at_once() -> bool:
-    """Whether a loader starts its workers as it is built, and not when it is first used."""
+    """Return whether a loader starts its workers when it is built, and not when it is first used."""
     return "self.iterator = super().__iter__()" in _source("data/build.py")
 
 
 def turns_phone_photos_upright() -> bool:
-    """Whether AVIF and HEIC images are read through Pillow, and turned as their EXIF says."""
+    """Return whether AVIF and HEIC images are read through Pillow, and rotated as their EXIF data says."""
     return "exif_transpose" in _source("utils/patches.py")
 
 
 def restores_transforms() -> bool:
-    """Whether `augmentations=` takes transforms in their stored form, and not only as objects."""
+    """Return whether `augmentations=` takes serialised transforms, and not only transform objects."""
     return "from_dict" in _source("data/augment.py")
 
 
 def translates(key: str) -> bool:
-    """Whether a key that has gone from the defaults is still accepted."""
+    """Return whether Ultralytics still accepts a key that is no longer in its defaults."""
     return key == "save_dir" or f'"{key}"' in _source("cfg/__init__.py")
 
 
 def names() -> tuple[str, ...]:
-    """Those that the search needs, as `Software.features` holds them."""
+    """Return the names of the installed features that the search needs to know, for `Software.features`."""
     present = {
         "bf16": bool(re.search(r"^amp:.*bf16", _source("cfg/default.yaml"), re.MULTILINE)),
         "channels_last": has_channels_last(),

@@ -1,4 +1,4 @@
-"""What can be learned of the installed Ultralytics without importing it, which costs seconds and rewrites settings."""
+"""Finds the installed Ultralytics' files and settings without an import, which takes seconds and rewrites settings."""
 
 import functools
 import importlib.util
@@ -27,24 +27,24 @@ def default_args() -> dict[str, Any]:
 
 
 def is_a_copy() -> bool:
-    """Whether it lies in a folder of the user's, as in most research repositories, and not among the packages."""
+    """Return whether Ultralytics is in a user's folder, as in most research repositories, and not in site-packages."""
     return not package_dir().parent.name.endswith("-packages")
 
 
 def for_a_child(environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment in which a new Python, in any folder, imports this Ultralytics."""
+    """Return an environment in which a new Python process, started in any folder, imports this Ultralytics."""
     listed = [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     paths = [*[str(package_dir().parent)] * (is_a_copy() and str(package_dir().parent) not in listed), *listed]
     return {**environ, "PYTHONPATH": os.pathsep.join(paths)} if paths else dict(environ)
 
 
 def bundled(kind: str) -> dict[str, Path]:
-    """The `models` or `datasets` files that Ultralytics finds by name."""
+    """Return the `models` or `datasets` YAML files that ship with Ultralytics, by file name."""
     return {path.name: path for path in (package_dir() / "cfg" / kind).rglob("*.yaml")}
 
 
 def find_bundled(kind: str, name: str) -> Path | None:
-    """Ultralytics finds its own files by any tail of their path, from `coco8.yaml` up to `ultralytics/cfg/...`."""
+    """Find a bundled file as Ultralytics does: by any tail of its path, from `coco8.yaml` to `ultralytics/cfg/...`."""
     tail = Path(name).parts
     file = bundled(kind).get(Path(name).name)
     depth = len(file.relative_to(package_dir().parent).parts) if file else 0
@@ -61,7 +61,7 @@ def _config_dir() -> Path:
 
 
 def folders() -> dict[str, str]:
-    """The user's `datasets_dir` and `weights_dir`, or those that Ultralytics would choose on its first run."""
+    """Return the user's `datasets_dir` and `weights_dir`, or those that Ultralytics would choose on its first run."""
     repository = next((parent for parent in package_dir().parents if (parent / ".git").exists()), None)
     found = {
         "datasets_dir": (repository.parent if repository else Path()) / "datasets",

@@ -1,4 +1,4 @@
-"""A model's task and rough size, from its name or its YAML file."""
+"""Finds a model's files, and works out its task and rough size without loading it."""
 
 import difflib
 import os
@@ -13,7 +13,7 @@ from yolotune.inputs.yaml_file import read_mapping
 _SUFFIXES = {"classify": "cls", "semantic": "sem", "segment": "seg", "pose": "pose", "obb": "obb", "depth": "depth"}
 # Semantic's head is called SemanticSegment, so it comes before segment.
 _TASK_WORDS = {word: task for task, suffix in _SUFFIXES.items() for word in (task, suffix)}
-# Millions of parameters of YOLO11's scales, which stand in when a model's file does not state its own.
+# Millions of parameters by scale letter (YOLO11's for n, s, m, l and x). Used when a model's file does not state them.
 _SCALES = {"n": 2.6, "t": 2.1, "s": 9.5, "m": 20.1, "b": 20.5, "l": 25.4, "c": 25.6, "x": 57.0, "e": 58.2}
 
 
@@ -27,7 +27,7 @@ def _unscaled(name: str) -> str:
 
 
 def _architecture_name(model: str) -> Path:
-    """Published weights carry the name of their training after that of their architecture."""
+    """Return the name of the model's YAML file. Published weights may add a training suffix, such as `-oiv7`."""
     path = Path(model)
     if path.suffix.lower() != ".pt":
         return path.with_name(re.sub(r"^(yolov[35].*)u\.yaml$", r"\1.yaml", path.name))
@@ -36,7 +36,7 @@ def _architecture_name(model: str) -> Path:
 
 
 def architecture(model: str) -> Path | None:
-    """The YAML file behind a name, found as Ultralytics finds it: `yolo11s.yaml` is `yolo11.yaml` at scale s."""
+    """Find a model's YAML file as Ultralytics does: `yolo11s.yaml` is `yolo11.yaml` at scale s."""
     path = _architecture_name(model)
     name = re.sub(r"^(yolov[58][nsmlx])6", r"\1-p6", path.name)
     candidates = [str(path.with_name(each)) for each in (name, _unscaled(name))]
@@ -46,7 +46,7 @@ def architecture(model: str) -> Path | None:
 
 
 def _stored_weights(model: str) -> Path | None:
-    """In the current folder, then in Ultralytics' own. It reads `yolov5n.pt` as `yolov5nu.pt`."""
+    """Find weights in the current folder or in `weights_dir`. Ultralytics reads `yolov5n.pt` as `yolov5nu.pt`."""
     names = (re.sub(r"^([^u]*yolov(5[nsmlx]6?|3(-tiny|-spp)?))\.pt$", r"\1u.pt", model), model)
     places = (Path(folder, name) for name in names for folder in ("", installed.folders()["weights_dir"]))
     if "://" in model:
@@ -55,14 +55,14 @@ def _stored_weights(model: str) -> Path | None:
 
 
 def on_this_machine(model: str) -> str:
-    """What a trial can load without a download: the weights if they are here, or else their architecture."""
+    """Return what a trial can load without a download: the weights if they are here, or else their architecture."""
     if not model.lower().endswith(".pt"):
         return model
     return str(_stored_weights(model) or _architecture_name(model).name)
 
 
 def resolve_model(model: str) -> str:
-    """An absolute path for a file of the user's; a name that Ultralytics finds from any folder stays a name."""
+    """Return an absolute path for a user's model file. A name that Ultralytics finds from any folder stays a name."""
     if "://" in model:
         return model
     path = Path(model).expanduser()
@@ -86,7 +86,7 @@ def resolve_model(model: str) -> str:
 
 
 def guess_task(model: str) -> str | None:
-    """None when only loading the weights would tell."""
+    """Return the task from the model's YAML file or name, or None if only loading the weights would tell."""
     if Path(model).is_absolute() and not model.lower().endswith(".pt") and (file := architecture(model)):
         head = read_mapping(file).get("head")
         if not (isinstance(head, list) and head and isinstance(head[-1], list) and len(head[-1]) > 2):
@@ -98,12 +98,15 @@ def guess_task(model: str) -> str | None:
 
 
 def is_plain(model: str) -> bool:
-    """Whether its name says all that is needed before the dataset is read. Models that take text prompts say less."""
+    """Return whether the model's name tells all that is needed before the dataset is read.
+
+    That is not so for a user's file, or for a model that takes text prompts.
+    """
     return not (os.path.isabs(model) or re.search("world|yoloe", model))
 
 
 def name_of(model: Any) -> str:
-    """Of a name, a path or a `YOLO` object."""
+    """Return the name or path of a model that is given as a name, a path or a `YOLO` object."""
     return os.fspath(model) if isinstance(model, str | os.PathLike) else str(model.overrides["model"])
 
 

@@ -1,4 +1,4 @@
-"""Finds the files that Ultralytics arguments name. A test fails on any text argument that it does not know."""
+"""Finds the files that Ultralytics arguments name, and lists which arguments are paths."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from typing import Any
 from yolotune.domain.errors import InputError
 from yolotune.inputs import installed, models
 
+# A test fails if Ultralytics has a text argument that this module does not know.
 WEIGHTS = ("model", "pretrained", "distill_model")
 OUTPUTS = ("project", "name", "save_dir")
 NOT_PATHS = (
@@ -38,14 +39,17 @@ def find_data_file(data: str) -> Path:
 
 
 def with_weights_found(args: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with every file of weights named so that it is found from any folder."""
+    """Return the arguments with each weights file named so that it is found from any folder."""
     return args | {
         key: models.resolve_model(args[key]) for key in WEIGHTS if isinstance(args.get(key), str) and args[key]
     }
 
 
 def for_another_folder(args: dict[str, Any]) -> dict[str, Any]:
-    """The arguments without their outputs, and with absolute inputs. A fork's key is an input if it names a file."""
+    """Return the arguments without output paths, and with absolute input paths.
+
+    An unknown key, such as a fork's, counts as an input path if its value names something that exists.
+    """
     return {
         key: os.path.abspath(value)
         if key not in NOT_PATHS and isinstance(value, str) and os.path.exists(value)
@@ -56,7 +60,7 @@ def for_another_folder(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def canonical(key: str, value: Any) -> Any:
-    """One spelling for each file, so that two values can be compared."""
+    """Return one standard spelling of a weights or dataset path, so that two values can be compared."""
     if not (key in (*WEIGHTS, "data") and isinstance(value, str) and value and "://" not in value):
         return value
     path = Path(value).expanduser()

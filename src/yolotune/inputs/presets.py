@@ -1,4 +1,4 @@
-"""Sweep presets, and the lists of candidates that options and presets give."""
+"""Loads sweep presets, and parses the lists of candidate values that options and presets give."""
 
 import dataclasses
 import difflib
@@ -33,7 +33,7 @@ def _bundled() -> dict[str, Path]:
 
 
 def parse_candidates(knob: str, given: Any) -> tuple[Any, ...]:
-    """A comma list, a sequence or one value."""
+    """Parse a knob's candidate values from a comma-separated string, a sequence or a single value."""
     items = given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
     words = [str(item).strip().lower() for item in items]
     allowed = {"cache": get_args(Cache), "amp": get_args(Amp)}.get(knob)
@@ -59,7 +59,7 @@ def _preset_values(knob: str, given: Any, path: Path) -> tuple[Any, ...]:
 
 
 def parse_accelerations(given: Any, source: str = "") -> tuple[str, ...] | None:
-    """`auto` allows all, `none` none, and a list those in it."""
+    """Parse the allowed accelerations: None for `auto` (all), an empty tuple for `none`, or the listed names."""
     word = str(given).strip().lower()
     if word in {"auto", "none", "false"}:
         return None if word == "auto" else ()

@@ -1,4 +1,4 @@
-"""The one place where a plan, a `cfg=` file and overrides become what runs. Later ones win, in that order."""
+"""Merges a plan, a `cfg=` file and overrides into what runs. Where they conflict, the later one in that list wins."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,11 +22,11 @@ from yolotune.knobs import ARGUMENTS, BY_NAME, KNOBS, knob_args, within
 @dataclass(frozen=True)
 class Resolved:
     plan: Plan
-    """Its `train` holds all that Ultralytics is given, and agrees with its `settings`."""
+    """The plan that runs. Its `train` holds every argument for Ultralytics, and agrees with its `settings`."""
     given: dict[str, Any]
     """The `cfg=` file's arguments and the overrides."""
     overridden: dict[str, tuple[Any, Any]]
-    """The plan's value and the one that runs."""
+    """For each overridden key, the plan's value and the value that runs."""
     remarks: tuple[str, ...] = ()
 
     def lines(self, source: object) -> list[str]:
@@ -35,7 +35,7 @@ class Resolved:
 
 
 def with_arguments(settings: Settings, args: dict[str, Any]) -> Settings:
-    """The settings after these arguments."""
+    """Return the settings with these Ultralytics arguments applied."""
     moved = settings
     for key in sorted(args.keys() & ARGUMENTS.keys(), key=lambda key: key != "device"):
         if args[key] is not None or key == "cache":
@@ -48,14 +48,17 @@ def with_arguments(settings: Settings, args: dict[str, Any]) -> Settings:
 
 
 def _with_settings(args: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """A setting cannot hold a compiler's mode or AutoBatch's share, so those stay as they were written."""
+    """Return the arguments with the settings written into them.
+
+    A setting cannot hold a compile mode or AutoBatch's memory fraction, so those arguments stay as they were written.
+    """
     literal = {key for key, argument in ARGUMENTS.items() if not argument.always} | {*["batch"] * (settings.batch < 1)}
     kept = {key: value for key, value in args.items() if key not in ARGUMENTS or key in literal}
     return kept | knob_args(settings, Job("", args={key: args[key] for key in args.keys() & {"amp"}})) | kept
 
 
-def _keys_alone(args: dict[str, Any], settings: Settings, device: str) -> dict[str, Any]:
-    """What is left of a plan on another kind of device."""
+def _args_for_other_device(args: dict[str, Any], settings: Settings, device: str) -> dict[str, Any]:
+    """Return the plan as Ultralytics arguments only, which is all that applies on another kind of device."""
     implied = knob_args(settings) | {"amp": bool(knob_args(settings)["amp"])}
     return implied | args | {"device": device}
 
@@ -83,9 +86,9 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
         args["task"] = task
     settings = settings and with_arguments(settings, args)
     if plan.settings and settings and settings.kind != plan.settings.kind:
-        remarks.append(_elsewhere(plan.settings, settings.device))
+        remarks.append(_other_device_remark(plan.settings, settings.device))
         overridden["device"] = plan.settings.devices, settings.device
-        args, settings = _keys_alone(args, plan.settings, settings.device), None
+        args, settings = _args_for_other_device(args, plan.settings, settings.device), None
     elif plan.settings and settings:
         changed = settings.differences(plan.settings)
         overridden |= {key: (plan.settings.get(key), value) for key, value in changed.items()}
@@ -94,14 +97,17 @@ def resolve(plan: Plan, overrides: Mapping[str, Any]) -> Resolved:
 
 
 def _own_args(stored: Plan, resolved: Resolved) -> dict[str, Any]:
-    """The user's values of the arguments that are knobs. A sweep's config holds its own, and notes the user's."""
+    """Return the user's values of the arguments that are knobs.
+
+    A sweep's config holds the tuned values, and records the user's in `measured.own`.
+    """
     noted = stored.measured.own
     written = {} if noted is not None and not stored.settings else stored.train
     return {key: value for key, value in ((noted or {}) | written | resolved.given).items() if key in ARGUMENTS}
 
 
 def baseline_of(stored: Plan, resolved: Resolved) -> Settings | None:
-    """What plain Ultralytics would run on the same devices without the plan's settings."""
+    """Return what plain Ultralytics would run on the same devices, or None if the plan has no settings."""
     if not (settings := resolved.plan.settings):
         return None
     on_cuda, own = settings.kind == "cuda", _own_args(stored, resolved)
@@ -112,7 +118,7 @@ def baseline_of(stored: Plan, resolved: Resolved) -> Settings | None:
 
 
 def limited(stored: Plan, resolved: Resolved, allowed: Level) -> Resolved:
-    """Without the changes that the level does not admit."""
+    """Return the resolved plan without the changes that the `--allow` level forbids."""
     plan, own = resolved.plan, _own_args(stored, resolved)
     if plan.settings and (baseline := baseline_of(stored, resolved)):
         settings = within(allowed, plan.settings, baseline)
@@ -134,7 +140,7 @@ def limited(stored: Plan, resolved: Resolved, allowed: Level) -> Resolved:
     return replace(resolved, plan=plan, remarks=(*resolved.remarks, remark))
 
 
-def _elsewhere(settings: Settings, device: str) -> str:
+def _other_device_remark(settings: Settings, device: str) -> str:
     return f"The plan is for the device {settings.device}, so on {device} only its Ultralytics keys apply."
 
 
@@ -144,22 +150,22 @@ def _with_dependents(settings: Settings, moved: str, machine: Machine) -> Settin
 
 
 def on_machine(resolved: Resolved, machine: Machine, environ: Mapping[str, str]) -> Resolved:
-    """Name the devices that will be used here, under torchrun too, and move the settings that depend on others."""
+    """Choose the devices to use on this machine, also under torchrun, and update the settings that depend on others."""
     plan, remarks = resolved.plan, resolved.remarks
     args, settings = dict(plan.train), plan.settings
     if device := parse_device(args.get("device")):
-        # Where NVML sees no GPU, torch may still (ROCm, Jetson), so Ultralytics is left to judge.
+        # Where NVML sees no GPU, torch may still (ROCm, Jetson), so let Ultralytics check the device.
         unseen = gpu_indices(device) and not machine.gpus and plan.measured.cpu in {None, machine.cpu.name}
         args["device"] = device = device if unseen else choose_device(machine, device)
         if settings and settings.but(device=device).kind != settings.kind:
-            remarks += (_elsewhere(settings, device),)
+            remarks += (_other_device_remark(settings, device),)
             args, settings = args | {"amp": bool(args["amp"])}, None
         elif settings:
             settings = settings.but(device=device)
     overridden = dict(resolved.overridden)
     if settings and "batch" in overridden:
         settings = _with_dependents(settings, "batch", machine)
-    if settings and args.get("rect") and settings.kind == "cpu" and settings.ranks > 1:  # ranks would turn it off
+    if settings and args.get("rect") and settings.kind == "cpu" and settings.ranks > 1:  # ranks would disable rect
         overridden["ranks"], settings = (settings.ranks, 1), _with_dependents(settings.but(ranks=1), "ranks", machine)
     ranks = int(environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in environ else settings.ranks if settings else 1
     batch = args.get("batch", Settings.batch)

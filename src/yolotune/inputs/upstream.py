@@ -1,7 +1,7 @@
-"""Which of the installed Ultralytics' source is a release's own. It goes by content, and imports nothing.
+"""Finds which parts of the installed Ultralytics differ from its releases. It compares content, and imports nothing.
 
-A file is upstream if pip's RECORD of an install from an index has its hash. In any other file, each definition is
-looked up among the shipped hashes of the supported releases.
+A file is upstream if pip installed it from a package index and its hash is in pip's RECORD. In any other file, each
+definition's hash is looked up in `upstream.txt`, which holds the hashes of the supported releases.
 """
 
 import base64
@@ -15,7 +15,10 @@ from yolotune.inputs.installed import package_dir
 
 @functools.cache
 def _recorded() -> dict[str, str]:
-    """The hash of each released file. What pip installed from a folder, a file or a repository may be a fork."""
+    """Return each file's hash from pip's RECORD.
+
+    Return none for an install from a folder, a file or a repository, which may be a fork.
+    """
     from importlib import metadata
 
     try:
@@ -33,7 +36,7 @@ def _shipped() -> frozenset[str]:
 
 @functools.cache
 def unrecorded_files() -> dict[str, str]:
-    """The source files that pip's RECORD does not vouch for, each with its hash. They tell one fork from another."""
+    """Return the source files that do not match pip's RECORD, with their hashes. These tell one fork from another."""
     found = {}
     for file in sorted(package_dir().rglob("*.py")):
         name = file.relative_to(package_dir().parent).as_posix()
@@ -45,7 +48,7 @@ def unrecorded_files() -> dict[str, str]:
 
 @functools.cache
 def changed_in(file: str) -> tuple[Definition, ...]:
-    """The definitions that no release has, in a file such as `ultralytics/data/base.py`."""
+    """Return the definitions that no supported release has, in a file such as `ultralytics/data/base.py`."""
     if file not in unrecorded_files():
         return ()
     try:
@@ -56,6 +59,6 @@ def changed_in(file: str) -> tuple[Definition, ...]:
 
 
 def is_changed(*parts: str) -> bool:
-    """Whether any definition has changed in these folders or files of the package, or without them anywhere."""
+    """Return whether any definition has changed in these folders or files. With no `parts`, check the whole package."""
     starts = tuple(f"ultralytics/{part}" for part in parts or ("",))
     return any(changed_in(file) for file in unrecorded_files() if file.startswith(starts))

@@ -1,4 +1,4 @@
-"""The one reader of YAML files: any common encoding, bounded work, and errors that name the line."""
+"""Reads and writes YAML. Reading accepts common encodings, limits size and depth, and names the line of an error."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def _too_deep(path: Path) -> InputError:
 
 
 def _check(text: str, path: Path) -> None:
-    """Count nodes as they would be after expanding aliases, without building any."""
+    """Refuse YAML that is too deep, badly encoded, or too large once its aliases are expanded. This builds no nodes."""
     sizes: dict[str, int] = {}
     opened: list[tuple[str | None, int]] = []
     nodes = 0
@@ -91,7 +91,7 @@ def read_mapping(path: Path, may_be_empty: bool = False) -> dict[Any, Any]:
         lines = text.splitlines()
         where = f", line {mark.line + 1} ({''.join(lines[mark.line : mark.line + 1])[:60]!r})," if mark else ""
         raise InputError(f"{path}{where} is not valid YAML: {problem}.", fix) from None
-    except (LookupError, AttributeError, TypeError, OverflowError) as error:  # how PyYAML meets `!!bool maybe`
+    except (LookupError, AttributeError, TypeError, OverflowError) as error:  # PyYAML's errors for `!!bool maybe`
         raise InputError(
             f"{path} has a value that its `!!` tag cannot take: {error}.", "Remove the tag, or correct the value."
         ) from None

@@ -1,4 +1,4 @@
-"""Finds what this process can really use. Each reader takes the file system's root, so tests can hand it another."""
+"""Finds the hardware that this process can really use. Readers take the file system's root, so tests can fake it."""
 
 import os
 import platform
@@ -34,7 +34,7 @@ def probe_machine(root: Path = Path("/"), env: Mapping[str, str] = os.environ) -
         gpu_source=found.source,
         system=platform.system(),
         arch=platform.machine(),
-        libc=(sys.platform == "linux" and platform.libc_ver()[0]) or None,  # elsewhere it opens Python's own file
+        libc=(sys.platform == "linux" and platform.libc_ver()[0]) or None,  # elsewhere it reads Python's binary
         open_files=_open_files(),
         driver=found.driver,
         driver_cuda=found.cuda,

@@ -1,4 +1,4 @@
-"""Limits from control groups: v1, v2, or a hybrid in which each controller lives in one or the other."""
+"""Reads CPU and memory limits from control groups: v1, v2, or a hybrid in which each controller uses one of them."""
 
 from pathlib import Path, PurePosixPath
 
@@ -15,7 +15,7 @@ class Cgroups:
         self._paths = {name: parts[2] for parts in lines if len(parts) == 3 for name in parts[1].split(",")}
 
     def _folders(self, controller: str) -> tuple[int, list[Path]]:
-        """The controller's version, and its folders from ours up to the top: any may hold the tightest limit."""
+        """Return the controller's version, and its folders from ours upwards. Any may hold the tightest limit."""
         version = 1 if controller in self._paths else 2
         path = PurePosixPath(self._paths.get(controller if version == 1 else "", "/"))
         for mount in self._mounts:
@@ -42,7 +42,10 @@ class Cgroups:
         return max((s.get("nr_throttled", 0) / s["nr_periods"] for s in stats if s.get("nr_periods")), default=None)
 
     def memory(self) -> tuple[int, int, str] | None:
-        """The tightest limit, and the least room under any. Page cache counts as room; shared memory does not."""
+        """Return the tightest memory limit, the fewest bytes free under any limit, and the limit's source.
+
+        Page cache counts as free; shared memory does not.
+        """
         version, folders = self._folders("memory")
         limit_files = ("memory.max", "memory.high") if version == 2 else ("memory.limit_in_bytes",)
         usage_file, prefix = ("memory.current", "") if version == 2 else ("memory.usage_in_bytes", "total_")

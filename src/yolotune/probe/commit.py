@@ -1,4 +1,4 @@
-"""Windows refuses allocations past its commit limit: RAM and the page files, which grow when they fill."""
+"""Finds how much more memory Windows will commit. Its limit is RAM plus the page files, which grow when they fill."""
 
 import contextlib
 import ctypes
@@ -15,9 +15,10 @@ _SETTINGS = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management
 
 
 def largest_page_files(entries: Sequence[str], ram: int, now: int) -> int:
-    """Each entry is a path, with its first and largest size in MiB unless Windows manages it. `now` is their size.
+    """Return the total size in bytes to which the page files can grow. `now` is their current size.
 
-    A managed one grows to three times RAM or 4 GiB, within an eighth of its disk:
+    Each entry is a path, followed by the initial and maximum size in MiB unless Windows manages the file.
+    A managed file grows to three times RAM or 4 GiB, whichever is larger, but at most to an eighth of its disk:
     https://learn.microsoft.com/troubleshoot/windows-client/performance/how-to-determine-the-appropriate-page-file-size-for-64-bit-versions-of-windows
     """
     largest = room = 0
@@ -34,7 +35,7 @@ if sys.platform == "win32":
     import winreg
 
     def _status() -> tuple[int, int, int] | None:
-        """RAM, the commit limit as it stands, and what is free of that."""
+        """Return total RAM, the current commit limit, and the free part of that limit."""
         # MEMORYSTATUSEX: two DWORDs, the first its own length, then total and available physical memory and commit.
         status = (ctypes.c_uint64 * 8)(64)
         return (status[1], status[3], status[4]) if ctypes.windll.kernel32.GlobalMemoryStatusEx(status) else None

@@ -1,4 +1,4 @@
-"""Usable cores: the least of what the machine has, the affinity mask, the cgroup quota and Slurm's grant."""
+"""Counts usable cores: the least of the machine's cores, the affinity mask, the cgroup quota and Slurm's grant."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def _sysctl(name: str) -> str:
 
 
 def _identity(root: Path) -> tuple[str | None, bool | None]:
-    """The processor's name, and whether it has bf16 instructions that torch uses."""
+    """Return the processor's name, and whether it has bf16 instructions that torch uses."""
     info = sysfs.text(root / "proc/cpuinfo")
     name = re.search(r"^(?:model name|Model)\s*:\s*(.+)", info, re.MULTILINE)
     if flags := re.search(r"^(?:flags|Features)\s*:(.*)", info, re.MULTILINE):
@@ -44,7 +44,7 @@ def probe_cpu(cgroups: Cgroups, env: Mapping[str, str], root: Path) -> Cpu:
     limits = [(logical, "all cores")]
     if affinity:
         limits.append((len(affinity), "affinity mask"))
-    if quota:  # a thread for the part of a core would only be throttled
+    if quota:  # round down: a thread for a fraction of a core would only be throttled
         limits.append((max(1, int(quota[0])), quota[1]))
     for variable in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
         if granted := sysfs.number(env.get(variable, "")):
@@ -67,7 +67,7 @@ def probe_cpu(cgroups: Cgroups, env: Mapping[str, str], root: Path) -> Cpu:
 
 
 def busy_cores(cpu: Cpu, seconds: float = 0.25) -> float:
-    """How many of our cores others are using now. Under a quota, others may use the rest of the host freely."""
+    """Return how many of our cores others are using now. Under a quota, they may freely use the host's other cores."""
     shares = psutil.cpu_percent(seconds, percpu=True)
     allowed = [shares[core] for core in cpu.affinity or range(len(shares)) if core < len(shares)]
     return max(0.0, sum(allowed) / 100 - (len(allowed) - cpu.usable))

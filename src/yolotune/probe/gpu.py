@@ -1,4 +1,4 @@
-"""The GPUs that this process may use, numbered as CUDA numbers them."""
+"""Finds the GPUs that this process may use, numbered as CUDA numbers them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -25,14 +25,14 @@ def _numa_node(handle: Any, root: Path) -> int | None:
 
 
 def _compute_jobs(handle: Any) -> int | None:
-    """Windows lists every desktop program among them, and again among those that draw."""
+    """Count the GPU's compute processes. Skip graphics processes: Windows lists every desktop program as both."""
     computing = nvml.query("nvmlDeviceGetComputeRunningProcesses", handle)
     drawing = {process.pid for process in nvml.query("nvmlDeviceGetGraphicsRunningProcesses", handle) or ()}
     return None if computing is None else sum(not drawing or process.pid not in drawing for process in computing)
 
 
 def _describe(card: Any, part: Any, memory: Memory, root: Path) -> Gpu:
-    """`part` is the card itself, or one of its MIG instances."""
+    """Describe `part`, which is the card itself or one of its MIG instances."""
     pool = nvml.query("nvmlDeviceGetMemoryInfo", part)
     name = nvml.query("nvmlDeviceGetName", part)
     unified = pool is None and any(word in (name or "") for word in ("GB10", "Orin", "Thor", "Tegra", "Xavier"))
@@ -68,7 +68,7 @@ def _parts(card: Any, memory: Memory, root: Path) -> list[Gpu]:
 
 
 def _visible(cards: list[list[Gpu]], variable: str) -> list[Gpu]:
-    """CUDA reads indices, UUIDs or their beginnings, and stops at the first entry that names nothing."""
+    """Apply CUDA_VISIBLE_DEVICES as CUDA does: read indices, UUIDs or UUID prefixes, up to the first bad entry."""
     chosen: list[Gpu] = []
     for entry in (word.strip() for word in variable.split(",")):
         if (index := sysfs.number(entry)) is not None:
@@ -101,7 +101,7 @@ def probe_gpus(memory: Memory, env: Mapping[str, str], root: Path, everything: b
 
 
 def in_cuda_order(seen_by_torch: tuple[Gpu, ...], seen_by_nvml: tuple[Gpu, ...], memory: Memory) -> tuple[Gpu, ...]:
-    """NVML's readings under torch's indices, matched by UUID. A GPU that NVML does not list keeps what torch knows."""
+    """Return NVML's readings with torch's indices, matched by UUID. A GPU that NVML lacks keeps torch's readings."""
     by_uuid = {str(gpu.uuid)[4:]: gpu for gpu in seen_by_nvml}  # NVML puts GPU- or MIG- in front
     merged = []
     for gpu in seen_by_torch:

@@ -1,4 +1,4 @@
-"""Usable RAM and shared memory."""
+"""Measures usable RAM and shared memory, and the RAM that processes hold."""
 
 import contextlib
 import re
@@ -39,13 +39,16 @@ def probe_memory(cgroups: Cgroups, env: Mapping[str, str]) -> Memory:
 
 
 def available_now(cgroups: Cgroups) -> int:
-    """Cheap enough to call many times a second."""
+    """Return the bytes of RAM that are available now. This is cheap enough to call many times a second."""
     cgroup, host = cgroups.memory(), int(psutil.virtual_memory().available)
     return min(host, cgroup[1] if cgroup else host, commit_free() or host)
 
 
 def own_bytes(processes: Iterable[psutil.Process]) -> int:
-    """What they hold in RAM, on Linux without mapped files. It is quick, but counts what a fork shares in each."""
+    """Return the bytes of RAM that the processes hold, on Linux without mapped files.
+
+    This is quick, but pages that forked processes share are counted once for each process.
+    """
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -55,7 +58,10 @@ def own_bytes(processes: Iterable[psutil.Process]) -> int:
 
 
 def shared_out_bytes(processes: Iterable[psutil.Process]) -> int:
-    """The same, with each shared page counted once where Linux can tell. That takes some milliseconds for each."""
+    """Return the bytes of RAM that the processes hold, counting each shared page once where Linux can tell.
+
+    Unlike `own_bytes`, this takes some milliseconds for each process.
+    """
     total = 0
     for process in processes:
         found = re.search(r"Pss_Anon: +(\d+) kB", sysfs.text(Path(f"/proc/{process.pid}/smaps_rollup")))

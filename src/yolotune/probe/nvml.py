@@ -1,4 +1,4 @@
-"""The one place that calls NVML. Whatever the driver cannot answer is None."""
+"""Makes all calls to NVML. A query that the driver cannot answer returns None."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ _SLOWDOWNS = {0x8: "hardware slowdown", 0x20: "thermal (software)", 0x40: "therm
 def query(name: str, *args: Any) -> Any:
     try:
         value = getattr(pynvml, name)(*args)
-    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):  # some WSL drivers return names that are no text
+    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):  # some WSL drivers return names that are not text
         return None
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 @contextlib.contextmanager
 def session() -> Iterator[bool]:
-    """Yields whether there is a driver to ask."""
+    """Initialise NVML for the block, and yield whether there is a driver to ask."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -33,7 +33,7 @@ def session() -> Iterator[bool]:
 
 
 def handles() -> list[Any]:
-    """One for each card in NVML's order, None for a card that is lost."""
+    """Return a handle for each card in NVML's order, with None for a card that cannot be reached."""
     return [query("nvmlDeviceGetHandleByIndex", index) for index in range(query("nvmlDeviceGetCount") or 0)]
 
 

@@ -16,8 +16,8 @@ from yolotune.store.run_record import read_record
 _RESULTS, _ARGUMENTS, _STANDALONE_ARGUMENTS = "results.csv", "args.yaml", "opt.yaml"
 
 
-class _Blank(dict[Any, Any]):
-    """Stands for any object that a checkpoint names."""
+class _Placeholder(dict[Any, Any]):
+    """A stand-in for any class or function that a checkpoint names."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
@@ -27,26 +27,26 @@ class _Blank(dict[Any, Any]):
 
 
 class _PlainValuesOnly(pickle.Unpickler):
-    """Imports nothing and calls nothing of the file's, so it needs no torch and is safe on anyone's checkpoint."""
+    """An unpickler that imports and calls nothing that the file names. It needs no torch, and is safe on any file."""
 
     def find_class(self, module: str, name: str) -> Any:
-        return _Blank
+        return _Placeholder
 
     def persistent_load(self, identifier: Any) -> None:
         return None
 
 
 def _used_arguments(folder: Path) -> dict[str, Any]:
-    """A checkpoint that is missing, or is being written, tells nothing."""
+    """Return the arguments stored in `last.pt`, or an empty dict if that file is missing or is being written."""
     with contextlib.suppress(Exception), zipfile.ZipFile(folder / "weights" / "last.pt") as archive:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         used = _PlainValuesOnly(archive.open(name)).load()["train_args"]
-        return {key: value for key, value in used.items() if not isinstance(value, _Blank)}
+        return {key: value for key, value in used.items() if not isinstance(value, _Placeholder)}
     return {}
 
 
 def _epochs(file: Path) -> tuple[Epoch, ...]:
-    """`time` counts from the start of the process, and so starts again where the run was resumed."""
+    """Read each epoch's duration. The `time` column is cumulative, and restarts where the run was resumed."""
     lines = read_text(file).splitlines() if file.exists() else []
     try:
         table = [[cell.strip().lower() for cell in row] for row in csv.reader(lines)]
@@ -73,14 +73,14 @@ def _epochs(file: Path) -> tuple[Epoch, ...]:
                 f"In {file}, row {count} does not have an epoch and a time under those columns.",
                 "Correct or remove that row.",
             )
-        if clock != before:  # a row that was written twice
+        if clock != before:  # skip a row that was written twice
             epochs.append(Epoch(number, clock - before if clock > before else clock, clock < before))
         before = clock
     return tuple(epochs)
 
 
 def _folder(path: Path) -> Path:
-    """The run's own, also from a file in it or from its `weights`."""
+    """Return the run's folder, given that folder, its `weights` folder or a file in either."""
     if not path.exists():
         raise InputError(f"There is nothing at {path}.", "Give a run's folder, such as runs/detect/train.")
     start = path.parent if path.is_file() else path

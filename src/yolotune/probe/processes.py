@@ -1,4 +1,4 @@
-"""Whether a process still runs, and which others belong to it."""
+"""Tells whether a process still runs, and finds its descendants."""
 
 import contextlib
 

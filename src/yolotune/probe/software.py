@@ -1,4 +1,4 @@
-"""The versions in use, read without importing them."""
+"""Reads the versions of Python and its packages without importing them, and checks imports in a child process."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ print(json.dumps([errors, "torch" not in errors and sys.modules["torch"].cuda.is
 
 
 def _assigned(package: str, file: str, name: str) -> str | None:
-    """A string that a package's file assigns to `name`; empty when it assigns None."""
+    """Return the string that a package's file assigns to `name`: empty if it assigns None, and None if not found."""
     spec = importlib.util.find_spec(package)
     source = sysfs.text(Path(spec.origin).with_name(file)) if spec and spec.origin else ""
     match = re.search(rf"""^{name}\b[^=\n]*= (?:None|["']([^"']*)["'])""", source, re.MULTILINE)
@@ -55,6 +55,7 @@ def probe_software() -> Software:
 
 
 def _unmet_by_torch() -> str | None:
+    """Return torchvision's requirement on torch, if the installed torch does not meet it."""
     from importlib import metadata
 
     from packaging.requirements import Requirement
@@ -68,7 +69,7 @@ def _unmet_by_torch() -> str | None:
 
 
 def with_imports_checked(software: Software) -> Software:
-    """Import OpenCV, torch and torchvision in a child, where a broken one cannot take us down."""
+    """Import OpenCV, torch and torchvision in a child process, so that a broken one cannot crash this process."""
     try:
         child = subprocess.run([sys.executable, "-c", _IMPORT_CHECK], capture_output=True, text=True, timeout=120)
         errors, cuda = json.loads(child.stdout.splitlines()[-1])

@@ -1,4 +1,4 @@
-"""What kind of disk a folder is on."""
+"""Finds what kind of disk a folder is on, and how much space is free there."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ def _kind(mount: sysfs.Mount, queue: Path) -> str:
         return "network"
     if name.startswith("fuse") or name in {"virtiofs", "macfuse"}:
         return "fuse"
-    # Virtual disks claim to spin whatever lies beneath them.
+    # Virtual disks report that they are rotational, whatever the real hardware is.
     virtual = Path(mount.source).name.startswith(("vd", "xvd")) or any(
         word in sysfs.text(queue.parent / "device/model").lower() for word in ("virtual", "persistentdisk", "qemu")
     )
@@ -45,7 +45,10 @@ def _kind(mount: sysfs.Mount, queue: Path) -> str:
 
 
 def holds_sockets(folder: str) -> bool:
-    """Whether loader workers can use it as TMPDIR. They add 32 bytes, and a socket's path has at most 104."""
+    """Return whether loader workers can use the folder as TMPDIR.
+
+    They add 32 bytes to its path to name a socket, and a socket's path has at most 104 bytes.
+    """
     return os.name == "nt" or len(os.fsencode(folder)) < 64 or not os.access("/tmp", os.W_OK)
 
 

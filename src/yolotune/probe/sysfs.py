@@ -1,4 +1,4 @@
-"""Readers for the small text files under /proc and /sys. A file that is absent or odd reads as unknown."""
+"""Reads the small text files under /proc and /sys. A missing or malformed file reads as unknown."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def cpu_list(listed: str) -> tuple[int, ...]:
 class Mount:
     device: str
     inner: str
-    """The folder of the file system that is mounted, which in a container is not its top."""
+    """The folder within the file system that is mounted. In a container, this is often not the file system's root."""
     point: str
     options: tuple[str, ...]
     filesystem: str

@@ -17,7 +17,7 @@ _PERIOD = 0.25  # NVML itself averages utilisation over 1/6 to 1 s
 class _Reading:
     time: float
     values: Telemetry
-    """`joules` is the counter's reading, not a difference."""
+    """The readings. Here `joules` is the energy counter's running total, not a difference."""
 
 
 def _over(values: Sequence[Any], combine: Callable[[list[Any]], Any], scale: float = 1) -> Any:
@@ -26,7 +26,7 @@ def _over(values: Sequence[Any], combine: Callable[[list[Any]], Any], scale: flo
 
 
 class Sampler:
-    """Use inside `nvml.session()`."""
+    """Collects GPU readings, and summarises them over a time span. Use it inside `nvml.session()`."""
 
     def __init__(self, gpus: Sequence[Gpu], clock: Callable[[], float] = time.time) -> None:
         found = (nvml.query("nvmlDeviceGetHandleByUUID", gpu.uuid) for gpu in gpus if gpu.uuid)

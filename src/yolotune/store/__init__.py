@@ -1,1 +1,1 @@
-"""What yolotune keeps: where each file lies, its format, atomic writes, and the lock that means "in use"."""
+"""Stores yolotune's files: their locations and formats, atomic writes, and the lock that means "in use"."""

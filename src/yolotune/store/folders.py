@@ -1,4 +1,4 @@
-"""Where each kind of file that yolotune keeps lies."""
+"""Says where each kind of file that yolotune keeps is stored."""
 
 import os
 from pathlib import Path
@@ -17,11 +17,11 @@ KINDS = {
     "timings": "timings/{}.json",
     "demo": "demo-{}",
 }
-"""All that the cache folder holds. Each entry can be made again."""
+"""The path pattern for each kind of entry in the cache folder. Every entry can be made again."""
 
 
 def cache_dir() -> Path:
-    """The home of journals, logs of failed trials, staged datasets and decoded images."""
+    """Return the folder for journals, logs of failed trials, staged datasets and decoded images."""
     import platformdirs
 
     return Path(os.environ.get("YOLOTUNE_CACHE") or platformdirs.user_cache_dir("yolotune")).absolute()
@@ -33,13 +33,13 @@ def place(kind: str, name: str = "") -> Path:
 
 
 def data_dir() -> Path:
-    """The home of what is the user's, and cannot be made again."""
+    """Return the folder for the user's files, which cannot be made again."""
     import platformdirs
 
     return Path(platformdirs.user_data_dir("yolotune"))
 
 
 def image_cache_bound() -> int:
-    """The bytes that all caches of decoded images may take together."""
+    """Return the most bytes that all caches of decoded images may take together."""
     given = os.environ.get(IMAGE_CACHE_SIZE)
     return parse_size(given, IMAGE_CACHE_SIZE) if given else IMAGE_CACHE_BOUND

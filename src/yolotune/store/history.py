@@ -1,4 +1,4 @@
-"""What earlier sweeps on this machine have found: their winners, and how their timings compared with arithmetic."""
+"""Stores what earlier sweeps on this machine found: their best settings, and how timings compared with estimates."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class History(Generic[T]):
     name: str
-    """Of its folder, and of the list in its files."""
+    """The name of its cache folder, and the key of the list in its files."""
     kind: type[T]
     most: int
     """The number of records that are kept."""
@@ -32,7 +32,7 @@ class History(Generic[T]):
         return folders.place(self.name, digest(machine_key(context)))
 
     def read(self, file: Path) -> list[T]:
-        """They are only hints, so a file that cannot be read holds none."""
+        """Return the file's records, or none if it cannot be read: they are only hints."""
         listed: Any = GenericAlias(list, self.kind)
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, YolotuneError):
             stored = json.loads(file.read_bytes())
@@ -61,7 +61,7 @@ WINNERS = History("winners", Winner, most=20)
 
 
 def nearest_winner(context: Context) -> Settings | None:
-    """The latest of those whose step is most like this job's."""
+    """Return the settings of the past winner whose job is most like this one. The newest wins a tie."""
 
     def unlikeness(winner: Winner) -> tuple[bool, ...]:
         job = context.job
@@ -79,7 +79,7 @@ TIMINGS = History("timings", Timing, most=50)
 
 
 def nearest_timing(context: Context, kind: str) -> Timing | None:
-    """The latest of those on this kind of device whose job is most like this one."""
+    """Return the past timing on this kind of device whose job is most like this one. The newest wins a tie."""
 
     def unlikeness(timing: Timing) -> tuple[float, ...]:
         job = context.job

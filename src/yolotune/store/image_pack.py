@@ -1,4 +1,4 @@
-"""Decoded images in one file, which many processes and threads fill and map at once.
+"""Stores decoded images in one file (a pack), which many processes and threads fill and memory-map at once.
 
 The file is a header, a hash table and records. A writer appends a record under a lock and then names it in the table,
 so one that is killed leaves only unused bytes. Nothing is ever rewritten or cut off, and nothing is written through
@@ -40,7 +40,7 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass(frozen=True)
 class Source:
-    """An image file as it is now, and the way in which it is decoded."""
+    """Identifies a source image: `key` hashes its path and how it is decoded, and `stamp` its size and times."""
 
     key: bytes
     stamp: bytes
@@ -48,7 +48,7 @@ class Source:
     @classmethod
     def of(cls, real_path: str, decoding: str) -> "Source":
         now = os.stat(real_path)
-        state = now.st_size, now.st_mtime_ns, now.st_ctime_ns  # the last moves even when a copy keeps the date
+        state = now.st_size, now.st_mtime_ns, now.st_ctime_ns  # ctime changes even when a copy keeps the mtime
         return cls(_digest(os.fsencode(real_path) + b"\0" + decoding.encode()), _digest(repr(state).encode()))
 
 
@@ -75,7 +75,7 @@ def is_usable(path: Path) -> bool:
     return False
 
 
-def _start_anew(path: Path, slots: int) -> None:
+def _create_empty(path: Path, slots: int) -> None:
     with (partial := path.with_suffix(".new")).open("wb") as file:
         file.write(_HEADER.pack(_MAGIC, os.urandom(16), slots, 0))
         file.truncate(_HEADER.size + (slots + _PROBES) * _SLOT.size)
@@ -83,13 +83,16 @@ def _start_anew(path: Path, slots: int) -> None:
 
 
 class Pack:
-    """It grows to `most` bytes, and leaves `spare` bytes of its disk free. One that is mostly outdated starts anew."""
+    """A pack that grows to at most `most` bytes, and leaves `spare` bytes of its disk free.
+
+    A pack that is mostly outdated is replaced by an empty one when it is opened.
+    """
 
     def __init__(self, path: Path, most: float, spare: float, slots: int = SLOTS) -> None:
         self.path, self._most, self._spare = path, most, spare
         with self._lock(timeout=30):
             if not is_usable(path):
-                _start_anew(path, slots)
+                _create_empty(path, slots)
             with path.open("rb") as file:
                 _, self.identity, self.slots, _ = _HEADER.unpack(file.read(_HEADER.size))
         self._full = False
@@ -102,14 +105,14 @@ class Pack:
         self._mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
     def close(self) -> None:
-        """Images that are in use keep their part of the file mapped."""
+        """Close the file. Images that are still in use keep their part of it mapped."""
         with _FILES:
             for file in self._files:
                 file.close()
             self._forget_the_file()
 
     def delete(self) -> None:
-        with contextlib.suppress(OSError):  # Windows deletes no open file, and the next run then starts it anew
+        with contextlib.suppress(OSError):  # Windows cannot delete an open file; the next run then replaces it
             self._count_as_outdated(self.size)
             self.path.unlink()
 
@@ -124,7 +127,10 @@ class Pack:
         return FileLock(self.path.with_suffix(".lock")).acquire(timeout, poll_interval=0.002)
 
     def _opened(self, to_map: bool = False) -> FileIO:
-        """Anew in each process, since a forked one would share the file's position. On Windows, mapping moves it."""
+        """Return this process's handle for reading and writing, or its separate handle for mapping.
+
+        Each process opens its own, since a fork would share the file position. On Windows, mapping moves the position.
+        """
         if self._owner != os.getpid():
             files = [FileIO(self.path, mode) for mode in ("r+", "r")]
             closers = [weakref.finalize(self, file.close) for file in files]
@@ -152,7 +158,7 @@ class Pack:
             return os.fstat(self._opened().fileno()).st_size
 
     def _slot_of(self, key: bytes) -> tuple[int | None, int]:
-        """The key's slot and its record's offset, or a free slot and 0."""
+        """Return the key's slot and its record's offset, or else a free slot (None if there is none) and 0."""
         first = int.from_bytes(key[8:], "little") % self.slots
         window = self._read(_HEADER.size + first * _SLOT.size, _PROBES * _SLOT.size)
         for number, (start, offset) in enumerate(_SLOT.iter_unpack(window), first):
@@ -171,7 +177,10 @@ class Pack:
         return image
 
     def get(self, source: Source, checked: Any) -> Found | None:
-        """`checked` has a byte for each of `checked_bytes`, so that processes which share it check a record once."""
+        """Return the stored image, or None if it is missing, outdated or damaged.
+
+        `checked` is a buffer of `checked_bytes` bytes. Processes that share it verify each record's checksum only once.
+        """
         with contextlib.suppress(OSError, struct.error):
             slot, offset = self._slot_of(source.key)
             head = self._read(offset, _RECORD_BYTES)
@@ -183,7 +192,7 @@ class Pack:
                 image: Any = np.frombuffer(self._read(start, end - start), np.uint8).reshape(shape)
             else:
                 image = self.image_at(start, shape)
-                _ask_for_pages(self._mapping.obj, start, end)
+                _prefetch_pages(self._mapping.obj, start, end)
             checksum = head[_RECORD.size : _RECORD.size + 4]
             if checked[slot] == checksum[0] | 1 or checksum == _checksum(head[: _RECORD.size], image):
                 checked[slot] = checksum[0] | 1
@@ -195,7 +204,7 @@ class Pack:
         return int(self.slots + _PROBES)
 
     def put(self, source: Source, image: Any, source_shape: tuple[int, int], checked: Any) -> None:
-        """Does nothing once there is no room."""
+        """Store the image. Do nothing once there is no room."""
         if self._full or image.dtype != np.uint8 or image.ndim != 3:
             return
         image, head = np.ascontiguousarray(image), _RECORD.pack(source.key, source.stamp, *image.shape, *source_shape)
@@ -203,7 +212,8 @@ class Pack:
         try:
             with self._lock(_LOCK_SECONDS):
                 slot, earlier = self._slot_of(source.key)
-                if slot is not None and not (earlier and self.get(source, checked)):  # by another worker, meanwhile
+                # Another worker may have stored this image in the meantime.
+                if slot is not None and not (earlier and self.get(source, checked)):
                     self._append(slot, source, (head + checksum).ljust(_RECORD_BYTES, b"\0"), image, bool(earlier))
                     checked[slot] = checksum[0] | 1
         except TimeoutError:
@@ -228,15 +238,15 @@ class Pack:
         self._write(0, _HEADER.pack(*facts, outdated + count))
 
     def read_ahead(self, most: float) -> None:
-        """In the file's order, which a disk serves many times faster than the order of training."""
+        """Read about `most` bytes into the page cache in file order, which is many times faster than training order."""
         with contextlib.suppress(OSError), self.path.open("rb", buffering=0) as file:
             chunk = bytearray(1 << 22)
             while file.tell() < most and file.readinto(chunk):
                 pass
 
 
-def _ask_for_pages(mapping: Any, start: int, end: int) -> None:
-    """So that the workers read what is not in RAM side by side, and not the trainer one after the other."""
+def _prefetch_pages(mapping: Any, start: int, end: int) -> None:
+    """Ask the kernel for these pages now, so that workers load them in parallel, not the trainer one by one."""
     if hasattr(mmap, "MADV_WILLNEED") and end <= len(mapping):
         start -= start % mmap.PAGESIZE
         mapping.madvise(mmap.MADV_WILLNEED, start, end - start)

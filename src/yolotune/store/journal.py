@@ -16,7 +16,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.trial import Measure, Request, Trial
 from yolotune.inputs import upstream
 
-# A machine drifts, and older trials would mislead the search.
+# A machine's speed changes over time, so older trials would mislead the search.
 MAX_AGE_SECONDS = 24 * 3600
 _KEYED = ("settings", "stock", "purpose", "repeat", "window_seconds")  # what a request asks for, and not how
 
@@ -31,9 +31,9 @@ def machine_key(context: Context) -> tuple[Any, ...]:
 
 
 def journal_key(context: Context, files: Iterable[str] = (), code: str = "") -> str:
-    """Changes with anything that would change a measurement, but not with what merely fluctuates.
+    """Return a hash of everything that affects a measurement, except values that only fluctuate.
 
-    `files` are the weights, architectures and trainer code that trials load. `code` is a digest of what they are sent.
+    `files` are the weights, architectures and trainer code that trials load. `code` is a hash of the code sent to them.
     """
     others = sorted({file for file in files if file != context.job.model and os.path.isfile(file)})
     job, model = context.job, Path(context.job.model)
@@ -49,10 +49,10 @@ def journal_key(context: Context, files: Iterable[str] = (), code: str = "") -> 
 
 
 class Journal:
-    """One JSON record for each line.
+    """Runs trials and records each as a line of JSON, or reuses a recorded one.
 
-    Failures are always tried again, since their cause may have been fixed. So is confirmation, whose pairs must be
-    timed side by side.
+    A failed trial is always run again, since its cause may have been fixed. So is a confirmation trial, since its pairs
+    must be timed side by side.
     """
 
     def __init__(self, path: Path, measure: Measure, fresh: bool = False) -> None:
@@ -63,7 +63,7 @@ class Journal:
             if fresh:
                 path.unlink()
             for line in path.read_bytes().splitlines():
-                with contextlib.suppress(ValueError, KeyError, TypeError, InputError):  # torn by a kill or a full disk
+                with contextlib.suppress(ValueError, KeyError, TypeError, InputError):  # cut by a kill or a full disk
                     record = json.loads(line)
                     trial = records.load(Trial, record["trial"])
                     if record["schema"] == SCHEMA and trial.ok and time.time() - record["time"] < MAX_AGE_SECONDS:
@@ -73,7 +73,7 @@ class Journal:
         asked: dict[str, Any] = {name: value for name, value in records.plain(request).items() if name in _KEYED} | {
             "limit_seconds": 0
         }
-        if not request.settings.accelerations:  # as journals from before that setting have it
+        if not request.settings.accelerations:  # keeps the keys of journals that are older than this setting
             del asked["settings"]["accelerations"]
         key = records.digest(asked)
         if key in self._known and request.purpose != "confirm":
@@ -83,5 +83,5 @@ class Journal:
         with contextlib.suppress(OSError):  # a sweep is still worth having where the cache is read-only
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
-                file.write("\n" + json.dumps(record))  # starting a line, not ending one, steps past a torn one
+                file.write("\n" + json.dumps(record))  # newline first, in case the last line was cut short
         return trial

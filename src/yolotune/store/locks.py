@@ -1,4 +1,4 @@
-"""The one lock that means "in use". It is held on a folder, and goes with its process however that ends."""
+"""Provides the lock that means "in use". It is held on a folder, and is released however its process ends."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ if sys.platform == "win32":
 
     @contextlib.contextmanager
     def _locked(folder: Path, alone: bool) -> Iterator[None]:
-        """Windows cannot lock a folder, so an empty database stands for it."""
+        """Lock an empty SQLite database in place of the folder, because Windows cannot lock a folder."""
         name = f"yolotune-{records.digest(os.path.normcase(os.path.realpath(folder)))}.lock"
         file = Path(tempfile.gettempdir(), name)
         with contextlib.closing(sqlite3.connect(file, 0 if alone else 3600, check_same_thread=False)) as db:
@@ -36,12 +36,12 @@ else:
 
     _held: set[int] = set()
 
-    def _leave_to_the_parent() -> None:
-        """A forked loader worker may outlive its run."""
+    def _close_inherited_locks() -> None:
+        # A forked loader worker may outlive its run, and must not keep the folder locked.
         while _held:
             os.close(_held.pop())
 
-    os.register_at_fork(after_in_child=_leave_to_the_parent)
+    os.register_at_fork(after_in_child=_close_inherited_locks)
 
     @contextlib.contextmanager
     def _locked(folder: Path, alone: bool) -> Iterator[None]:
@@ -65,7 +65,10 @@ else:
 
 @contextlib.contextmanager
 def using(folder: Path, create: bool = False) -> Iterator[None]:
-    """Any number of jobs may use a folder at once. This waits for one that has claimed it, and may have deleted it."""
+    """Hold a shared lock on the folder. Any number of jobs may hold one at once.
+
+    This waits for a job that has claimed the folder, and that job may delete it.
+    """
     with contextlib.ExitStack() as held:
         while True:
             if create:
@@ -80,7 +83,7 @@ def using(folder: Path, create: bool = False) -> Iterator[None]:
 
 
 def claimed(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """To change or delete it. Raises `InUse` at once if anyone else uses or has claimed it."""
+    """Lock the folder exclusively, to change or delete it. Raise `InUse` at once if anyone else holds a lock on it."""
     return _locked(folder, alone=True)
 
 

@@ -1,4 +1,4 @@
-"""A staged copy's record of its source, its size and every file that we wrote. SQLite keeps it out of memory."""
+"""Records a staged copy's source, its size and every file that we wrote. It uses SQLite to keep memory use low."""
 
 import json
 import os
@@ -23,14 +23,14 @@ _LOCK_SECONDS = 2  # a reader that holds the record for longer than this is trai
 
 @dataclass(frozen=True)
 class Image:
-    """Paths in the copy are relative to it, and `stem` is one without its suffix."""
+    """One image of a staged copy. `target` is its path relative to the copy, and `stem` is that without the suffix."""
 
     stem: str
     source: str
     stamp: str
-    """Changes with the source image, its label and the recipe."""
+    """A hash that changes with the source image, its label and the recipe."""
     target: str | None = None
-    """None when the source cannot be read."""
+    """The image's path in the copy, or None if the source cannot be read."""
     shrunk: bool = False
 
 
@@ -68,7 +68,7 @@ def _image(row: tuple[Any, ...]) -> Image:
 
 
 class Manifest:
-    """Nothing is kept until `commit`, not even the upgrade of an older record."""
+    """A staged copy's open record. Nothing is saved until `commit`, not even the upgrade from an older version."""
 
     def __init__(self, folder: Path) -> None:
         file = folder / NAME
@@ -119,7 +119,7 @@ class Manifest:
         self.db.execute("DELETE FROM written WHERE path = ?", (os.fsencode(path),))
 
     def commit(self) -> None:
-        """Fails as `locked` while a job holds the copy."""
+        """Save the changes. While a job is reading the copy, this fails with SQLite's `locked` error."""
         self.db.execute("COMMIT")
         self.db.execute("BEGIN")
 

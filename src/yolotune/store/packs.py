@@ -1,4 +1,4 @@
-"""Where packs of decoded images live, and the bound on all of them together."""
+"""Finds, opens and evicts packs of decoded images, and limits their total size."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ def home() -> Path:
 
 
 def dataset_of(image: Path) -> Path:
-    """The folder above `images`, which a dataset's splits share, or else the one above the image's own."""
+    """Return the image's dataset folder: the parent of `images`, or else the parent of the image's own folder."""
     return next((folder for folder in image.parents if folder.name == "images"), image.parent).parent
 
 
@@ -31,7 +31,7 @@ def _size(folder: Path) -> int:
 
 
 def remove(folder: Path) -> bool:
-    """Unless a job is using it."""
+    """Delete the pack's folder unless a job is using it. Return whether it was deleted."""
     with contextlib.suppress(OSError), locks.claimed(folder):
         shutil.rmtree(folder)
         return True
@@ -39,12 +39,15 @@ def remove(folder: Path) -> bool:
 
 
 def _others(parent: Path, own: Path | None = None) -> list[Path]:
-    """The folders of the packs, with those that have gone unused for longest first."""
+    """Return the folders of all packs but `own`, least recently used first."""
     return [file.parent for file in sorted(parent.glob(f"*/{FILE}"), key=_last_used) if file.parent != own]
 
 
 def make_room(wanted: int, folder: Path) -> bool:
-    """Removes idle packs until the folder's disk has so many bytes free. Returns whether it still has not."""
+    """Remove idle packs until the folder's disk has `wanted` bytes free.
+
+    Return True if the packs are on that disk and it is still short of space.
+    """
 
     def is_short() -> bool:
         return (
@@ -58,9 +61,9 @@ def make_room(wanted: int, folder: Path) -> bool:
 
 
 def _left_by_the_others(own: Path, wanted: float) -> float:
-    """Of the bound. To make room, the packs that have gone unused for longest are removed.
+    """Return the bytes that the other packs leave under the cache's size limit.
 
-    So are those of another version.
+    First remove the least recently used packs to make room for `wanted` bytes, and any pack that is no longer usable.
     """
     others = _others(own.parent, own)
     left = image_cache_bound() - sum(map(_size, others))
@@ -77,14 +80,17 @@ def _last_used(file: Path) -> float:
 
 
 def folder_for(image: Path, imgsz: object, decoders: str) -> Path:
-    """A trial's own copies of images go with its scratch folder, and so does their pack."""
+    """Return the folder of this image's pack. For a trial's copies of images, it is in the trial's scratch folder."""
     dataset, scratch = dataset_of(image), os.environ.get("YOLOTUNE_SCRATCH")
     parent = Path(scratch, "images") if scratch and image.is_relative_to(scratch) else home()
     return parent / f"{dataset.name[:40]}-{imgsz}-{records.digest(str(dataset), decoders, VERSION)[:8]}"
 
 
 def open_pack(folder: Path, wanted: float, source_bytes: float, ram: int) -> Pack:
-    """For `wanted` bytes of images, whose files take `source_bytes`. Others leave it alone for as long as it lives."""
+    """Open a pack for `wanted` bytes of decoded images, whose files take `source_bytes`.
+
+    Other jobs cannot remove it for as long as the returned object lives.
+    """
     held = contextlib.ExitStack()
     held.enter_context(locks.using(folder, create=True))
     os.utime(folder)

@@ -15,7 +15,7 @@ from yolotune.domain.errors import InputError
 
 
 def by_import(value: Any) -> Any:
-    """A reducer for modules of a class of their own, such as `torch.ops`, which cloudpickle cannot send."""
+    """Pickle by name a module that has its own class, such as `torch.ops`. cloudpickle cannot send those."""
     if isinstance(value, ModuleType) and type(value) is not ModuleType:
         for name, module in sys.modules.copy().items():
             if module is value:
@@ -30,9 +30,10 @@ def modules_being_imported() -> list[ModuleType]:
 
 @contextlib.contextmanager
 def scripts_by_value() -> Iterator[set[str]]:
-    """Yields the names of `__main__` and of the modules whose import has not ended, because they train at the top.
+    """Make cloudpickle send the running scripts' code by value during the block, and yield their module names.
 
-    Inside, cloudpickle sends their code whole. Another process would run them again if it imported them.
+    These are `__main__` and the modules that are still being imported, because they train at the top level. Another
+    process would run them again if it imported them.
     """
     import cloudpickle
 
@@ -45,7 +46,7 @@ def scripts_by_value() -> Iterator[set[str]]:
 
 
 def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemented) -> bytes:
-    """For a child process of ours. It may hold objects of classes that the user's script defines."""
+    """Pickle a value for a child process of ours. It may hold objects of classes that the user's script defines."""
     import cloudpickle
 
     of_the_script: list[Any] = []
@@ -58,7 +59,7 @@ def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemente
             return next((way for way in reduced if way is not NotImplemented), NotImplemented)
 
     try:
-        # The list comes second, and so is whole by the time that it is written.
+        # The list is pickled after the value, so it is complete by then.
         with scripts_by_value() as scripts:
             Noting(content := io.BytesIO()).dump((value, of_the_script))
     except Exception as error:
@@ -69,7 +70,7 @@ def packed(value: Any, reduce: Callable[[Any], Any] = lambda each: NotImplemente
 
 
 def unpacked(content: bytes) -> Any:
-    """Modules are found as the sender found them. The script's classes get their names back, for checkpoints."""
+    """Unpickle with the sender's `sys.path`. Put the script's classes back in their modules, for checkpoints."""
     folders, content = pickle.loads(content)
     sys.path[:] = dict.fromkeys([*folders, *sys.path])
     value, of_the_script = pickle.loads(content)

@@ -25,11 +25,11 @@ from yolotune.store import writing
 from yolotune.store.results import out_of_range
 
 Source = str | Path | Result | Recommendation
-"""A config or a plan, or what a function has returned in its place."""
+"""The path of a config or a plan, or a sweep's result or a recommendation in its place."""
 
 
 def _measured_in_comment(path: Path) -> Measured:
-    """A config may hold only Ultralytics keys, so the conditions of its sweep stand in a comment."""
+    """Read the conditions of a config's sweep. They are in a comment, since a config may hold only Ultralytics keys."""
     comment = re.search(r"# measured: (\{[^\r\n]*\})", read_text(path))
     with contextlib.suppress(ValueError, RecursionError, InputError):
         measured = records.load(Measured, json.loads(comment[1]) if comment else {})
@@ -39,7 +39,7 @@ def _measured_in_comment(path: Path) -> Measured:
 
 
 def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -> Plan:
-    """A plan as it is written, or a config as a plan with no settings of ours."""
+    """Read a plan as it is written, or a config as a plan with no yolotune settings."""
     data = read_mapping(path)
     if "trials" in data or isinstance(data.get("train"), str | list):
         raise InputError(
@@ -59,7 +59,7 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
 
 
 def read_plan(path: Path) -> Plan:
-    """What the file runs when nothing overrides it."""
+    """Return the plan that the file runs when nothing overrides it."""
     return resolve(read_stored(path), {}).plan
 
 
@@ -112,7 +112,10 @@ def _config_body(context: Context, settings: Settings) -> str:
 
 
 def _plan_args(result: Result, args: dict[str, Any]) -> dict[str, Any]:
-    """A key under `train` overrides the setting of its name, so only those stay that say more than it."""
+    """Return the arguments for a plan's `train` section.
+
+    A key there overrides the setting of the same name, so it is kept only if it says more than the setting does.
+    """
     assert result.plan
     settings, implied = result.plan.settings, knob_args(result.plan.settings)
     for name in args.keys() & knobs.ARGUMENTS.keys():
@@ -122,7 +125,7 @@ def _plan_args(result: Result, args: dict[str, Any]) -> dict[str, Any]:
 
 
 def plan_of(found: Result | Recommendation) -> Plan:
-    """What its file would hold, and also the arguments that no file can."""
+    """Return the plan that would be written to a file, plus the arguments that no file can hold."""
     if isinstance(found, Recommendation):
         return Plan(ultralytics_args(found.job, found.settings))
     if not found.plan:
@@ -134,7 +137,7 @@ def plan_of(found: Result | Recommendation) -> Plan:
 
 
 def stored(source: Source, say: Callable[[str], None]) -> tuple[Plan, Path | str]:
-    """The plan, and what to call it."""
+    """Return the source's plan, and the name to use for it in messages."""
     if isinstance(source, Result | Recommendation):
         return plan_of(source), "the plan"
     return read_stored(file := Path(source).expanduser(), say), file

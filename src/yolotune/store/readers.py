@@ -1,8 +1,8 @@
-"""What a reader of a staged copy needs: whether it is whole, its size, and that it will not change meanwhile.
+"""Tells a staged copy's readers whether it is complete and how far it was shrunk, and keeps it from changing.
 
-A reader keeps a read transaction open on the copy's record. SQLite then lets no one commit, on any system, and staging
-commits before it touches a file. The lock goes when the reader does, however that ends. POSIX also drops it
-when the reader's process so much as reads that file, so the reader holds our own lock on the folder too.
+A reader keeps a read transaction open on the copy's manifest. SQLite then lets no one commit, on any system, and
+staging commits before it touches a file. The lock is released however the reader ends. POSIX also releases it if the
+reader's process opens and closes that file elsewhere, so the reader holds our own lock on the folder too.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class CopyInUse(InputError):
 
 
 def _size_in_version_1(db: sqlite3.Connection, folder: Path) -> Sizing | None:
-    """That version kept no size, so some images are compared with their sources."""
+    """Work out the image size of a copy with manifest version 1, which kept none, by comparing images with sources."""
     from PIL import Image
 
     shrunk = []
@@ -73,7 +73,7 @@ def _opened(folder: Path) -> Iterator[Sizing | None]:
 def reading(paths: Iterable[Path]) -> Iterator[None]:
     """Keep the staged copies and other folders of our cache in which these paths lie, if any, from changing.
 
-    Raises for an unfinished copy.
+    Raise if a copy is unfinished.
     """
     paths, cache = [Path(os.path.realpath(path)) for path in paths], Path(os.path.realpath(cache_dir()))
     with contextlib.ExitStack() as held:
@@ -88,7 +88,7 @@ def reading(paths: Iterable[Path]) -> Iterator[None]:
 
 
 def shrunk_to(paths: Iterable[Path]) -> Sizing | None:
-    """The smallest size to which a staged copy that holds one of these paths was cut. Raises for an unfinished one."""
+    """Return the smallest image size of the staged copies that hold these paths. Raise if one is unfinished."""
     sizes = []
     for folder in _copies(paths):
         with _opened(folder) as size:
@@ -97,7 +97,7 @@ def shrunk_to(paths: Iterable[Path]) -> Sizing | None:
 
 
 def _named_by_a_command(folder: Path) -> bool:
-    """Whether another process's command names this copy. Plain `yolo train` holds no lock of ours."""
+    """Return whether another process's command line names this copy. Plain `yolo train` holds no lock of ours."""
     import psutil
 
     ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}

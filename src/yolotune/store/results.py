@@ -13,7 +13,7 @@ from yolotune.inputs.checks import check_args
 from yolotune.inputs.yaml_file import read_bytes
 
 _LARGEST, _SMALLEST = 1e19, 1e-9
-# Counts and rates that are divided by.
+# Counts and rates that are used as divisors.
 _POSITIVE = {
     "images_per_second", "epoch_seconds", "job_seconds", "speedup", "ceiling", "ranks", "imgsz", "epochs", "usable",
     "logical", "train_images", "long_side", "aspect_ratio", "mean_pixels", "mean_file_bytes", "parameters", "channels",
@@ -22,6 +22,7 @@ _POSITIVE = {
 
 
 def out_of_range(value: Any, place: str) -> Iterator[str]:
+    """Yield the dotted path of each number in `value` that no sweep would write."""
     name = place.rpartition(".")[2]
     if isinstance(value, int | float):
         least = _SMALLEST if name in _POSITIVE and not place.startswith("measured") else 0

@@ -1,4 +1,4 @@
-"""The record in a run's folder of what started it."""
+"""Reads and writes the file in a run's folder that records what started the run."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ _CHANGED_BY_TRAINING = ("model", "resume", "save_dir", "cfg")
 
 
 def fingerprint(args: dict[str, Any], keys: tuple[str, ...]) -> str:
-    """Of a trainer's arguments, which every checkpoint carries. It tells whether a checkpoint is of a record's run."""
+    """Hash a trainer's arguments. Every checkpoint holds them, so the hash tells whether it is from a recorded run."""
     changing = {*_CHANGED_BY_TRAINING, "batch", *["epochs"] * bool(args.get("time"))}
     return records.digest({key: str(args.get(key)) for key in keys if key not in changing})
 
@@ -29,30 +29,30 @@ class RunRecord:
 
     file: str
     plan: str
-    """A digest of the file's arguments, settings and trainer."""
+    """A hash of the file's arguments, settings and trainer."""
     job: str
-    """The same without the settings, which another sweep of the job would change."""
+    """A hash like `plan` but without the settings, which another sweep of the same job would change."""
     given: dict[str, Any]
     args: dict[str, Any]
-    """All that ran, with each file spelt in one way."""
+    """All arguments of the run, with each path in its canonical form."""
     data: Any = None
-    """The source dataset, as it can be passed again."""
+    """The source dataset, in a form that can be passed as `data=` again."""
     keys: tuple[str, ...] = ()
     trained_as: str = ""
-    """A digest of those `keys` of the trainer's arguments."""
+    """A hash of the trainer's arguments that are named in `keys`."""
     settings: Settings | None = None
     trainer: str | None = None
     stage_dir: str | None = None
     unsaved: tuple[str, ...] = ()
     allow: Level = "settings"
     changed: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each setting that is not as plain Ultralytics would have had it, `from` what and `to` what."""
+    """Each setting that differs from plain Ultralytics, with its `from` and `to` values."""
     turned_off: dict[str, str] = field(default_factory=dict)
-    """The accelerations among those that plain Ultralytics has had to stand in for, each with the reason."""
+    """The accelerations that fell back to plain Ultralytics, each with the reason."""
 
 
 def read_record(folder: Path) -> RunRecord | None:
-    """Return None where the run has no record that can be read."""
+    """Return the run's record, or None if it is missing or unreadable."""
     with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
         records.check_schema(data := json.loads(read_bytes(folder / RUN_RECORD)), RUN_RECORD)
         return records.load(RunRecord, data)

@@ -1,4 +1,4 @@
-"""Scratch folders, and the locks that keep two sweeps off one device."""
+"""Provides scratch folders, and the locks that keep two sweeps from timing one device at once."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _DAY = 24 * 3600  # seconds after which a folder that was never locked counts as
 
 
 def clear_abandoned(home: str | None = None) -> None:
-    """Those whose process was killed."""
+    """Delete the scratch folders that killed processes left behind."""
     with contextlib.suppress(OSError):
         for folder in Path(home or tempfile.gettempdir()).glob(_PREFIX + "*"):
             with contextlib.suppress(OSError):  # it is in use, or another user's
@@ -40,15 +40,16 @@ def scratch_folder(home: str | None = None) -> Iterator[Path]:
             (folder / _READY).touch()
             yield folder
     finally:
-        if os.getpid() == owner:  # and not a fork that unwinds
+        if os.getpid() == owner:  # a forked child that exits through here must not delete it
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def device_locks(names: list[str], say: Callable[[str], None]) -> Iterator[None]:
-    """Wait for any other sweep of these devices. Slurm and pytest give each job its own TMPDIR, so /tmp is used."""
+    """Lock these devices for the block, waiting for any other sweep of them to end."""
     from filelock import FileLock, Timeout
 
+    # Slurm and pytest give each job its own TMPDIR, so the locks go in /tmp.
     folder = Path("/tmp") if os.access("/tmp", os.W_OK) else Path(tempfile.gettempdir())
     with contextlib.ExitStack() as held:
         for name in sorted(names):

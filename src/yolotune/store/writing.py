@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, and never over someone else's."""
+"""Writes files atomically, and checks that an output would not overwrite a file that yolotune did not write."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from yolotune.domain.errors import InputError, YolotuneError, remedy
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write the text so that readers see the old file or the new one, never a partial one."""
     path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:

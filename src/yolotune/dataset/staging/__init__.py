@@ -1,1 +1,1 @@
-"""Makes and refreshes a resized copy of a dataset. `stage.py` is the entry."""
+"""Makes and refreshes a resized copy of a dataset. The entry point is in `stage.py`."""

@@ -1,6 +1,6 @@
-"""Works out what must change for a copy to equal its source, and refuses what cannot be done without harm.
+"""Works out what must change for a copy to match its source, and refuses changes that would do harm.
 
-This only reads the copy. Its conclusions are in the record's temporary table `wanted`.
+This only reads the copy. The results go in the manifest's temporary table `wanted`.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from yolotune.store.manifest import Image, Written
 
 OUTDATED = "stem NOT IN (SELECT stem FROM wanted WHERE current)"
 _SPLITS = ("train", "val", "test")
-# Version 1 decoded every format in one way, which is the trainer's way for these alone.
+# Manifest version 1 decoded all formats in the same way, which matches the trainer only for these.
 _RIGHT_IN_VERSION_1 = (".jpg", ".jpeg", ".png", ".bmp")
 
 
@@ -32,7 +32,7 @@ class Changes:
         self.layout, self.recipe, self.folder, self.manifest = layout, recipe, folder, folder.manifest
         self.folders = source.needed_folders(layout)
         self.leftovers: list[str] = []
-        """Files that an interrupted version 1 wrote and did not record."""
+        """Files that an interrupted staging with manifest version 1 wrote but did not record."""
         self._name_images()
         self._check_source()
         self._check_folders()
@@ -67,7 +67,10 @@ class Changes:
         )
 
     def _name_images(self) -> None:
-        """a.jpg and a.png, or an image listed twice, become `a` and `a~1`, whatever was staged before."""
+        """Give each image a unique name in the copy, regardless of what was staged before.
+
+        a.jpg and a.png, or an image that is listed twice, become `a` and `a~1`.
+        """
         db = self.manifest.db
         db.execute("CREATE TEMP TABLE listed (folded BLOB, name BLOB, source BLOB)")
         db.execute("CREATE TEMP TABLE wanted (stem BLOB PRIMARY KEY, source BLOB, stamp TEXT, current, problem BLOB)")
@@ -99,12 +102,15 @@ class Changes:
                 yield from self.folder.files_under(os.path.join(tree, split))
 
     def _check_folders(self) -> None:
-        """The walk raises at a link, before anything is read through it."""
+        """Raise if a folder in the copy is a link, before anything is read through it."""
         for _ in self._files():
             pass
 
     def _adopt_version_1(self) -> None:
-        """That version recorded no file's content, and could leave an image at another size than it recorded."""
+        """Take over the files of a copy with manifest version 1, keeping the images that are still correct.
+
+        That version recorded no content hashes, and could leave an image at another size than it recorded.
+        """
         folder = self.folder
         self.manifest.note(upgrading=True)
         for image in list(self.manifest.images("target NOT NULL")):
@@ -134,7 +140,7 @@ class Changes:
         db = self.manifest.db
         for image in self.to_write():
             stamp, current, problem = "", False, None
-            with contextlib.suppress(PermissionError):  # of the label; copying the image reports it
+            with contextlib.suppress(PermissionError):  # an unreadable label is reported when the image is copied
                 text = source.label(image.source, self.layout)
                 stamp = source.stamp(image.source, text, self.recipe)
             old = self.manifest.image(image.stem)
@@ -156,7 +162,7 @@ class Changes:
         return None
 
     def _is_ours_by_name(self, name: str) -> bool:
-        """Whether this is where an image of ours, its label or its `.npy` belongs."""
+        """Return whether this path belongs to one of our images, its label or its `.npy` file."""
         stem = os.path.splitext(name)[0]
         if not self.layout.classify:
             stem = os.path.join("images", stem.partition(os.sep)[2])
@@ -164,7 +170,7 @@ class Changes:
         return bool(self.manifest.image(stem) or self.manifest.db.execute(query, (os.fsencode(stem),)).fetchone())
 
     def _joins_the_dataset(self, name: str, stale_classes: tuple[str, ...]) -> bool:
-        """Whether Ultralytics would read this file as a part of the copy."""
+        """Return whether Ultralytics would read this file as part of the copy."""
         parts = name.split(os.sep)
         if self.layout.classify:
             if name.startswith(stale_classes):

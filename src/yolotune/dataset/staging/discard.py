@@ -1,4 +1,4 @@
-"""Deletes a staged copy, as far as its files are still as staging wrote them."""
+"""Deletes a staged copy, except for files that were changed or added after staging."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def _our_files(record: manifest.Manifest) -> list[str]:
 
 
 def discard(root: Path) -> str | None:
-    """Says why anything is left."""
+    """Delete the copy. Return the reason if anything is left, or else None."""
     try:
         with FileLock(root / LOCK, timeout=0), contextlib.closing(manifest.Manifest(root)) as record:
             if record.version == 1:
@@ -26,7 +26,7 @@ def discard(root: Path) -> str | None:
             record.note(complete=False)
             record.commit()
             folder, names = Folder(root, record, classify=False), _our_files(record)
-            for name in sorted(names, key=lambda name: os.sep in name):  # without data.yaml, no one trains on a part
+            for name in sorted(names, key=lambda name: os.sep in name):  # data.yaml first, so no one trains on a part
                 if folder.state(name) == "ours":
                     folder.remove(name)
                     folder.remove_derived(os.path.splitext(name)[0] + ".npy")

@@ -1,4 +1,4 @@
-"""The files of a staged copy. Every change goes through here, where it is kept off links and off others' files."""
+"""Makes every change to a staged copy's files, never following a link or deleting a user's file."""
 
 import contextlib
 import hashlib
@@ -28,7 +28,7 @@ def label_of(image: str) -> str:
 
 
 def labels_of(image: str) -> list[str]:
-    """Each name that its label may have, whatever the task."""
+    """Return every path that the image's label may have, for any task."""
     return [label_of(image), *(listing.label_path(os.sep + image, *place)[1:] for place in _MAPS)]
 
 
@@ -52,7 +52,7 @@ class Folder:
                 f"Files appeared in {root / self._train} while the copy was unfinished.", "Move them, and stage again."
             )
         self.aside = root / SET_ASIDE
-        """Where the user's edits go. Our cache may be deleted at any time, so those of a copy there go elsewhere."""
+        """Where edited files are moved. It is outside the copy if that is in our cache, which may be deleted."""
         if root.is_relative_to(os.path.realpath(folders.cache_dir())):
             self.aside = folders.data_dir() / SET_ASIDE / root.name
         self._now = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**9}"
@@ -66,13 +66,16 @@ class Folder:
         return self.root / name
 
     def _writable(self, name: str) -> Path:
-        """A link at the name itself is never followed: files are only unlinked or renamed over."""
+        """Return the path for `name`, and raise if its folder leads through a link.
+
+        A link at the name itself is safe: files are only unlinked or renamed over, so it is never followed.
+        """
         path = self.path(name)
         refuse_link(path.parent)
         return path
 
     def files_under(self, name: str) -> Iterator[str]:
-        """Raises where it meets a link to a folder."""
+        """Yield every file under this folder. Raise at a link to a folder."""
         if (folder := refuse_link(self.path(name))).is_dir():
             with os.scandir(folder) as entries:
                 for entry in entries:
@@ -98,7 +101,7 @@ class Folder:
         return "ours" if same else "edited"
 
     def remove(self, name: str) -> None:
-        """Deletes only what is still as we wrote it. Anything else at that name is moved to `set-aside`."""
+        """Delete the file if it is still as we wrote it. Move anything else at that name to `set-aside`."""
         state, path = self.state(name), self._writable(name)
         if state == "ours":
             path.unlink()
@@ -112,7 +115,7 @@ class Folder:
         self.manifest.disown(name)
 
     def remove_derived(self, name: str) -> None:
-        """Ultralytics' own cache of one of our files, which would outlive it."""
+        """Delete a cache file that Ultralytics made from our files, so that it does not outlive them."""
         self._writable(name).unlink(missing_ok=True)
 
     def prune(self, name: str) -> None:
@@ -137,7 +140,7 @@ class Folder:
         return self.fingerprint(path, content)
 
     def place(self, number: int, name: str) -> None:
-        """Call this once the record that owns the file has been committed."""
+        """Move a received file to its final name. Call this only after the manifest entry for it is committed."""
         (path := self._writable(name)).parent.mkdir(parents=True, exist_ok=True)
         (self.root / INCOMING / str(number)).replace(path)
 
@@ -148,9 +151,10 @@ class Folder:
         self.place(0, name)
 
     def hide_training_images(self) -> None:
-        """So that plain Ultralytics cannot train on a part, where there is no `data.yaml` of ours to take away.
+        """Rename the training folder, so that plain Ultralytics cannot train on a partial copy.
 
-        An empty folder stays in their place: without one, Ultralytics would take the splits for classes.
+        This is needed where removing our `data.yaml` is not enough, as with classification. An empty folder stays
+        in its place: without one, Ultralytics would take the splits for classes.
         """
         train, hidden = refuse_link(self.root / self._train), self.root / (self._train + UNFINISHED)
         if not self.hidden and train.exists():

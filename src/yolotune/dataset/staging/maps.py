@@ -9,20 +9,23 @@ import numpy as np
 from PIL import Image
 
 Size = tuple[int, int]
-_OTHER_SHAPE = 0.02  # Ultralytics skips a depth map whose aspect ratio is further from its image's, in log terms
+_ASPECT_TOLERANCE = 0.02  # Ultralytics skips a depth map if its log aspect ratio and its image's differ by more
 
 
 def _resized(values: Any, sizes: tuple[Size, Size] | None, depth: bool) -> Any:
-    """One that Ultralytics would skip for its shape must not come to fit."""
+    """Resize a map like its image. Leave one whose shape does not fit, so that Ultralytics still skips it."""
     if not sizes:
         return values
     (width, height), own = sizes[0], values.shape[1::-1]
-    fits = abs(math.log(own[0] / own[1] * height / width)) <= _OTHER_SHAPE if depth else own == sizes[0]
+    fits = abs(math.log(own[0] / own[1] * height / width)) <= _ASPECT_TOLERANCE if depth else own == sizes[0]
     return cv2.resize(values, sizes[1], interpolation=cv2.INTER_NEAREST) if fits else values
 
 
 def encode(content: bytes, suffix: str, sizes: tuple[Size, Size] | None, depth: bool) -> bytes:
-    """`sizes` are its image's in the source and in the copy, if they differ. No two values are ever mixed."""
+    """Return the bytes of the staged map. Resizing takes the nearest pixel, so values are never blended.
+
+    `sizes` holds the image's size in the source and in the copy, or is None if the image was not resized.
+    """
     if not sizes and suffix in {".png", ".npy"}:
         return content
     out = io.BytesIO()

@@ -16,8 +16,8 @@ from yolotune.domain.job import Sizing
 from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.inputs import features
 
-# These say something about one file. Any other error number is the machine's trouble, and must not drop an image.
-_OF_THE_FILE = {None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
+# These errors concern one file. Any other error number is a problem with the machine, and must not drop an image.
+_FILE_ERRNOS = {None, errno.ENOENT, errno.EACCES, errno.ELOOP, errno.EISDIR, errno.ENOTDIR, errno.EINVAL}
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
@@ -36,14 +36,14 @@ class Recipe:
 class Encoded:
     content: bytes
     suffix: str | None = None
-    """None when the image is the source's, at its own size."""
+    """The new file suffix, or None if the source image is kept at its own size."""
     squared_error: float | None = None
     sizes: tuple[tuple[int, int], tuple[int, int]] | None = None
-    """Upright, before and after, if it was resized."""
+    """The size before and after resizing, both after EXIF rotation. None if the image was not resized."""
 
 
 def read(path: str) -> tuple[bytes, tuple[int, int]]:
-    """The file and its size in pixels. A JPEG gets its end marker, or Ultralytics would rewrite the copy."""
+    """Return the file's bytes and size in pixels. Add a missing JPEG end marker, or Ultralytics rewrites the copy."""
     try:
         size, raw = image_size(path), Path(path).read_bytes()
         if raw.startswith(_JPEG_START) and not raw.endswith(_JPEG_END):
@@ -53,7 +53,7 @@ def read(path: str) -> tuple[bytes, tuple[int, int]]:
     except Exception as error:  # Pillow's decoders raise many kinds
         if is_out_of_memory(error):
             raise MemoryError from error
-        if getattr(error, "errno", None) not in _OF_THE_FILE:
+        if getattr(error, "errno", None) not in _FILE_ERRNOS:
             raise
         raise Unreadable(f"{path}: {error}") from None
     return raw, size
@@ -69,7 +69,7 @@ def _through_pillow(raw: bytes, grey: bool) -> Any:
 
 
 def _decode(raw: bytes, suffix: str, grey: bool, classify: bool) -> Any:
-    """The pixels as training sees them, which way up included. Each format gets Ultralytics' decoder for it."""
+    """Decode the pixels as training sees them, rotation included, with Ultralytics' decoder for each format."""
     if suffix in {".avif", ".heic", ".heif"}:
         return _through_pillow(raw, grey) if features.turns_phone_photos_upright() else None
     data = np.frombuffer(raw, np.uint8)

@@ -1,4 +1,4 @@
-"""The source's side of staging: where it reads from, and the name that each of its images has in the copy."""
+"""Reads the source dataset for staging: names its images in the copy, detects changes, and refuses an overlap."""
 
 import contextlib
 import functools
@@ -58,7 +58,7 @@ def check_apart(layout: Layout, out: Path, our_folder: bool) -> None:
 
 
 def named_images(layout: Layout) -> Iterator[tuple[str, str]]:
-    """Each image's path in the copy without a suffix, which several may share, and the image."""
+    """Yield each image's path in the copy, without a suffix, and its source path. Several may share the first."""
     for split, places in layout.splits.items():
         base = os.path.commonpath([p if p.is_dir() else p.parent for p in places]) + os.sep
         for path in listing.images(layout, split):
@@ -70,7 +70,7 @@ def named_images(layout: Layout) -> Iterator[tuple[str, str]]:
 
 
 def needed_folders(layout: Layout) -> list[str]:
-    """Those that must exist even when empty: a class's index is its folder's place in the list."""
+    """Return the folders that must exist even when empty. A class's index is its folder's position in the list."""
     if not layout.classify:
         return [os.path.join("images", split) for split in layout.splits]
     classes = (
@@ -95,7 +95,10 @@ def _sizes_and_times(*files: str) -> Iterator[tuple[int, int]]:
 
 
 def stamp(image: str, text: bytes | None, recipe: Recipe) -> str:
-    """A label goes by its content: a corrected class keeps its size, and exports often give every file one time."""
+    """Return a hash that changes when the image, its label or the recipe changes.
+
+    The label is hashed by content: a corrected class keeps the file's size, and exports often give all files one date.
+    """
     return records.digest(recipe, list(_sizes_and_times(image)), text if text is None else content_hash(text))
 
 

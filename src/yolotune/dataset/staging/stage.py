@@ -1,4 +1,4 @@
-"""Writes a copy of a dataset, resized to what a job can use. At any moment the copy is whole, or plainly unfinished."""
+"""Writes a copy of a dataset, resized to what a job can use. The copy is always complete or marked unfinished."""
 
 import contextlib
 import math
@@ -48,14 +48,14 @@ class Staged:
     written: int = 0
     removed: int = 0
     unreadable: int = 0
-    """Each is named, with its reason, in `unreadable.txt` beside the copy."""
+    """The number of unreadable images. `unreadable.txt` in the copy lists each one with the reason."""
     bytes: int = 0
     seconds: float = 0.0
     psnr: float | None = None
-    """Decibels against the lossless copy, over the first images that were encoded."""
+    """The JPEGs' peak signal-to-noise ratio in dB against a lossless copy, over the first images encoded."""
     examples: list[str] = field(default_factory=list)
     set_aside: int = 0
-    """Files that were changed in the copy, and are now in `set_aside_in`."""
+    """The number of files that were edited in the copy, and have been moved to `set_aside_in`."""
     set_aside_in: str | None = None
 
 
@@ -67,7 +67,10 @@ def _check_destination(out: Path) -> None:
 
 
 def _description(layout: Layout) -> tuple[str, bytes | None]:
-    """The file that names the classes. Class folders need one only where they were converted from NDJSON."""
+    """Return the name and content of the file that names the classes.
+
+    Class folders need one only if they were converted from NDJSON.
+    """
     if not layout.classify:
         return _DATA, data_yaml(layout, None, list(layout.splits)).encode()
     names = layout.root / _CLASS_NAMES
@@ -83,7 +86,7 @@ def _differing_key(file: Path, ours: bytes) -> str | None:
 
 
 def _keeps_users_description(folder: Folder, name: str, content: bytes | None) -> bool:
-    """Whether the user's edited `data.yaml` stays, as it does while it describes the same dataset."""
+    """Return whether to keep the user's edited `data.yaml`. It is kept as long as it describes the same dataset."""
     file = folder.path(name)
     if name != _DATA or content is None or folder.state(name) in {"ours", "missing"}:
         return False
@@ -135,7 +138,7 @@ def _finish(changes: Changes, description: str, content: bytes | None) -> None:
     folder.show_training_images()
     folder.remove(_NOTICE)
     folder.prune(INCOMING)
-    # A copy of a copy has no more pixels than that one.
+    # If the source is itself a staged copy, its size also limits this copy's.
     sizes = [changes.recipe.sizing] * bool(changes.count("images WHERE shrunk"))
     smallest = min(
         filter(None, (*sizes, readers.shrunk_to(changes.layout.places))), key=lambda s: s.pixels, default=None

@@ -1,4 +1,4 @@
-"""Replaces a copy's outdated images and labels. A file is recorded as ours before it gets its name."""
+"""Replaces a copy's outdated images and labels. Each file is recorded as ours before it is moved to its final name."""
 
 import itertools
 import os
@@ -20,8 +20,8 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.units import size
 from yolotune.store.manifest import Image, Written
 
-_MEASURED = 32  # images whose JPEG is compared with the lossless one
-_BLOCK = 4096  # what a label, or an image's last part, takes on disk
+_MEASURED = 32  # how many images are compared before and after JPEG encoding
+_BLOCK = 4096  # bytes of disk that a label, or the last block of an image, is assumed to take
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ class Update:
             )
 
     def remove_outdated(self) -> None:
-        """Older releases would miss a label that changed and kept its size, so Ultralytics' caches of them go too."""
+        """Delete outdated images and labels, and Ultralytics' caches of them.
+
+        Older Ultralytics releases would not notice a label that changed but kept its size.
+        """
         folder, classify = self._folder, self._changes.layout.classify
         caches, emptied = set(), set()
         for image in itertools.chain(self._manifest.images(), self._changes.to_write()):

@@ -21,13 +21,13 @@ from yolotune.probe.memory import available_now, probe_memory, shared_out_bytes
 from yolotune.probe.running import family, stacks
 from yolotune.probe.telemetry import Sampler
 
-_READS_EVERY, _STATES_EVERY = 0.004, 0.05  # seconds; an image takes longer to load than the first
+_READS_EVERY, _STATES_EVERY = 0.004, 0.05  # seconds; loading an image takes longer than _READS_EVERY
 _MEMORY_READINGS = 10
-_BETWEEN_BATCHES = 3  # a gap between reads of so many times the usual one holds a training step
+_BETWEEN_BATCHES = 3  # a gap between reads that is this many times the median gap contains a training step
 _FEWEST_READS = 8
 
 
-class _Follower:
+class _ProcessSampler:
     def __init__(self, process: psutil.Process) -> None:
         self.process = process
         self._first = self._last = self._cpu()
@@ -42,7 +42,11 @@ class _Follower:
             self._last = self._cpu()
 
     def activity(self) -> Activity:
-        """Linux gives the main thread's state, which counts waiting for a core. Other threads show only as CPU time."""
+        """Return how busy the process has been.
+
+        Linux gives the main thread's state, where "running" includes waiting for a core. Other threads show only as CPU
+        time.
+        """
         cores = (self._last[1] - self._first[1]) / max(_STATES_EVERY, self._last[0] - self._first[0])
         if sys.platform != "linux" or not self._states:
             return Activity(cores, min(1.0, cores), None)
@@ -51,7 +55,7 @@ class _Follower:
 
 
 def _bytes_read(process: psutil.Process) -> int | None:
-    """From the page cache too. macOS does not count them."""
+    """Return the bytes that the process has read, including from the page cache. macOS does not count them."""
     with contextlib.suppress(psutil.Error, AttributeError, ValueError):
         counters = process.io_counters()
         return int(getattr(counters, "read_chars", counters.read_bytes))
@@ -59,7 +63,10 @@ def _bytes_read(process: psutil.Process) -> int | None:
 
 
 def reading_share(moments: Sequence[float], seconds: float) -> float:
-    """A loader reads a file for each image, and a step reads none. So reads come in runs, which last while it loads."""
+    """Estimate the share of the time spent loading images, from the moments at which files were read.
+
+    A loader reads a file for each image, and a training step reads none. So reads come close together during loading.
+    """
     gaps = [later - earlier for earlier, later in pairwise(moments)]
     if len(gaps) < _FEWEST_READS:
         return 0.0
@@ -68,7 +75,10 @@ def reading_share(moments: Sequence[float], seconds: float) -> float:
 
 
 def _gpus_of(trainers: Sequence[psutil.Process]) -> tuple[list[Gpu], bool]:
-    """And whether others compute there. In a container NVML has the host's process numbers, so it is a guess there."""
+    """Return the trainers' GPUs, and whether other processes compute on them.
+
+    In a container this is a guess, because NVML reports the host's PIDs.
+    """
     cards = probe_gpus(probe_memory(Cgroups(), os.environ), {}, Path("/"), everything=True).gpus
     ours, users = {trainer.pid for trainer in trainers}, {}
     for card in cards:
@@ -86,7 +96,7 @@ def observe(pid: int, seconds: float) -> Observation:
     first, followers = trainers[0], {}
     for process in (*trainers, *workers):
         with contextlib.suppress(psutil.Error):
-            followers[process] = _Follower(process)
+            followers[process] = _ProcessSampler(process)
     reads: list[float] = []
     held: list[int] = []
     with nvml.session(), stacks.sampled(first.pid, seconds) as phases:

@@ -10,12 +10,12 @@ import psutil
 
 from yolotune.domain.errors import InputError
 
-_TORCHS_NAME, _SERVER = "pt_data_worker", "multiprocessing.forkserver"
-_WORKER = re.compile(rf"{_TORCHS_NAME}|multiprocessing[.-](spawn|fork)")
+_TORCH_WORKER_NAME, _SERVER = "pt_data_worker", "multiprocessing.forkserver"
+_WORKER = re.compile(rf"{_TORCH_WORKER_NAME}|multiprocessing[.-](spawn|fork)")
 _HELPER = re.compile(r"resource_tracker|torch_shm_manager|compile_worker")
 _FIND_IT = "Give the PID of the training's Python process; `nvidia-smi`, `top` or the Task Manager shows it."
-_SAMPLING_SECONDS = 0.3  # seconds
-_LAUNCHER = 8 << 20  # bytes; the python.exe of a virtual environment on Windows only starts the real one
+_SAMPLING_SECONDS = 0.3
+_LAUNCHER_BYTES = 8 << 20  # on Windows, a virtual environment's python.exe is small and only starts the real one
 
 
 def _described(process: psutil.Process) -> str:
@@ -31,30 +31,33 @@ def _is_python(process: psutil.Process) -> bool:
 
 
 def _is_worker(process: psutil.Process) -> bool:
-    """A forked one has its parent's command line. Recent torch also gives it a name."""
+    """Return whether this is a loader worker. A forked worker has its parent's command line; recent torch names it."""
     with contextlib.suppress(psutil.Error):
         parent = process.parent()
-        if parent and _is_python(parent) and parent.memory_info().rss > _LAUNCHER and not process.children():
+        if parent and _is_python(parent) and parent.memory_info().rss > _LAUNCHER_BYTES and not process.children():
             return bool(_WORKER.search(_described(process))) or process.cmdline() == parent.cmdline()
     return False
 
 
 def _owner(worker: psutil.Process) -> psutil.Process:
-    """Its parent, or the parent of the server that forked it."""
+    """Return the process that owns a worker: its parent, or the parent of the fork server that started it."""
     parent = worker.parent() or worker
     above = parent.parent() or parent
     return above if [_SERVER in _described(each) for each in (parent, above)] == [True, False] else parent
 
 
 def _root(named: psutil.Process) -> psutil.Process:
-    """A trainer that multiprocessing has started looks like a worker, but is not one of several alike."""
-    if _is_worker(named) and (_TORCHS_NAME in named.name() or sum(map(_is_worker, _owner(named).children())) > 2):
+    """Return the process's owner if it is a loader worker, or else the process itself.
+
+    A trainer that multiprocessing started also looks like a worker, but is not one of several alike.
+    """
+    if _is_worker(named) and (_TORCH_WORKER_NAME in named.name() or sum(map(_is_worker, _owner(named).children())) > 2):
         return _owner(named)
     return named
 
 
 def _busiest(processes: list[psutil.Process]) -> list[psutil.Process]:
-    """Launchers, such as torchrun, only wait."""
+    """Return the processes that use the most CPU time. This leaves out launchers such as torchrun, which only wait."""
     before = [sum(process.cpu_times()[:2]) for process in processes]
     time.sleep(_SAMPLING_SECONDS)
     used = [sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True)]
@@ -62,7 +65,7 @@ def _busiest(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def has_opened_cuda(process: psutil.Process) -> bool:
-    """Only Linux tells."""
+    """Return whether the process has a CUDA device open. Only Linux can tell; elsewhere this returns False."""
     files = Path("/proc", str(process.pid), "fd").glob("*")
     with contextlib.suppress(OSError):
         return any(os.path.realpath(file) in {"/dev/nvidia-uvm", "/dev/dxg"} for file in files)
@@ -70,7 +73,7 @@ def has_opened_cuda(process: psutil.Process) -> bool:
 
 
 def of(pid: int) -> tuple[list[psutil.Process], list[psutil.Process]]:
-    """The trainers, first rank first, and their workers."""
+    """Return the trainers, first rank first, and their loader workers."""
     try:
         named = psutil.Process(pid)
         root = _root(named)

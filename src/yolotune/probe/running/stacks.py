@@ -1,4 +1,4 @@
-"""Where a trainer's Python is, by py-spy, if that is installed and may read the process. It does not pause it."""
+"""Samples a trainer's Python stacks without pausing it, if py-spy is installed and may read the process."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from yolotune.domain.explanation import Phase
 
-_RATE, _FEWEST = 25, 20  # samples: in a second, and to go by
+_RATE, _FEWEST = 25, 20  # samples per second, and the fewest samples that give a result
 # A line is one stack, as frames of the form `function (file:line)` between semicolons, and then its count.
 _TRAINING = re.compile(r"(^|;)(_do_train|train) \(")
 _PHASES: dict[Phase, re.Pattern[str]] = {
@@ -25,7 +25,7 @@ _PHASES: dict[Phase, re.Pattern[str]] = {
 
 
 def shares(record: str) -> dict[Phase, float]:
-    """Of the thread that trains."""
+    """Return the share of the training thread's samples in each phase, from py-spy's raw output."""
     counts: Counter[Phase] = Counter()
     for stack, _, count in (line.rpartition(" ") for line in record.splitlines()):
         if _TRAINING.search(stack) and ";_setup_train (" not in stack and count.isdigit():
@@ -35,7 +35,7 @@ def shares(record: str) -> dict[Phase, float]:
 
 @contextlib.contextmanager
 def sampled(pid: int, seconds: float) -> Iterator[dict[Phase, float]]:
-    """The shares are there once the block has ended."""
+    """Sample the process during the block. Yield a dict that gets each phase's share when the block ends."""
     found: dict[Phase, float] = {}
     program = shutil.which("py-spy", path=os.pathsep.join((sysconfig.get_path("scripts"), *os.get_exec_path())))
     if not program:
