@@ -47,7 +47,7 @@ def loader_of(images, names, imgsz, workers):
 
 
 def host_seconds(images, names, imgsz):
-    from yolotune.training.accelerations.augment.resident import Resident
+    from yolotune.training.accelerations.augment.resident import DeviceImageCache
     from yolotune.training.compat import loaders
 
     def spent():
@@ -55,7 +55,7 @@ def host_seconds(images, names, imgsz):
 
     loader, device = loader_of(images, names, imgsz, 1)
     if "on the device" in names:
-        device._resident = Resident(loader.collate_fn.__self__.pack_folder, 1 << 30)
+        device._resident = DeviceImageCache(loader.collate_fn.__self__.pack_folder, 1 << 30)
     for batch in loader:
         if device._resident:
             device._rendered(batch["img"])

@@ -257,10 +257,10 @@ def test_a_runs_folder_tells_bf16_from_fp32_and_what_fell_back(plan, tmp_path):
 
 @trains
 def test_a_stored_plan_is_for_one_level(tmp_path):
-    from yolotune.api.run.plan_cache import Shelf
+    from yolotune.api.run.plan_cache import PlanCache
 
     context = dataclasses.replace(healthy(), job=dataclasses.replace(healthy().job, model=TINY))
-    assert len({Shelf(context, "", False, level).files.json for level in LEVELS}) == 3
+    assert len({PlanCache(context, "", False, level).files.json for level in LEVELS}) == 3
 
 
 @trains

@@ -19,7 +19,7 @@ from yolotune.tuning.search.quick_estimate import in_short_steps, once_settled, 
 
 
 def glanced(context, deadline=None):
-    return quick_estimate(context, Options(budget=900), Synthetic(1, context=context).measure, (), deadline)
+    return quick_estimate(context, Options(budget=900), Synthetic(1, context=context).measure, deadline)
 
 
 @pytest.mark.trainer
@@ -62,7 +62,7 @@ def test_a_large_model_on_a_cpu_is_timed_in_small_steps_and_reported_at_its_own_
         batches.append(request.settings.rank_batch)
         return Synthetic(1, context=context).measure(request)
 
-    assert quick_estimate(context, Options(budget=1e5), measure, (), None)[0].baseline.settings.batch == 16
+    assert quick_estimate(context, Options(budget=1e5), measure, None)[0].baseline.settings.batch == 16
     assert set(batches) == {4}
 
 

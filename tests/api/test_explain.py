@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import yolotune
 from tests import forked
 from tests.support import TINY, tree, wait_for
-from yolotune.advice import live
+from yolotune.advice import explain_running
 from yolotune.dataset.demo import generate
 from yolotune.domain.explanation import Activity, Observation
 from yolotune.domain.growth import steady_growth
@@ -175,7 +175,7 @@ def test_it_names_the_limit_of_a_real_training_with_its_stack_and_without(limit,
         assert psutil.Process(pid).is_running()
     seen = explanation.observation
     assert (explanation.limit, seen.pid) == (limit, pid), explanation.evidence
-    assert live.explained(dataclasses.replace(seen, phases={})).limit == limit, explanation.evidence
+    assert explain_running.explained(dataclasses.replace(seen, phases={})).limit == limit, explanation.evidence
 
 
 BUSY, RESTING, READING = Activity(1, 1, 0), Activity(0.3, 0.3, 0), Activity(0.2, 0.2, 0.8)
@@ -199,7 +199,9 @@ BUSY, RESTING, READING = Activity(1, 1, 0), Activity(0.3, 0.3, 0), Activity(0.2,
     ],
 )
 def test_the_limits_of_a_simulated_gpu(trainer, workers, more, limit):
-    assert live.explained(Observation(1, 10, (trainer,), tuple(workers), on_a_gpu=True, **more)).limit == limit
+    assert (
+        explain_running.explained(Observation(1, 10, (trainer,), tuple(workers), on_a_gpu=True, **more)).limit == limit
+    )
 
 
 @pytest.mark.parametrize(
@@ -215,19 +217,21 @@ def test_stacks_of_ultralytics_and_of_the_standalone_scripts(frames, limit):
     phases = stacks.shares(
         f"<module> (train.py:9);{frames} 90\n_bootstrap (threading.py:1);_pin_memory_loop (a.py:1) 900"
     )
-    assert live.explained(Observation(1, 10, (BUSY,), (BUSY,), phases=phases)).limit == limit
+    assert explain_running.explained(Observation(1, 10, (BUSY,), (BUSY,), phases=phases)).limit == limit
 
 
 @pytest.mark.parametrize("trainer, waits", [(BUSY, False), (Activity(0.1, 0.1, 0), True)])
 def test_only_an_idle_trainer_is_said_to_wait(trainer, waits):
-    explanation = live.explained(Observation(1, 3, (trainer,), (Activity(0, 0, 0),) * 8))
+    explanation = explain_running.explained(Observation(1, 3, (trainer,), (Activity(0, 0, 0),) * 8))
     assert explanation.limit is None and any("It waits" in line for line in explanation.evidence) == waits
 
 
 def test_memory_that_grows_while_it_is_watched():
     def findings(step):
         held = tuple(GIB + step * number for number in range(11))
-        return live.explained(Observation(1, 10, (BUSY,), memory_bytes=held, available_bytes=8 * GIB)).findings
+        return explain_running.explained(
+            Observation(1, 10, (BUSY,), memory_bytes=held, available_bytes=8 * GIB)
+        ).findings
 
     assert "600 MiB a minute" in findings(10 * MIB)[0].message and not findings(MIB // 10)
 

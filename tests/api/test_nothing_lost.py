@@ -99,7 +99,7 @@ sys.modules["yolotune.training.usercode.origin"] = types.ModuleType("origin")  #
 from yolotune.training.usercode import fence, landlock
 if sys.argv[2] == "unenforced":
     landlock.confine = lambda *args: False
-fence.Fence(sys.argv[1] + "/mirror", (sys.argv[1],), ()).put_up()
+fence.Fence(sys.argv[1] + "/mirror", (sys.argv[1],), ()).enable()
 notes = pathlib.Path("notes")
 notes.unlink()
 notes.write_text("theirs")

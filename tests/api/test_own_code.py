@@ -145,7 +145,7 @@ def _write_behind_a_fence():
     from yolotune.training.usercode.fence import Fence
 
     os.mkdir(scratch := os.path.realpath("../scratch"))
-    Fence(f"{scratch}/mirror", (scratch,), ()).put_up()
+    Fence(f"{scratch}/mirror", (scratch,), ()).enable()
     Path("new/deep").mkdir(parents=True)
     Path("new/deep/log").write_text("one")
     with open("new/deep/log", "a") as log:

@@ -14,7 +14,7 @@ from benchmarks.synthetic import Synthetic
 from tests import forked
 from tests.support import YOLOTUNE, healthy, tree
 from tests.users import home, plan_with, tune_and_confirm, weights
-from yolotune.api.run.given_plan import pinned_by
+from yolotune.api.run.given_plan import settings_from_plan
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.tuning.search.ledger import GRACE
@@ -159,7 +159,7 @@ def test_bad_input_is_refused_before_the_script_starts(cli, words, cause):
 )
 def test_a_file_pins_only_the_settings_that_it_spells_out(text, values, tmp_path):
     (file := tmp_path / "plan.yaml").write_text(text)
-    assert pinned_by(file, Settings(batch=4), print)[1] == values
+    assert settings_from_plan(file, Settings(batch=4), print)[1] == values
 
 
 def test_tuning_keeps_to_its_share_of_the_job_as_the_first_trial_projects_it():

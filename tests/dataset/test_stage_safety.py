@@ -19,6 +19,7 @@ from tests.support import TINY, mounted, run, tree
 from yolotune.advice.doctor import examine
 from yolotune.dataset.demo import generate
 from yolotune.dataset.layout import resolve
+from yolotune.dataset.staging.discard import discard
 from yolotune.dataset.staging.stage import stage
 from yolotune.domain.job import Job
 
@@ -307,3 +308,9 @@ def test_a_label_edited_in_a_copy_of_version_1_is_kept(large, staging, copy):
 def test_a_copy_of_a_copy_knows_how_small_it_is(large, staging, cli, tmp_path):
     cli("stage", staging(large)["data"], "--imgsz", "160", "--out", tmp_path / "second")
     assert yolotune.recommend(tmp_path / "second/data.yaml").dataset.shrunk_to.pixels == 64
+
+
+@pytest.mark.parametrize("task", ["detect", "classify"])
+def test_an_unfinished_copy_is_discarded_whole(tmp_path, copy, task):
+    interrupted(generate(tmp_path / "source", task, 9, 3, 400), copy, 64, task=task)
+    assert discard(copy) is None and not copy.exists()

@@ -22,11 +22,11 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.shell import Shell
 from yolotune.domain.units import GIB
 from yolotune.knobs.costs import priors
-from yolotune.probe import commit, probe_machine
+from yolotune.probe import probe_machine, windows_commit
 from yolotune.report import verdict
 from yolotune.report.export import FORMS
 from yolotune.training import ranks
-from yolotune.training.appliers.spawn import side_by_side
+from yolotune.training.appliers.spawn import parallel_start_context
 from yolotune.training.trial import peaks
 from yolotune.tuning.measure import causes, children
 from yolotune.tuning.predict import footprint
@@ -78,14 +78,14 @@ def test_a_failures_message_has_no_colour_codes(log, error):
 def test_spawned_workers_start_side_by_side(tmp_path):
     """Each waits for the others as it unpickles its dataset, which started in a row they would do for ever."""
     loader = DataLoader(
-        Meeting(tmp_path, 2), batch_size=2, num_workers=2, multiprocessing_context=side_by_side("spawn")
+        Meeting(tmp_path, 2), batch_size=2, num_workers=2, multiprocessing_context=parallel_start_context("spawn")
     )
     assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # torch's, for any half-built iterator
 def test_a_dataset_that_cannot_be_pickled_fails_as_it_would_without_us():
-    loader = DataLoader([lambda: 0], num_workers=1, multiprocessing_context=side_by_side("spawn"))
+    loader = DataLoader([lambda: 0], num_workers=1, multiprocessing_context=parallel_start_context("spawn"))
     with pytest.raises(AttributeError, match="local object"):
         next(iter(loader))
     gc.collect()
@@ -93,8 +93,8 @@ def test_a_dataset_that_cannot_be_pickled_fails_as_it_would_without_us():
 
 def test_spawned_workers_are_priced_in_the_job():
     spawning, eight = healthy(**WINDOWS, software__import_seconds=5.0), Settings(workers=8, device="0")
-    assert priors.worker_start_seconds(spawning, eight, side_by_side=False) == 5 * (8 + 8 + 16)
-    assert priors.worker_start_seconds(spawning, eight, side_by_side=True) == 5 * 3
+    assert priors.worker_start_seconds(spawning, eight, in_parallel=False) == 5 * (8 + 8 + 16)
+    assert priors.worker_start_seconds(spawning, eight, in_parallel=True) == 5 * 3
     seconds = [estimated_rates(context, eight).job_seconds(eight) for context in (spawning, healthy())]
     assert seconds[0] - seconds[1] == pytest.approx(160)
     assert healthy(software__start_method="forkserver").spawns_workers
@@ -120,7 +120,7 @@ def test_a_ram_cache_counts_once_where_the_release_shares_it(features, copies):
 )
 def test_page_files_grow(monkeypatch, entries, free, largest):
     monkeypatch.setattr(shutil, "disk_usage", lambda drive: namedtuple("Disk", "total free")(500 * GIB, free * GIB))
-    assert commit.largest_page_files(entries, ram=16 * GIB, now=2 * GIB) == largest * GIB
+    assert windows_commit.largest_page_files(entries, ram=16 * GIB, now=2 * GIB) == largest * GIB
 
 
 def test_pythons_own_file_is_opened_only_on_linux(monkeypatch):

@@ -8,8 +8,8 @@ from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Trial
-from yolotune.tuning.search.belief import Belief
 from yolotune.tuning.search.space import Space
+from yolotune.tuning.search.time_model import TimeModel
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def _steps(result: Result, start: Settings, goal: Settings) -> list[tuple[str, f
     """Return each change's description and its gain in log time. Each step takes the largest remaining gain."""
     timings = _timings(result)
     context = result.for_epochs_of(timings[0].epoch_seconds or 1)
-    belief, space = Belief(context, timings, {}), Space(context, Options(), stock=False)
+    belief, space = TimeModel(context, timings, {}), Space(context, Options(), stock=False)
     steps = []
     while left := goal.differences(start):
         moves = {name: _towards(space, start, goal, name) for name in left}

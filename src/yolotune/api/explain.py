@@ -4,7 +4,7 @@ import platform
 from dataclasses import replace
 from pathlib import Path
 
-from yolotune.advice import doctor, epochs, live
+from yolotune.advice import doctor, explain_past_run, explain_running
 from yolotune.api.start.prepare import prepare
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.explanation import Explanation, PastRun
@@ -29,7 +29,7 @@ def _with_the_doctors_findings(explanation: Explanation, arguments: Path) -> Exp
 
 def _explain_folder(run: PastRun) -> Explanation:
     shell, arguments = Shell(platform.system()), Path(run.folder, "args.yaml")
-    explanation = epochs.explained(run, shell)
+    explanation = explain_past_run.explained(run, shell)
     if run.standalone or not run.asked:
         data = str(run.asked.get("data") or "DATA")
         return replace(explanation, command=shell.command(["yolotune", "sweep", data]))
@@ -50,4 +50,4 @@ def explain(run: str | Path | None = None, *, pid: int | None = None, seconds: s
         return _explain_folder(read_run(Path(run)))
     if pid is None or run is not None:
         raise InputError("Name one run.", "Give its folder, such as runs/detect/train, or else --pid PID.")
-    return live.explained(observe(pid, max(_MIN_WATCH_SECONDS, parse_duration(str(seconds), "--seconds"))))
+    return explain_running.explained(observe(pid, max(_MIN_WATCH_SECONDS, parse_duration(str(seconds), "--seconds"))))

@@ -13,7 +13,7 @@ from yolotune.domain.result import Recommendation
 from yolotune.domain.units import GIB, parse_size
 from yolotune.inputs.arguments import build_job
 from yolotune.knobs.costs import cards
-from yolotune.knobs.costs.priors import by_arithmetic
+from yolotune.knobs.costs.priors import with_estimated_load_times
 from yolotune.probe import probe_machine
 from yolotune.store import history, plans, writing
 
@@ -80,7 +80,7 @@ def recommend(
     if out:
         writing.check_writable(Path(out), force, (".yaml", ".yml"))
     machine = described_machine(cpus, ram, shm, gpus, gpu_memory, gpu)
-    context = by_arithmetic(prepare(job, machine, seconds=None)[0])
+    context = with_estimated_load_times(prepare(job, machine, seconds=None)[0])
     advice = recommendation(context, history.nearest_timing(context, starting_settings(context).kind))
     if out:
         plans.write_recommendation(Path(out), advice)

@@ -11,9 +11,9 @@ from typing import Any
 
 from yolotune.advice import doctor, notes
 from yolotune.api.start.prepare import job_arguments, staging_home, trainer_name
-from yolotune.api.start.trials import carried_for, remember_timing, set_up_trials
+from yolotune.api.start.trials import pack_user_code, remember_timing, set_up_trials
 from yolotune.domain.errors import InputError, YolotuneError
-from yolotune.domain.job import Carried, Job
+from yolotune.domain.job import Job, PackedUserCode
 from yolotune.domain.options import Options, level
 from yolotune.domain.result import Result
 from yolotune.domain.units import parse_duration
@@ -65,7 +65,12 @@ class Limits:
 
 
 def run_sweep(
-    job: Job, options: Options, progress: Progress, started: float, limits: Limits, carried: Carried | None = None
+    job: Job,
+    options: Options,
+    progress: Progress,
+    started: float,
+    limits: Limits,
+    carried: PackedUserCode | None = None,
 ) -> tuple[Result, YolotuneError | None]:
     with set_up_trials(job, options, progress, limits.download, limits.stage_dir, carried) as setup:
         context, started = setup.context, started + setup.waited
@@ -168,7 +173,7 @@ def sweep(
     options, outputs = presets.checked(options, "--"), files.Outputs.beside(Path(out)) if out else None
     if outputs:
         outputs.check(force)
-    carried = carried_for(model, trainer, job)
+    carried = pack_user_code(model, trainer, job)
     with default_progress(progress) as shown:
         result, error = run_sweep(job, options, shown, started, Limits(fresh, download, stage_dir), carried)
     if result.interrupted:

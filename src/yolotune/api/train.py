@@ -29,7 +29,7 @@ from yolotune.inputs.resolve import Resolved, baseline_of, limited, on_machine, 
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
 from yolotune.report.staging import staging_progress, staging_summary
-from yolotune.store import plans, readers
+from yolotune.store import plans, staged_copies
 from yolotune.store.plans import Source
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _staged(job: Job, layout: layouts.Layout, home: str | None, machine: Machine
             with staging_progress() as progress:
                 staged = stage(layout, job, out, machine.cpu.usable, progress=progress, hold=held)
             break
-        except (readers.CopyInUse, OtherSource) as error:
+        except (staged_copies.CopyInUse, OtherSource) as error:
             say(error.cause)
     say(staging_summary(staged, out))
     return staged.data
@@ -79,15 +79,15 @@ def _data(plan: Plan, machine: Machine, held: contextlib.ExitStack) -> tuple[Any
         return plan.train["data"], None
     held.enter_context(archives.kept_unpacked(path))
     downloads.dataset(job, download=False)
-    held.enter_context(readers.reading([path]))
+    held.enter_context(staged_copies.reading([path]))
     try:
         layout = layouts.of_job(job)
     except InputError:
         if staging or not _is_fetched_by_ultralytics(path):
             raise
         return plan.train["data"], None
-    held.enter_context(readers.reading(layout.places))
-    if warning := drift.copy_too_small(readers.shrunk_to(layout.places), job):
+    held.enter_context(staged_copies.reading(layout.places))
+    if warning := drift.copy_too_small(staged_copies.shrunk_to(layout.places), job):
         say(f"Warning: {warning}")
     source = plan.train["data"] if layout.packed else str(layout.data)
     return source, _staged(job, layout, plan.stage_dir, machine, held) if staging else None
@@ -182,7 +182,7 @@ def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **op
     from yolotune.training.run import model_tune
     from yolotune.training.run.launcher import without_interception
 
-    given = tuner.trial_arguments(options) | {"model": str(model.ckpt_path or model.cfg), "resume": False}
+    given = tuner.training_arguments(options) | {"model": str(model.ckpt_path or model.cfg), "resume": False}
     with _prepared(source, model, None, None, given) as run, without_interception():
         job = {
             key: value for key, value in environment.accepted(run.plan.train).items() if key not in {"model", "resume"}
@@ -190,7 +190,7 @@ def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **op
         if use_ray:
             say("Ray starts its own processes, so only the plan's Ultralytics arguments apply.")
         changes = replace(run, plan=replace(run.plan, train={}), record=None)
-        with model_tune.trials_under(changes, options.get("space") or ()):
+        with model_tune.trainings_under(changes, options.get("space") or ()):
             return type(model).tune(model, use_ray, *args, **options | job)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from yolotune import knobs
 from yolotune.api.start.prepare import job_arguments, trainer_name
-from yolotune.api.start.trials import carried_for, set_up_trials
+from yolotune.api.start.trials import pack_user_code, set_up_trials
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
@@ -40,7 +40,7 @@ def verify(file: Source, *, progress: Progress | None = None, **args: Any) -> Ve
         raise InputError("The file names no model or no data.", "Add model=... and data=... after it.")
     trainer = trainer or plan.trainer
     job = build_job(None, {key: value for key, value in plan.train.items() if key != "resume"}, trainer_name(trainer))
-    with set_up_trials(job, Options(), progress or Progress(), carried=carried_for(model, trainer, job)) as setup:
+    with set_up_trials(job, Options(), progress or Progress(), carried=pack_user_code(model, trainer, job)) as setup:
         asked = plan.settings or baseline_settings(setup.context)
         settings = _in_one_process(setup.context, asked)
         checks = setup.supervisor.verify(settings)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from yolotune.cli import cache, questions, results, run, signals, sweep, train
+from yolotune.cli import cache, diagnostics, results, run, signals, sweep, train
 from yolotune.domain import VERSION
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.messages import say
@@ -19,14 +19,16 @@ _NEED_ULTRALYTICS = ("train", "sweep", "verify", "recommend", "doctor", "stage",
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)  # later options go to the script
 app.command()(train.train)
-app.command()(questions.probe)
-app.command()(questions.recommend)
+app.command()(diagnostics.probe)
+app.command()(diagnostics.recommend)
 app.command()(sweep.sweep)
-app.command()(questions.estimate)
-app.command()(questions.explain)
+app.command()(diagnostics.estimate)
+app.command()(diagnostics.explain)
 app.command()(train.verify)
 app.command()(train.stage)
-app.command(context_settings={"ignore_unknown_options": True})(questions.doctor)  # it explains flags that do not exist
+app.command(context_settings={"ignore_unknown_options": True})(
+    diagnostics.doctor
+)  # it explains flags that do not exist
 app.command()(results.report)
 app.command()(results.compare)
 app.command()(results.export)

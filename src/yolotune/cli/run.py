@@ -36,7 +36,7 @@ def run(
         return Shell(platform.system()).command(["yolotune", "run", "--plan", str(file), script, *(arguments or ())])
 
     def rest() -> None:
-        signals.leave_to_python()
+        signals.restore_default_handlers()
         execute.execute(script, arguments or ())
         if not intercept.calls:
             say(f"{script} did not call model.train(...) in this process.")

@@ -20,7 +20,7 @@ def unwind_on_signals() -> None:
             signal.signal(number, unwind)
 
 
-def leave_to_python() -> None:
+def restore_default_handlers() -> None:
     """Restore the default handlers, so that a signal ends the user's script as it would without yolotune.
 
     The next yolotune command deletes any scratch files left behind.

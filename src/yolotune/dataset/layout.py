@@ -14,7 +14,7 @@ from yolotune.domain.job import Job
 from yolotune.inputs import installed
 from yolotune.inputs.paths import find_data_file
 from yolotune.inputs.yaml_file import dump, read_bytes, read_mapping
-from yolotune.store import readers, writing
+from yolotune.store import staged_copies, writing
 from yolotune.store.folders import cache_dir
 
 DEPTH = "depth"
@@ -241,7 +241,7 @@ def _converted(ndjson: Path) -> Path:
 
 def resolve(data: str, task: str, val_split: str = "val") -> Layout:
     try:
-        readers.shrunk_to([Path(data).expanduser()])  # an unfinished copy has no data.yaml, and should say why
+        staged_copies.shrunk_to([Path(data).expanduser()])  # an unfinished copy has no data.yaml, and should say why
         archive, source = archives.is_archive(data), Path(data).expanduser().absolute()
         place = archives.unpacked(source) if archive else _converted(source) if archives.is_ndjson(data) else None
         data = str(place or data)

@@ -20,7 +20,7 @@ from yolotune.dataset.layout import Layout
 from yolotune.domain import records
 from yolotune.domain.errors import InputError
 from yolotune.domain.job import Dataset, Job
-from yolotune.store import readers
+from yolotune.store import staged_copies
 
 _SAMPLE, _FEWEST, _DENSEST = 1024, 24, 16
 _FIXED_SAMPLE, _FIXED_LABELS = 64, 20_000  # in a fixed-size sample: images opened, and label sizes read
@@ -186,6 +186,6 @@ def describe(layout: Layout, job: Job, seconds: float | None = 2.0) -> Sample:
         read_seconds=read,
         decode_seconds=decode * pixels,
         channels=layout.channels,
-        shrunk_to=readers.shrunk_to(layout.places),
+        shrunk_to=staged_copies.shrunk_to(layout.places),
     )
     return Sample(layout, dataset, train, val, densest, split)

@@ -103,7 +103,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Carried:
+class PackedUserCode:
     """A job's model object, trainer class and patches, serialized for another process."""
 
     content: bytes = field(repr=False)

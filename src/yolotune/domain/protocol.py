@@ -113,7 +113,7 @@ class Survey:
     """Why the job's code cannot run in added processes, by knob (`workers` or `ranks`)."""
 
 
-CARRIED, FENCED = "carried", "fenced"
+USER_CODE_FILE, FENCED = "carried", "fenced"
 """File names in the scratch folder.
 
 `carried` holds the user's code for each child. `fenced` lists the dataset's folders, if that code's writes are

@@ -26,15 +26,18 @@ def default_args() -> dict[str, Any]:
     return read_mapping(package_dir() / "cfg" / "default.yaml")
 
 
-def is_a_copy() -> bool:
+def is_outside_site_packages() -> bool:
     """Return whether Ultralytics is in a user's folder, as in most research repositories, and not in site-packages."""
     return not package_dir().parent.name.endswith("-packages")
 
 
-def for_a_child(environ: Mapping[str, str]) -> dict[str, str]:
+def child_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """Return an environment in which a new Python process, started in any folder, imports this Ultralytics."""
     listed = [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    paths = [*[str(package_dir().parent)] * (is_a_copy() and str(package_dir().parent) not in listed), *listed]
+    paths = [
+        *[str(package_dir().parent)] * (is_outside_site_packages() and str(package_dir().parent) not in listed),
+        *listed,
+    ]
     return {**environ, "PYTHONPATH": os.pathsep.join(paths)} if paths else dict(environ)
 
 

@@ -54,7 +54,7 @@ def _stored_weights(model: str) -> Path | None:
     return next((place.absolute() for place in places if os.path.isfile(place)), None)
 
 
-def on_this_machine(model: str) -> str:
+def loadable_offline(model: str) -> str:
     """Return what a trial can load without a download: the weights if they are here, or else their architecture."""
     if not model.lower().endswith(".pt"):
         return model

@@ -17,7 +17,7 @@ from yolotune.domain.options import Level, admits
 from yolotune.domain.settings import CORE, Settings
 from yolotune.domain.trial import Scope, Status
 from yolotune.knobs.bundle import bundle
-from yolotune.knobs.costs.images import Images, of_the_dataset
+from yolotune.knobs.costs.images import ImageCosts, source_image_costs
 from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Knob, Part
 
 _DECLARED = [
@@ -105,8 +105,8 @@ def setup_seconds(context: Context, settings: Settings) -> float:
 
 
 @_cached_per_context
-def images(context: Context, settings: Settings) -> Images:
-    found = of_the_dataset(context)
+def images(context: Context, settings: Settings) -> ImageCosts:
+    found = source_image_costs(context)
     for knob in IMAGE_KNOBS:
         assert knob.cost.images
         found = knob.cost.images(context, settings, found)

@@ -10,7 +10,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
 from yolotune.knobs.batch import batch_speed
 from yolotune.knobs.costs import priors
-from yolotune.knobs.costs.images import RENDERED_PIXELS, Images, held_bytes, of_the_dataset, pack_room
+from yolotune.knobs.costs.images import RENDERED_PIXELS, ImageCosts, held_bytes, pack_room, source_image_costs
 from yolotune.knobs.declaration import ROUNDED, Acceleration, Cost, on_cuda
 
 _CODE = "yolotune.training.accelerations"
@@ -33,12 +33,12 @@ def _has_boxes(context: Context, settings: Settings) -> bool:
     return context.job.has_boxes
 
 
-def _cached_share(context: Context, files: Images) -> float:
+def _cached_share(context: Context, files: ImageCosts) -> float:
     wanted, ram = context.data.images * held_bytes(context, files), context.machine.memory.available_bytes
     return min(1.0, pack_room(context.image_cache_bytes, wanted, files.epoch_bytes, ram) / wanted)
 
 
-def _decoded_once(context: Context, settings: Settings, files: Images) -> Images:
+def _decoded_once(context: Context, settings: Settings, files: ImageCosts) -> ImageCosts:
     share, held = _cached_share(context, files), held_bytes(context, files)
     filling = share * context.data.images * files.load_seconds / context.machine.cpu.usable
     return replace(
@@ -58,7 +58,7 @@ def _can_cache(context: Context, settings: Settings) -> bool:
 
 
 def _cache_note(context: Context, settings: Settings) -> str:
-    most = min(context.image_cache_bytes, context.data.images * held_bytes(context, of_the_dataset(context)))
+    most = min(context.image_cache_bytes, context.data.images * held_bytes(context, source_image_costs(context)))
     return f"The plan keeps up to {size(most)} of decoded images on disk: see `yolotune cache`."
 
 

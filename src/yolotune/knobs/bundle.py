@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options, admits
 from yolotune.domain.settings import Settings
-from yolotune.knobs.costs.images import Images
+from yolotune.knobs.costs.images import ImageCosts
 from yolotune.knobs.declaration import ANY_CAUSE, Acceleration, Cost, Knob
 
 # To fall back, a step keeps a copy of the weights, gradients, EMA and two optimizer moments, at 4 bytes each.
@@ -33,7 +33,7 @@ def bundle(accelerations: Sequence[Acceleration]) -> Knob:
         lost = {name for name, knob, value in needs if moved in {knob, "accelerations"} and settings.get(knob) != value}
         return tuple(name for name in settings.accelerations if name not in lost)
 
-    def images(context: Context, settings: Settings, found: Images) -> Images:
+    def images(context: Context, settings: Settings, found: ImageCosts) -> ImageCosts:
         for each in chosen(settings):
             found = each.cost.images(context, settings, found) if each.cost.images else found
         return found

@@ -8,7 +8,7 @@ from yolotune.domain.job import Context, Job
 from yolotune.domain.options import Level, Options, admits
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Scope, Status
-from yolotune.knobs.costs.images import Images
+from yolotune.knobs.costs.images import ImageCosts
 
 T = TypeVar("T")
 Of = Callable[[Context, Settings], T]
@@ -68,7 +68,7 @@ class Cost:
     """The time that it adds to the start of the job, and of every trial."""
     device_bytes: Of[float] = lambda context, settings: 0.0
     """The memory that it adds on one rank's device."""
-    images: Callable[[Context, Settings, Images], Images] | None = None
+    images: Callable[[Context, Settings, ImageCosts], ImageCosts] | None = None
     """How it changes where the loader gets its images, or what the loader does with them."""
 
 

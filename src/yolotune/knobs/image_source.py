@@ -7,7 +7,7 @@ from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
 from yolotune.knobs.costs import priors
-from yolotune.knobs.costs.images import Images, held_bytes
+from yolotune.knobs.costs.images import ImageCosts, held_bytes
 from yolotune.knobs.declaration import ANY_CAUSE, Argument, Cost, Knob, always
 
 _CODE = "yolotune.training.appliers.loader"
@@ -25,11 +25,11 @@ def _staged_bytes(context: Context) -> float:
     )
 
 
-def _from_a_copy(context: Context, settings: Settings, source: Images) -> Images:
+def _from_a_copy(context: Context, settings: Settings, source: ImageCosts) -> ImageCosts:
     if not settings.staged:
         return source
     pixels = source.pixels * context.staged_share
-    return Images(
+    return ImageCosts(
         storage=context.staging,
         pixels=pixels,
         augmenting=priors.augment_seconds(context, pixels) / priors.augment_seconds(context, source.pixels),
@@ -50,7 +50,7 @@ def _worth_staging(context: Context, settings: Settings) -> bool:
     return context.staging.writable and costly and decoded_again
 
 
-def _from_a_cache(context: Context, settings: Settings, files: Images) -> Images:
+def _from_a_cache(context: Context, settings: Settings, files: ImageCosts) -> ImageCosts:
     if settings.cache == "none":
         return files
     data, cpu = context.data, context.machine.cpu

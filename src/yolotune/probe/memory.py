@@ -12,7 +12,7 @@ from yolotune.domain.machine import Memory, Shm
 from yolotune.domain.units import MIB
 from yolotune.probe import sysfs
 from yolotune.probe.cgroup import Cgroups
-from yolotune.probe.commit import commit_free
+from yolotune.probe.windows_commit import commit_free
 
 
 def _slurm(env: Mapping[str, str]) -> int | None:
@@ -44,7 +44,7 @@ def available_now(cgroups: Cgroups) -> int:
     return min(host, cgroup[1] if cgroup else host, commit_free() or host)
 
 
-def own_bytes(processes: Iterable[psutil.Process]) -> int:
+def private_bytes(processes: Iterable[psutil.Process]) -> int:
     """Return the bytes of RAM that the processes hold, on Linux without mapped files.
 
     This is quick, but pages that forked processes share are counted once for each process.
@@ -57,15 +57,15 @@ def own_bytes(processes: Iterable[psutil.Process]) -> int:
     return total
 
 
-def shared_out_bytes(processes: Iterable[psutil.Process]) -> int:
+def proportional_bytes(processes: Iterable[psutil.Process]) -> int:
     """Return the bytes of RAM that the processes hold, counting each shared page once where Linux can tell.
 
-    Unlike `own_bytes`, this takes some milliseconds for each process.
+    Unlike `private_bytes`, this takes some milliseconds for each process.
     """
     total = 0
     for process in processes:
         found = re.search(r"Pss_Anon: +(\d+) kB", sysfs.text(Path(f"/proc/{process.pid}/smaps_rollup")))
-        total += 1024 * int(found[1]) if found else own_bytes([process])
+        total += 1024 * int(found[1]) if found else private_bytes([process])
     return total
 
 

@@ -44,7 +44,7 @@ def _kind(mount: sysfs.Mount, queue: Path) -> str:
     return "spinning" if sysfs.text(queue / "rotational") == "1" and not virtual else "local"
 
 
-def holds_sockets(folder: str) -> bool:
+def can_be_tmpdir(folder: str) -> bool:
     """Return whether loader workers can use the folder as TMPDIR.
 
     They add 32 bytes to its path to name a socket, and a socket's path has at most 104 bytes.

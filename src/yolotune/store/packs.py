@@ -43,7 +43,7 @@ def _others(parent: Path, own: Path | None = None) -> list[Path]:
     return [file.parent for file in sorted(parent.glob(f"*/{FILE}"), key=_last_used) if file.parent != own]
 
 
-def make_room(wanted: int, folder: Path) -> bool:
+def still_short_after_eviction(wanted: int, folder: Path) -> bool:
     """Remove idle packs until the folder's disk has `wanted` bytes free.
 
     Return True if the packs are on that disk and it is still short of space.

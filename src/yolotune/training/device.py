@@ -82,7 +82,7 @@ def ready_to_send(numbers: Any, device: Any) -> Any:
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
-def plans_each_shape(trainer: Any) -> bool:
+def is_slow_on_new_shapes(trainer: Any) -> bool:
     """Return whether the device is slow on the first batch of each shape. Validation has many shapes."""
     return bool(trainer.device.type != "cpu" or getattr(trainer, "simulated", False))
 

@@ -21,7 +21,7 @@ from yolotune.inputs import features
 from yolotune.training.accelerations import augment as acceleration
 from yolotune.training.accelerations.augment import render
 from yolotune.training.accelerations.augment.batch import Unrendered
-from yolotune.training.accelerations.augment.resident import Resident
+from yolotune.training.accelerations.augment.resident import DeviceImageCache
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.compat import decoding, state, transforms
 
@@ -135,7 +135,7 @@ def test_only_the_samples_that_albumentations_changes_take_the_plain_path(data, 
 def test_images_stay_on_the_device_as_far_as_there_is_room(data, room):
     ours, plain, device = dataset(data(), "augment", "image_cache", batch=1), dataset(data(), batch=1), renderer()
     decoding.loading_of(ours).fill(1.0)
-    device._resident = Resident(decoding.loading_of(ours).opened.pack.path.parent, room)
+    device._resident = DeviceImageCache(decoding.loading_of(ours).opened.pack.path.parent, room)
     assert_matches(ours, plain, device, count=2)
     last = assert_matches(ours, plain, device, seed=1)
     kept = sum(image.numel() for image in device._resident.images.values())
@@ -190,7 +190,7 @@ def test_batches_that_were_on_their_way_survive_a_fault_on_the_device(data, tmp_
 
     job, more = (TINY, data(), tmp_path), {"settings": {"workers": 1, "val_workers": 0}, "close_mosaic": 0}
     _, plain_images, plain = seeing(*job, **more)
-    later = {"on_train_epoch_end": lambda trainer: monkeypatch.setattr(acceleration, "render", run_out)}
+    later = {"on_train_epoch_end": lambda trainer: monkeypatch.setattr(acceleration, "render_batch", run_out)}
     run, images, ours = seeing(*job, "augment", "image_cache", callbacks=later, **more)
     assert compare.identical([ours, images[6:]], [plain, plain_images[6:]])
     assert (run.usage["augment"].ran, run.usage["augment"].fell_back) == (6, 6) and "out of memory" in run.said[0]

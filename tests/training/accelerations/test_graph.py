@@ -178,9 +178,9 @@ def test_several_shapes_share_one_pool_and_rare_ones_run_eagerly(data, tmp_path,
 
 
 def test_a_batch_that_overflows_the_losses_capacity_runs_eagerly(data, tmp_path, monkeypatch):
-    capacities, run = [], loss.WholeLoss.inputs
+    capacities, run = [], loss.BatchLoss.inputs
     monkeypatch.setattr(loss, "_HEADROOM", 1.0)
-    monkeypatch.setattr(loss.WholeLoss, "inputs", lambda self, c: capacities.append((self.needs, c)) or run(self, c))
+    monkeypatch.setattr(loss.BatchLoss, "inputs", lambda self, c: capacities.append((self.needs, c)) or run(self, c))
     plain = train(TINY, data, tmp_path)
     assert max(apart(train(TINY, data, tmp_path, ALL, plain), plain).values()) < 1e-3
     assert all(capacity.holds(needs) for needs, capacity in capacities)

@@ -247,7 +247,7 @@ import sys
 from tests.training.accelerations.test_image_cache import *
 from yolotune.training.accelerations import image_cache
 packs.PACK_SPARE_DISK, image_cache._LEAST_ROOM = 0, 0
-data, disk = Path(sys.argv[1]), storage.cache_dir()
+data, disk = Path(sys.argv[1]), folders.cache_dir()
 
 def fill(trainer):
     if trainer.epoch == 1:  # up to where one more checkpoint fits only in the pack's room

@@ -14,7 +14,7 @@ from ultralytics.utils import loss as installed
 
 from tests.support import TINY, needs_model
 from yolotune.training.accelerations import Unavailable
-from yolotune.training.accelerations.loss import Loss, probe
+from yolotune.training.accelerations.loss import Loss, self_check
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import MASK_ROWS, Capacity
 from yolotune.training.accelerations.recording.tape import TapePool
@@ -46,7 +46,7 @@ def known(model, classes=3, points=(5, 3), weighted=False, overlap=True, mask_ra
     criterion, masks = losses.Criterion(stock), torch.zeros(1, HEIGHT // mask_ratio, WIDTH // mask_ratio).byte()
     predicted = criterion.predicted(like)
     grid = predicted and Grid(predicted[0].levels, criterion.strides, predicted[0].tensors["scores"])
-    tiny = predicted and probe.tiny_box_rule(criterion, like, {"masks": masks}, grid)
+    tiny = predicted and self_check.tiny_box_rule(criterion, like, {"masks": masks}, grid)
     if not tiny:
         assert not NEWEST and criterion.task != "detect"
         pytest.skip("this release computes something else, and the loss steps aside")
@@ -63,7 +63,7 @@ def labels(criterion, like, counts, rng):
     boxes[snapped, 4:] = 0
     for row in np.flatnonzero(rng.random(count) < 0.25):
         boxes[row] = boxes[row - 1]
-    return probe.labelled(criterion, like, np.repeat(np.arange(len(counts)), counts), boxes, len(counts), rng)
+    return self_check.labelled(criterion, like, np.repeat(np.arange(len(counts)), counts), boxes, len(counts), rng)
 
 
 def flattened(predictions):
@@ -84,22 +84,22 @@ def ties_stay_ties(monkeypatch):
 def assert_same(criterion, tiny, predictions, batch, spare=(0, 0), tolerance=1e-4):
     seen = []
     hooks = [b.assigner.register_forward_hook(lambda m, given, out: seen.append(out)) for b in criterion.branches]
-    theirs = probe.outcome(criterion, predictions, *criterion.stock(predictions, dict(batch)))
+    theirs = self_check.outcome(criterion, predictions, *criterion.stock(predictions, dict(batch)))
     for hook in hooks:
         hook.remove()
-    whole = probe.ours(criterion, tiny, predictions, batch)
+    whole = self_check.ours(criterion, tiny, predictions, batch)
     if not whole.needs.rows:  # every rotated box is too thin, and such a batch is left to Ultralytics
         assert criterion.task == "obb"
         return
     capacity = Capacity(whole.needs.rows + MASK_ROWS * spare[0], whole.needs.pairs + spare[1])
     inputs = whole.inputs(capacity)
-    ours = probe.outcome(criterion, predictions, *whole.run(*inputs))
+    ours = self_check.outcome(criterion, predictions, *whole.run(*inputs))
     first_rows = torch.tensor(whole._labels.table(capacity.rows)[:, 1]).long()
     for assigned, (_, _, scores, taken, label) in zip(whole.assignments, seen, strict=True):
         assert torch.equal(assigned.owner >= 0, taken.bool())
         assert torch.equal((assigned.owner - first_rows[assigned.owner])[taken.bool()], label[taken.bool()])
         assert torch.allclose(assigned.weight, scores.sum(-1), rtol=10 * tolerance, atol=1e-7)
-    assert probe.deviation(ours, theirs) < tolerance
+    assert self_check.deviation(ours, theirs) < tolerance
 
 
 @pytest.mark.parametrize("model", [*MODELS, "yolov10n.yaml"])
@@ -120,7 +120,7 @@ def test_assignments_are_the_same_and_gradients_equal_to_rounding(model, kind, t
     )
     def holds(counts, seed, ties, spare):
         rng = np.random.default_rng(seed)
-        predictions = probe.random_like(like, len(counts), criterion.first.reg_max, rng)
+        predictions = self_check.random_like(like, len(counts), criterion.first.reg_max, rng)
         if ties:
             flattened(predictions)
         assert_same(criterion, tiny, predictions, labels(criterion, maps, counts, rng), spare)
@@ -131,10 +131,10 @@ def test_assignments_are_the_same_and_gradients_equal_to_rounding(model, kind, t
 @pytest.mark.parametrize("model", MODELS)
 def test_it_never_waits_for_the_device_and_survives_nan(model):
     (criterion, like, maps, tiny), rng = known(model), np.random.default_rng(0)
-    predictions = torch.utils._pytree.tree_map(lambda t: t * torch.nan, probe.random_like(like, 2, 1, rng))
-    whole, results = probe.ours(criterion, tiny, predictions, labels(criterion, maps, [3, 4], rng)), []
+    predictions = torch.utils._pytree.tree_map(lambda t: t * torch.nan, self_check.random_like(like, 2, 1, rng))
+    whole, results = self_check.ours(criterion, tiny, predictions, labels(criterion, maps, [3, 4], rng)), []
     inputs = whole.inputs(whole.needs)
-    TapePool().try_out(lambda: results.append(probe.outcome(criterion, predictions, *whole.run(*inputs))))
+    TapePool().try_out(lambda: results.append(self_check.outcome(criterion, predictions, *whole.run(*inputs))))
     assert results[0][2].isnan() or results[0][1].isnan()
 
 

@@ -16,7 +16,7 @@ from tests.whole_runs import train
 from yolotune.dataset.demo import generate
 from yolotune.store import packs
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.accelerations.validation import Validation, matching, nms, probe
+from yolotune.training.accelerations.validation import Validation, made_up_boxes, matching, nms
 from yolotune.training.compat import validation
 
 pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
@@ -85,7 +85,7 @@ def test_an_end_to_end_head_keeps_the_same_rows(seed, most, kind):
 
 def test_the_waits_of_a_batch_do_not_grow_with_its_images():
     def waits(images, ours):
-        boxes = probe.crowded_boxes("cpu", 0)[:1].repeat(images, 1, 1)
+        boxes = made_up_boxes.crowded_boxes("cpu", 0)[:1].repeat(images, 1, 1)
         call = validation.NmsCall.of(boxes, 0.001, 0.7, multi_label=True)
         batch = {"batch_idx": torch.arange(images), "masks": torch.ones(images, 8, 8)}
         with Operators() as counted, Conversions(counted.waits):

@@ -64,7 +64,10 @@ def _checkpoint(call: Call) -> str | None:
 
 def _continued(call: Call, checkpoint: str) -> Run:
     """Build the `Run` that resumes a checkpoint. It keeps its last settings, except those the script has changed."""
-    earlier, context = resume.EarlierRun.beside(Path(checkpoint).absolute()).loaded(), jobs.without_its_data(call)
+    earlier, context = (
+        resume.EarlierRun.beside(Path(checkpoint).absolute()).loaded(),
+        jobs.context_without_dataset(call),
+    )
     if (record := earlier.record) and record.settings:
         now = resume.comparable(call.args)
         moved = {key: call.args[key] for key in now if now[key] != record.given.get(key)}
@@ -156,7 +159,7 @@ def tune(
     given = inspect.signature(plain).bind(*args, **kwargs)
     given.apply_defaults()
     by_name = given.arguments
-    call = Call(model, None, tuner.trial_arguments(kwargs) | {"resume": False})
+    call = Call(model, None, tuner.training_arguments(kwargs) | {"resume": False})
     if is_training():
         return plain(*args, **kwargs)
     if reason := "Ray starts its own processes." if by_name.get("use_ray") else _why_left_alone(call, options):
@@ -167,5 +170,5 @@ def tune(
         run = _run(choose(call, options, say, by_name["iterations"]))
     except Exception as error:
         say(f"Training as written: {changes.reason(error)}")
-    with model_tune.trials_under(run, kwargs.get("space") or ()) if run else contextlib.nullcontext():
+    with model_tune.trainings_under(run, kwargs.get("space") or ()) if run else contextlib.nullcontext():
         return plain(*args, **kwargs)

@@ -13,7 +13,7 @@ from yolotune.advice import levels, untimed
 from yolotune.advice.recommend import estimated_rates, starting_settings
 from yolotune.api.run import job as jobs
 from yolotune.api.run.first_plan import FirstPlan
-from yolotune.api.run.given_plan import pinned_by
+from yolotune.api.run.given_plan import settings_from_plan
 from yolotune.api.run.job import Call
 from yolotune.api.run.plan_cache import PlanCache
 from yolotune.api.run.run_options import RunOptions
@@ -68,7 +68,9 @@ def _adapted_to_call(context: Context, values: dict[str, Any], say: Say) -> Sett
 
 def _from_given_plan(context: Context, plan: Path | Result, allowed: Level, say: Say) -> Choice:
     baseline = baseline_settings(context)
-    kind, values, measured = pinned_by(plans.plan_of(plan) if isinstance(plan, Result) else plan, baseline, say)
+    kind, values, measured = settings_from_plan(
+        plans.plan_of(plan) if isinstance(plan, Result) else plan, baseline, say
+    )
     if kind not in {None, baseline.kind}:
         say(f"The plan is for the device {kind}, and this call trains on {baseline.kind}, so it is not used.")
         return Choice(context, baseline)
@@ -173,7 +175,7 @@ def _for_the_script(call: Call, context: Context, options: RunOptions, runs: int
     with options.first.choosing:
         choice = None
         try:
-            context, code = jobs.with_its_data(call, context)
+            context, code = jobs.add_dataset(call, context)
             if not options.first.read():
                 choice = _cached_or_tuned(call, context, code, options, runs, say)
         except Exception as error:
@@ -191,12 +193,12 @@ def _for_the_script(call: Call, context: Context, options: RunOptions, runs: int
 
 def choose(call: Call, options: RunOptions, say: Say, runs: int = 1) -> Choice:
     """Choose the call's settings and report what changes. `runs` is how many times the job will be trained."""
-    context = jobs.without_its_data(call)
+    context = jobs.context_without_dataset(call)
     if options.plan is None:
         choice = _for_the_script(call, context, options, runs, say)
     else:
         with contextlib.suppress(YolotuneError, OSError):  # the dataset only affects the baseline's workers
-            context = jobs.with_its_data(call, context)[0]
+            context = jobs.add_dataset(call, context)[0]
         choice = _from_given_plan(context, options.plan, options.allow, say)
     settings, baseline = choice.settings, baseline_settings(choice.context)
     if added_processes.would_differ(settings, baseline):

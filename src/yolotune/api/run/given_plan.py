@@ -23,7 +23,7 @@ def _read(file: Path, say: Callable[[str], None]) -> tuple[Plan, set[str]]:
     return plan, named
 
 
-def pinned_by(
+def settings_from_plan(
     source: Path | Plan, baseline: Settings, say: Callable[[str], None]
 ) -> tuple[str | None, dict[str, Any], Measured]:
     """Return the plan's kind of device (or None), its values that differ from the baseline, and its measurements.

@@ -57,7 +57,7 @@ def _machine() -> Machine:
     return machine if probe_software().torch_cuda else dataclasses.replace(machine, gpus=())
 
 
-def without_its_data(call: Call) -> Context:
+def context_without_dataset(call: Call) -> Context:
     machine, job = _machine(), job_of(arguments(call))
     named = choose_device(machine, job.device or ("0" if machine.gpus else "cpu"))  # as Ultralytics chooses
     job = dataclasses.replace(job, model=models.name_of(call.model), task=call.model.task, device=named)
@@ -73,7 +73,7 @@ def _described(job: Job, machine: Machine) -> Context:
         return prepare(job, machine, seconds=0.5)[0]
 
 
-def with_its_data(call: Call, context: Context) -> tuple[Context, str]:
+def add_dataset(call: Call, context: Context) -> tuple[Context, str]:
     """Return the context with the dataset's description added, and a hash of the user's code."""
     if not isinstance(call.args.get("data", context.job.data), str | Path):
         raise InputError("The call names no single dataset.", "Give data= one file or folder.")

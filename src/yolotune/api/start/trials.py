@@ -18,18 +18,18 @@ from yolotune.api.start.prepare import is_model_object, prepare
 from yolotune.dataset import archives
 from yolotune.dataset.layout import resolve
 from yolotune.domain import records
-from yolotune.domain.job import Carried, Context, Job
+from yolotune.domain.job import Context, Job, PackedUserCode
 from yolotune.domain.machine import Machine
 from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
-from yolotune.domain.protocol import CARRIED, FENCED, Survey
+from yolotune.domain.protocol import FENCED, USER_CODE_FILE, Survey
 from yolotune.domain.trial import Trial
 from yolotune.inputs import models, paths, upstream
-from yolotune.knobs.costs.priors import by_arithmetic
+from yolotune.knobs.costs.priors import with_estimated_load_times
 from yolotune.probe import probe_machine
 from yolotune.probe.gpu import in_cuda_order, probe_gpus
 from yolotune.report.progress import Progress
-from yolotune.store import folders, history, locks, readers
+from yolotune.store import folders, history, locks, staged_copies
 from yolotune.store.journal import journal_key
 from yolotune.store.scratch import device_locks, scratch_folder
 from yolotune.tuning.measure.children import Children
@@ -57,10 +57,10 @@ def _weights(job: Job) -> dict[str, str]:
 
 def _missing_weights(job: Job) -> dict[str, str]:
     published = {key: name for key, name in _weights(job).items() if name.lower().endswith(".pt")}
-    return {key: name for key, name in published.items() if models.on_this_machine(name).endswith(".yaml")}
+    return {key: name for key, name in published.items() if models.loadable_offline(name).endswith(".yaml")}
 
 
-def carried_for(model: object, trainer: str | type | None, job: Job) -> Carried | None:
+def pack_user_code(model: object, trainer: str | type | None, job: Job) -> PackedUserCode | None:
     """Pack the user's model object and trainer class for the child processes. Return None if names are enough."""
     if not (is_model_object(model) or isinstance(trainer, type) or str(trainer).startswith("__main__:")):
         return None
@@ -69,7 +69,7 @@ def carried_for(model: object, trainer: str | type | None, job: Job) -> Carried 
 
     own_trainer = trainer if isinstance(trainer, type) else carry.trainer_class(trainer)
     return carry.pack(
-        model if is_model_object(model) else carry.model_for(models.on_this_machine(job.model), None), own_trainer
+        model if is_model_object(model) else carry.model_for(models.loadable_offline(job.model), None), own_trainer
     )
 
 
@@ -111,7 +111,7 @@ def remember_timing(setup: TrialSetup, trials: Sequence[Trial]) -> None:
     # `recommend` knows a model only by its name, so the parameter count is estimated as it would be there.
     context = dataclasses.replace(setup.context, parameters=models.estimate_parameters(setup.context.job.model))
     usual = not (setup.survey.simulated or setup.survey.own_code)
-    if usual and (timing := timing_of(by_arithmetic(context), trials, date.today().isoformat())):
+    if usual and (timing := timing_of(with_estimated_load_times(context), trials, date.today().isoformat())):
         history.TIMINGS.add(context, timing)
 
 
@@ -122,13 +122,13 @@ def set_up_trials(
     progress: Progress,
     download: bool = False,
     stage_dir: str | Path | None = None,
-    carried: Carried | None = None,
+    carried: PackedUserCode | None = None,
     shared: tuple[Path, Children] | None = None,
 ) -> Iterator[TrialSetup]:
     with contextlib.ExitStack() as held:
         scratch, children = shared or held.enter_context(trial_pool())
         if carried:
-            (scratch / CARRIED).write_bytes(carried.content)
+            (scratch / USER_CODE_FILE).write_bytes(carried.content)
         if needs_survey := carried or job.trainer or upstream.unrecorded_files() or not models.is_plain(job.model):
             (scratch / FENCED).write_text("[]")
         held.enter_context(archives.kept_unpacked(str(job.data)))
@@ -138,7 +138,7 @@ def set_up_trials(
                 downloads.weights(name)
         downloads.dataset(job, download)
         waited, machine = time.monotonic() - start, probe_machine()
-        weights = {key: models.on_this_machine(name) for key, name in _weights(job).items()}
+        weights = {key: models.loadable_offline(name) for key, name in _weights(job).items()}
 
         def surveyed() -> Survey:
             return records.load(Survey, child_task(children, machine, "survey", {"job": job, "weights": weights}))
@@ -153,7 +153,7 @@ def set_up_trials(
             (scratch / FENCED).write_text(
                 json.dumps([str(place) for place in (sample.layout.root, *sample.layout.places)])
             )
-        held.enter_context(readers.reading(sample.layout.places))
+        held.enter_context(staged_copies.reading(sample.layout.places))
         survey = survey or surveyed()
         context = dataclasses.replace(
             context,

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from yolotune.dataset.staging.folder import LOCK, Folder
-from yolotune.store import manifest, readers
+from yolotune.dataset.staging.folder import LOCK, UNFINISHED, Folder
+from yolotune.store import manifest, staged_copies
 
 
 def _our_files(record: manifest.Manifest) -> list[str]:
@@ -21,11 +21,12 @@ def discard(root: Path) -> str | None:
         with FileLock(root / LOCK, timeout=0), contextlib.closing(manifest.Manifest(root)) as record:
             if record.version == 1:
                 return "an earlier yolotune made it, and did not note which files are its own; delete the folder"
-            if readers.in_use(root):
+            if staged_copies.in_use(root):
                 return "a job is using it"
             record.note(complete=False)
             record.commit()
-            folder, names = Folder(root, record, classify=False), _our_files(record)
+            names = _our_files(record)
+            folder = Folder(root, record, classify=(root / f"train{UNFINISHED}").exists())
             for name in sorted(names, key=lambda name: os.sep in name):  # data.yaml first, so no one trains on a part
                 if folder.state(name) == "ours":
                     folder.remove(name)
@@ -33,6 +34,7 @@ def discard(root: Path) -> str | None:
             for place in sorted({parent for name in names for parent in Path(name).parents[:-1]}, reverse=True):
                 folder.remove_derived(f"{place}.cache")
                 folder.prune(str(place))
+            folder.remove_working_folders()
             record.commit()
     except (TimeoutError, sqlite3.Error) as error:
         return "a job is using it" if "lock" in str(error) else f"its record cannot be read: {error}"

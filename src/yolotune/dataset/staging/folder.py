@@ -43,7 +43,7 @@ def refuse_link(path: Path) -> Path:
 
 class Folder:
     def __init__(self, root: Path, manifest: Manifest, classify: bool) -> None:
-        self.root, self.manifest, self.classify = root, manifest, classify
+        self.root, self.manifest = root, manifest
         self.set_aside = 0
         self._train = "train" if classify else os.path.join("images", "train")
         self.hidden = os.path.lexists(root / (self._train + UNFINISHED))
@@ -132,6 +132,14 @@ class Folder:
         for name in list(self.files_under(INCOMING)):
             if os.path.basename(name).isdigit():
                 self._writable(name).unlink()
+
+    def remove_working_folders(self) -> None:
+        """Delete what an interrupted staging has left: incoming files, and the empty stand-in for hidden images."""
+        self.clear_incoming()
+        self.prune(INCOMING)
+        if self.hidden and not self.path(self._train).exists():
+            self.hidden = False
+            self.prune(self._train)
 
     def receive(self, number: int, content: bytes) -> Written:
         """Write a new file where no reader looks. Any thread may call this."""

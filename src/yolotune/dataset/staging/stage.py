@@ -28,7 +28,7 @@ from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Job
 from yolotune.domain.out_of_memory import is_out_of_memory
 from yolotune.inputs.yaml_file import read_mapping
-from yolotune.store import folders, manifest, readers
+from yolotune.store import folders, manifest, staged_copies
 
 _UNREADABLE, _NOTICE, _DATA, _CLASS_NAMES = (
     "unreadable.txt",
@@ -110,8 +110,8 @@ def _problems(changes: Changes) -> list[str]:
 def _begin(changes: Changes, description: str, keep_description: bool) -> None:
     """Mark the copy unfinished, for yolotune and for plain Ultralytics, before anything else in it changes."""
     folder, record = changes.folder, changes.manifest
-    if (record.facts.get("complete") or record.version == 1) and readers.in_use(folder.root):
-        raise readers.CopyInUse(folder.root)
+    if (record.facts.get("complete") or record.version == 1) and staged_copies.in_use(folder.root):
+        raise staged_copies.CopyInUse(folder.root)
     record.note(source=changes.identity, complete=False)
     record.commit()
     if not keep_description:
@@ -141,7 +141,7 @@ def _finish(changes: Changes, description: str, content: bytes | None) -> None:
     # If the source is itself a staged copy, its size also limits this copy's.
     sizes = [changes.recipe.sizing] * bool(changes.count("images WHERE shrunk"))
     smallest = min(
-        filter(None, (*sizes, readers.shrunk_to(changes.layout.places))), key=lambda s: s.pixels, default=None
+        filter(None, (*sizes, staged_copies.shrunk_to(changes.layout.places))), key=lambda s: s.pixels, default=None
     )
     record.note(complete=True, upgrading=False, shrunk_to=smallest and vars(smallest))
     record.commit()
@@ -179,7 +179,7 @@ def _failure(out: Path, error: Exception) -> YolotuneError:
     if not isinstance(error, sqlite3.Error):
         return YolotuneError(f"Memory ran out while staging in {out}.", f"Free some, or allow more. {again}")
     if "locked" in str(error):
-        return readers.CopyInUse(out)
+        return staged_copies.CopyInUse(out)
     if any(sign in str(error) for sign in ("disk is full", "I/O error", "readonly", "unable to open")):
         return YolotuneError(
             f"Cannot write the copy's record in {out}: {error}.",
@@ -207,11 +207,11 @@ def stage(
     try:
         _check_destination(out)
         out.mkdir(parents=True, exist_ok=True)
-        with readers.reading(layout.places), FileLock(out / LOCK):
+        with staged_copies.reading(layout.places), FileLock(out / LOCK):
             with contextlib.closing(manifest.Manifest(out)) as record:
                 result = _refresh(layout, recipe, Folder(out, record, layout.classify), threads, progress)
             if hold is not None:
-                hold.enter_context(readers.reading([out]))
+                hold.enter_context(staged_copies.reading([out]))
     except (OSError, sqlite3.Error, MemoryError) as error:
         raise _failure(out, error) from None
     except (cv2.error, RuntimeError) as error:

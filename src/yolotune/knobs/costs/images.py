@@ -1,4 +1,4 @@
-"""The cost of the loader's source of images. Knobs that change the source update `Images`; other code reads it."""
+"""The cost of the loader's source of images. Knobs that change the source update `ImageCosts`; other code reads it."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ RENDERED_PIXELS = 16 * 640 * 640  # the most pixels that `augment` works on at o
 
 
 @dataclass(frozen=True)
-class Images:
+class ImageCosts:
     """The estimated cost of loading images. Seconds are per image in one process; bytes are for the whole dataset."""
 
     storage: Storage
@@ -43,9 +43,9 @@ class Images:
         return self.read_seconds + self.decode_seconds
 
 
-def of_the_dataset(context: Context) -> Images:
+def source_image_costs(context: Context) -> ImageCosts:
     data = context.data
-    return Images(
+    return ImageCosts(
         storage=context.storage,
         pixels=data.mean_pixels,
         read_seconds=data.read_seconds,
@@ -55,7 +55,7 @@ def of_the_dataset(context: Context) -> Images:
     )
 
 
-def held_bytes(context: Context, images: Images) -> float:
+def held_bytes(context: Context, images: ImageCosts) -> float:
     """Return the size of one image as the loader holds it: resized, except for classification."""
     data, job = context.data, context.job
     resized = job.imgsz**2 * (data.aspect_ratio if job.sizing.side == "long" else 1)

@@ -48,19 +48,19 @@ def step_seconds(context: Context, settings: Settings) -> float:
     return float(per_pixel * context.job.imgsz**2 * weight)
 
 
-def pool_start_seconds(context: Context, settings: Settings, workers: int, side_by_side: bool = True) -> float:
+def pool_start_seconds(context: Context, settings: Settings, workers: int, in_parallel: bool = True) -> float:
     """Estimate the time to start `workers` on every rank. Forking costs nothing; plain torch spawns them one by one."""
     if not (context.spawns_workers and workers):
         return 0.0
-    in_a_row = max(1 if side_by_side else workers, workers * settings.ranks / context.machine.cpu.usable)
+    in_a_row = max(1 if in_parallel else workers, workers * settings.ranks / context.machine.cpu.usable)
     return in_a_row * (context.software.import_seconds or _IMPORT_SECONDS)
 
 
-def worker_start_seconds(context: Context, settings: Settings, side_by_side: bool) -> float:
+def worker_start_seconds(context: Context, settings: Settings, in_parallel: bool) -> float:
     """Estimate a whole job's time to start workers: for training, again when mosaic closes, and for validation."""
     restarts = context.job.task != "classify" and 0 < context.job.arg("close_mosaic") < context.job.epochs
     pools = [*[settings.workers] * (1 + restarts), rules.val_workers(context, settings)]
-    return sum(pool_start_seconds(context, settings, workers, side_by_side) for workers in pools)
+    return sum(pool_start_seconds(context, settings, workers, in_parallel) for workers in pools)
 
 
 def augment_seconds(context: Context, decoded_pixels: float) -> float:
@@ -82,7 +82,7 @@ _LOCAL, _SLOW = (
 )
 
 
-def by_arithmetic(context: Context) -> Context:
+def with_estimated_load_times(context: Context) -> Context:
     """Return the context with the dataset's read and decode times replaced by estimates."""
     if not (data := context.dataset):
         return context

@@ -5,7 +5,7 @@ import math
 from yolotune.domain.job import Context
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import size
-from yolotune.knobs.costs.images import Images
+from yolotune.knobs.costs.images import ImageCosts
 
 
 def effective_batch(context: Context, batch: int) -> int:
@@ -74,7 +74,7 @@ def validation_seconds(context: Context, settings: Settings, images: float, work
     return max(images * work, (images - queued) * loading / min(workers, context.machine.cpu.usable / settings.ranks))
 
 
-def cache_declined(context: Context, settings: Settings, images: Images) -> str | None:
+def cache_declined(context: Context, settings: Settings, images: ImageCosts) -> str | None:
     """Return why Ultralytics would turn this cache off by itself, or None."""
     if settings.cache == "disk" and not (images.own_copy or images.storage.writable):
         return "the dataset's folder is read-only"

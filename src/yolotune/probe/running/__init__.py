@@ -17,8 +17,8 @@ from yolotune.domain.machine import Gpu
 from yolotune.probe import nvml, processes
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.gpu import probe_gpus
-from yolotune.probe.memory import available_now, probe_memory, shared_out_bytes
-from yolotune.probe.running import family, stacks
+from yolotune.probe.memory import available_now, probe_memory, proportional_bytes
+from yolotune.probe.running import process_tree, stacks
 from yolotune.probe.telemetry import Sampler
 
 _READS_EVERY, _STATES_EVERY = 0.004, 0.05  # seconds; loading an image takes longer than _READS_EVERY
@@ -86,13 +86,13 @@ def _gpus_of(trainers: Sequence[psutil.Process]) -> tuple[list[Gpu], bool]:
         users[card] = {each.pid for each in nvml.query("nvmlDeviceGetComputeRunningProcesses", handle) or ()}
     found = [card for card in cards if users[card] & ours]
     in_use = [card for card in cards if users[card]] or list(cards)
-    if not found and family.has_opened_cuda(trainers[0]) and len(in_use) <= len(trainers):
+    if not found and process_tree.has_opened_cuda(trainers[0]) and len(in_use) <= len(trainers):
         found = in_use
     return found, any((card.other_processes or 0) > len(trainers) for card in found)
 
 
 def observe(pid: int, seconds: float) -> Observation:
-    trainers, workers = family.of(pid)
+    trainers, workers = process_tree.of(pid)
     first, followers = trainers[0], {}
     for process in (*trainers, *workers):
         with contextlib.suppress(psutil.Error):
@@ -115,7 +115,7 @@ def observe(pid: int, seconds: float) -> Observation:
                     follower.look()
                 sampler.sample()
             if now - start >= len(held) * seconds / _MEMORY_READINGS:
-                held.append(shared_out_bytes(followers))
+                held.append(proportional_bytes(followers))
             time.sleep(_STATES_EVERY if read is None else _READS_EVERY)
         telemetry = sampler.during(began, time.time())
     return Observation(
@@ -125,9 +125,9 @@ def observe(pid: int, seconds: float) -> Observation:
         workers=tuple(followers[process].activity() for process in workers if process in followers),
         reading_share=None if read is None else reading_share(reads, seconds),
         phases=phases,
-        on_a_gpu=bool(gpus) or family.has_opened_cuda(first),
+        on_a_gpu=bool(gpus) or process_tree.has_opened_cuda(first),
         gpu_percent=telemetry.utilisation if telemetry else None,
         gpu_is_shared=shared,
-        memory_bytes=(*held, shared_out_bytes(followers)),
+        memory_bytes=(*held, proportional_bytes(followers)),
         available_bytes=available_now(Cgroups()),
     )

@@ -102,7 +102,7 @@ class Checkpoint(Accelerator):
         return checkpoints.code_of_saving(self.trainer)
 
     def unavailable(self) -> str | None:
-        return checkpoints.why_not_apart(self.trainer)
+        return checkpoints.why_not_in_background(self.trainer)
 
     def _saved_both_ways(self, folder: Path) -> list[Any]:
         plain, saved = checkpoints.saving_into(self.trainer, folder), []

@@ -57,7 +57,7 @@ def free_disk_for_checkpoints(trainer: Any) -> None:
     loadings = _loadings(trainer)
     for opened in (each.opened for each in loadings if each.opened.is_given_up.on):
         opened.pack.close()  # no batch that refers to it is queued any more
-    if packs.make_room(max(_LEAST_ROOM, _SPARE_CHECKPOINTS * checkpoint), trainer.save_dir):
+    if packs.still_short_after_eviction(max(_LEAST_ROOM, _SPARE_CHECKPOINTS * checkpoint), trainer.save_dir):
         for each in loadings:
             each.opened.give_up()
             if not hasattr(trainer.train_loader.dataset, "__getitems__"):  # `augment` sends offsets into the file

@@ -89,7 +89,7 @@ class _Starting:
         return getattr(self._process, name)
 
 
-def side_by_side(method: str, first: _Preparations = None) -> Any:
+def parallel_start_context(method: str, first: _Preparations = None) -> Any:
     """Return a multiprocessing context for a DataLoader, whose workers start in parallel."""
     plain: Any = multiprocessing.get_context(method)
 
@@ -119,7 +119,7 @@ class Loaders(Hook):
         method = chosen or multiprocessing.get_all_start_methods()[0]
         options = self._options(mode)
         if method != "fork":
-            options["multiprocessing_context"] = side_by_side(method, self._preparations(trainer))
+            options["multiprocessing_context"] = parallel_start_context(method, self._preparations(trainer))
         build = functools.partial(plain, path, batch, rank, mode)
         if is_trial(trainer):
             return loaders.built_with(trainer, build, mode, options, late=True)

@@ -22,7 +22,7 @@ _MEANWHILE = (
 _SESSIONS = {"platform": "platform", "hub": "hub_session"}  # these trackers do nothing while the trainer has none
 
 
-def why_not_apart(trainer: Any) -> str | None:
+def why_not_in_background(trainer: Any) -> str | None:
     if type(trainer).__base__.save_model is not BaseTrainer.save_model:  # type: ignore[union-attr]
         return "the trainer saves its checkpoints in its own way."
     if running := pickles.modules_being_imported():  # pickling a class of theirs would wait for that import to end

@@ -12,7 +12,7 @@ from ultralytics.utils import SETTINGS, callbacks, downloads
 
 from yolotune.domain.errors import InputError
 from yolotune.inputs import features
-from yolotune.probe.storage import holds_sockets
+from yolotune.probe.storage import can_be_tmpdir
 from yolotune.training.seams import diverted
 
 
@@ -53,7 +53,7 @@ def cut_integrations() -> None:
 
 def make_room_for_sockets() -> None:
     """Make multiprocessing put its sockets in /tmp if TMPDIR's path is too long for them, which would hang workers."""
-    if not holds_sockets(tempfile.gettempdir()):
+    if not can_be_tmpdir(tempfile.gettempdir()):
         with diverted(tempfile, "mkdtemp", lambda plain, **options: plain(**options | {"dir": "/tmp"})):
             multiprocessing.util.get_temp_dir()
 

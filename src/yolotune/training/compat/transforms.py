@@ -225,7 +225,7 @@ def _asks_before_it_runs(part: Any) -> bool:
 
 
 @contextlib.contextmanager
-def albumentations_unmoved(dataset: Any) -> Iterator[None]:
+def albumentations_rng_preserved(dataset: Any) -> Iterator[None]:
     """Keep Albumentations' own random generators from advancing inside the block."""
     steps = steps_of(getattr(dataset, "transforms", None))
     with contextlib.ExitStack() as copies:

@@ -12,12 +12,12 @@ _LAUNCHERS = ("ultralytics.engine.tuner", "ultralytics.engine.trainer")
 _ONLY_FOR_THE_TUNER = ("space", "use_ray", "iterations", "mongodb_uri", "mongodb_db", "mongodb_collection")
 
 
-def trial_arguments(args: dict[str, Any]) -> dict[str, Any]:
+def training_arguments(args: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in args.items() if key not in _ONLY_FOR_THE_TUNER}
 
 
 @contextlib.contextmanager
-def trials_through(command: Sequence[str]) -> Iterator[None]:
+def trainings_through(command: Sequence[str]) -> Iterator[None]:
     """Make the tuner run `command` in place of `yolo`, with the same arguments, inside the block."""
 
     def run(plain: Any, args: Any, *more: Any, **options: Any) -> Any:

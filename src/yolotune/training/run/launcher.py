@@ -18,7 +18,7 @@ from typing import Any
 
 from yolotune.domain import records
 from yolotune.domain.errors import WITHOUT, CaptureError, InputError, YolotuneError
-from yolotune.domain.job import Carried
+from yolotune.domain.job import PackedUserCode
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
 from yolotune.inputs import installed
@@ -52,7 +52,7 @@ class Run:
     record: RunRecord | None = None
     args_are_final: bool = False
     """True if the plan's arguments come from a script, and must reach Ultralytics unchanged."""
-    carried: Carried | None = None
+    carried: PackedUserCode | None = None
     """The user's code, packed for the other ranks."""
     baseline: Settings | None = None
     """The settings that plain Ultralytics would have used."""
@@ -148,7 +148,11 @@ def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[t
     with scratch_folder() as folder:
         name, finished = str(folder), threading.Event()
         pickles.pack(folder / "run", run)
-        env = installed.for_a_child(os.environ) | {"YOLO_VERBOSE": "false", "YOLO_OFFLINE": "true", "TMPDIR": name}
+        env = installed.child_environment(os.environ) | {
+            "YOLO_VERBOSE": "false",
+            "YOLO_OFFLINE": "true",
+            "TMPDIR": name,
+        }
         env["YOLOTUNE_WORKDIR"] = os.getcwd()  # they start elsewhere, so as not to import an Ultralytics from here
         commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
         ranks = [subprocess.Popen(command, cwd=name, env=env, start_new_session=True) for command in commands]

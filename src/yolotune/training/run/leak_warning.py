@@ -10,7 +10,7 @@ import psutil
 from yolotune.domain.growth import steady_growth
 from yolotune.domain.units import size
 from yolotune.probe.cgroup import Cgroups
-from yolotune.probe.memory import own_bytes, probe_memory
+from yolotune.probe.memory import private_bytes, probe_memory
 from yolotune.training import device
 from yolotune.training.trainer import Hook
 
@@ -18,7 +18,11 @@ from yolotune.training.trainer import Hook
 def _readings(trainer: Any) -> Iterator[tuple[str, int, int]]:
     """Yield each kind of memory's name, the bytes that the run holds, and the bytes still free."""
     own = psutil.Process()
-    yield "RAM", own_bytes([own, *own.children(recursive=True)]), probe_memory(Cgroups(), os.environ).available_bytes
+    yield (
+        "RAM",
+        private_bytes([own, *own.children(recursive=True)]),
+        probe_memory(Cgroups(), os.environ).available_bytes,
+    )
     if on_the_gpu := device.held_and_free(trainer.device):
         yield "GPU memory", *on_the_gpu
 

@@ -22,7 +22,7 @@ from yolotune.training.run.launcher import Run, run_training
 
 
 @contextlib.contextmanager
-def trials_under(run: Run, searched: Collection[str]) -> Iterator[None]:
+def trainings_under(run: Run, searched: Collection[str]) -> Iterator[None]:
     """Run the tuner's trainings under the plan, inside the block.
 
     `run.plan.train` holds the arguments that the plan changes. The tuner keeps control of those that it searches.
@@ -32,7 +32,7 @@ def trials_under(run: Run, searched: Collection[str]) -> Iterator[None]:
         plan = replace(plan, settings=plan.settings.but(ranks=1))
     with scratch_folder() as folder:
         pickles.pack(file := Path(folder, "run"), replace(run, plan=plan, args_are_final=True))
-        with tuner.trials_through([sys.executable, "-m", __name__, str(file)]):
+        with tuner.trainings_through([sys.executable, "-m", __name__, str(file)]):
             yield
 
 

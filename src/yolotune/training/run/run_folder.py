@@ -8,7 +8,7 @@ from typing import Any
 
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.inputs.installed import default_args
-from yolotune.store import locks, readers
+from yolotune.store import locks, staged_copies
 from yolotune.store.run_record import RunRecord, fingerprint, write_record
 from yolotune.training.trainer import Hook, Plain
 
@@ -103,4 +103,4 @@ class LockDataset(Hook):
     def created(self, trainer: Any) -> None:
         named = [trainer.args.data, *map(trainer.data.get, ("train", "val"))]
         listed = (each for value in named for each in (value if isinstance(value, list) else [value]))
-        self._held.enter_context(readers.reading(Path(each) for each in listed if isinstance(each, str | Path)))
+        self._held.enter_context(staged_copies.reading(Path(each) for each in listed if isinstance(each, str | Path)))

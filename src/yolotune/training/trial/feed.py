@@ -12,13 +12,13 @@ from torch.utils.data import get_worker_info
 
 from yolotune.training.compat import datasets, decoding, loaders
 from yolotune.training.trial.fixed_batches import ValidationBatch
-from yolotune.training.trial.gate import Gate
+from yolotune.training.trial.worker_pause import WorkerPause
 
 
 class TimedDataset:
     """Adds each image's loading and augmenting time to its item, in whichever process loads it."""
 
-    def __init__(self, dataset: Any, cold: bool, gate: Gate, own: bool = False) -> None:
+    def __init__(self, dataset: Any, cold: bool, gate: WorkerPause, own: bool = False) -> None:
         self.inner, self.gate, self.own = dataset, gate, own
         self.cold = cold and hasattr(os, "posix_fadvise")
 
@@ -63,7 +63,7 @@ class TimedDataset:
 class Feed:
     """A loader whose epoch is whatever `script` yields."""
 
-    def __init__(self, loader: Any, script: Callable[["Feed"], Iterator[Any]], gate: Gate | None = None) -> None:
+    def __init__(self, loader: Any, script: Callable[["Feed"], Iterator[Any]], gate: WorkerPause | None = None) -> None:
         self.loader = loader
         self.script = script
         self._gate = gate

@@ -12,7 +12,7 @@ from yolotune.domain.protocol import TrialSpec
 from yolotune.training.compat import datasets, decoding
 from yolotune.training.trial import fixed_batches
 from yolotune.training.trial.feed import Feed, TimedDataset
-from yolotune.training.trial.gate import Gate
+from yolotune.training.trial.worker_pause import WorkerPause
 
 # Long enough that a trial never wraps around, and short enough to cost nothing.
 _LONGEST_EPOCH = 20_000
@@ -26,7 +26,7 @@ def _has_buffer(dataset: Any) -> bool:
 
 class LoaderCache:
     def __init__(self, folder: Path) -> None:
-        self._gates = {mode: Gate(folder / mode) for mode in ("train", "val")}
+        self._gates = {mode: WorkerPause(folder / mode) for mode in ("train", "val")}
         self._datasets: dict[str, tuple[Any, TimedDataset]] = {}
         self._feeds: dict[str, tuple[Any, Feed]] = {}
         self._held: list[Any] = []

@@ -111,7 +111,7 @@ class Stopwatch:
         self.request = request
         self.clock = clock
         self.beat = beat
-        self.slow_start = slow_start or device.plans_each_shape(trainer)
+        self.slow_start = slow_start or device.is_slow_on_new_shapes(trainer)
         self.earlier = earlier
         self.cycle = max(round(trainer.args.nbs / trainer.batch_size), 1)
         self.warm: list[Step] = []
@@ -256,7 +256,7 @@ class Stopwatch:
             batch = feed.fetch()[0] if whole else feed.held.collated()
             yield from self._validation_step(batch)
             # The first pass chose kernels for this shape, which the real job does only in its first epoch. Time more.
-            while device.plans_each_shape(self.trainer) and sum(s.work for s in self.validated[1:]) < enough:
+            while device.is_slow_on_new_shapes(self.trainer) and sum(s.work for s in self.validated[1:]) < enough:
                 yield from self._validation_step(batch)
         if whole:
             feed.settle(2 * self.request.window_seconds)

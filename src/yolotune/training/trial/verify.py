@@ -27,7 +27,7 @@ class _Recorded(ShortRun):
     """Records `CHECKED_STEPS` optimizer steps, of two batches each if the job accumulates, and then a validation."""
 
     def __init__(
-        self, spec: TrialSpec, beat: Callable[[], None], plain: compare.Recorder | None = None, rounding: float = 0.0
+        self, spec: TrialSpec, beat: Callable[[], None], plain: compare.StepTrace | None = None, rounding: float = 0.0
     ) -> None:
         super().__init__(spec)
         self._beat, self._plain, self._rounding, self._step_now = beat, plain, rounding, False
@@ -42,7 +42,7 @@ class _Recorded(ShortRun):
 
     def get_dataloader(self, trainer: Any, plain: Plain, path: Any, batch: int, rank: int, mode: str) -> Any:
         def steps(feed: Feed) -> Iterator[Any]:
-            self.trainer, self.recorder = trainer, compare.Recorder(trainer, self._plain, self._rounding)
+            self.trainer, self.recorder = trainer, compare.StepTrace(trainer, self._plain, self._rounding)
             state.lower_loss_scale(trainer)
             count = 2 if trainer.args.nbs >= 2 * trainer.batch_size else 1
             for _ in range(CHECKED_STEPS):

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 from yolotune.domain import records
 from yolotune.domain.errors import InputError
-from yolotune.domain.protocol import CARRIED, FENCED, Order, TrialReport
+from yolotune.domain.protocol import FENCED, USER_CODE_FILE, Order, TrialReport
 from yolotune.store import pickles
 from yolotune.training.lifeline import die_with
 
@@ -51,6 +51,18 @@ def _emit(order: Order, rank: int, **event: Any) -> None:
         file.write(json.dumps(records.plain(event)) + "\n")
 
 
+# Each poll costs about 0.3 ms of a virtual core, which every waiting rank takes from the process being timed.
+_SHORTEST, _LONGEST = 0.02, 0.25  # seconds between two polls
+_LATE = 0.1  # the time between two polls, as a share of the wait so far
+
+
+def wait_until(is_ready: Callable[[], bool]) -> None:
+    """Poll until `is_ready()`: often at first, and less often once it is clearly another process's turn."""
+    start = time.monotonic()
+    while not is_ready():
+        time.sleep(min(_LONGEST, max(_SHORTEST, _LATE * (time.monotonic() - start))))
+
+
 def _payloads(folder: Path) -> Iterator[Any]:
     for number in itertools.count():
         wait_until((file := folder / f"payload-{number}").exists)
@@ -69,10 +81,10 @@ def _take_in_users_code(order: Order) -> None:
         ours = tuple(map(os.path.realpath, (str(scratch), str(packs.home()), os.environ["TMPDIR"])))
         dataset = tuple(map(os.path.realpath, json.loads((scratch / FENCED).read_bytes())))
         workers.fence = fence.Fence(os.path.join(order.folder, "written"), ours, dataset, offline=order.ranks == 1)
-        workers.fence.put_up()
+        workers.fence.enable()
         os.chdir(os.environ["YOLOTUNE_WORKDIR"])
-    if (scratch / CARRIED).exists():
-        carry.receive((scratch / CARRIED).read_bytes())
+    if (scratch / USER_CODE_FILE).exists():
+        carry.receive((scratch / USER_CODE_FILE).read_bytes())
 
 
 def _perform(order: Order, rank: int) -> Any:
@@ -189,15 +201,3 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
-
-
-# Each poll costs about 0.3 ms of a virtual core, which every waiting rank takes from the process being timed.
-_SHORTEST, _LONGEST = 0.02, 0.25  # seconds between two polls
-_LATE = 0.1  # the time between two polls, as a share of the wait so far
-
-
-def wait_until(is_ready: Callable[[], bool]) -> None:
-    """Poll until `is_ready()`: often at first, and less often once it is clearly another process's turn."""
-    start = time.monotonic()
-    while not is_ready():
-        time.sleep(min(_LONGEST, max(_SHORTEST, _LATE * (time.monotonic() - start))))

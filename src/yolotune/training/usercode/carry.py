@@ -20,7 +20,7 @@ from ultralytics.utils import callbacks as stock_callbacks
 
 from yolotune.domain import records
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Carried
+from yolotune.domain.job import PackedUserCode
 from yolotune.store import pickles
 from yolotune.training.usercode import origin, patches, processes
 
@@ -87,7 +87,7 @@ def digest(model: Any, trainer: Any, found: list[patches.Patch]) -> str:
     return records.digest(re.sub(r"0x\w+", "", str(shape)), weights, [list(_code_in(each)) for each in code])
 
 
-def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
+def pack(model: Any, trainer: Any, callbacks: bool = False) -> PackedUserCode:
     """Pack the model, trainer class and patches for another process. Raise `InputError` if they cannot be pickled."""
     state = {key: None if key in _LEFT_BEHIND else value for key, value in vars(model).items()}
     state = {key: value for key, value in state.items() if key not in {"callbacks", "train", "tune"}}
@@ -101,7 +101,7 @@ def pack(model: Any, trainer: Any, callbacks: bool = False) -> Carried:
         processes.own_callbacks(model) if callbacks else {},
         processes.refusals(model, trainer),
     )
-    return Carried(pickles.packed(bundle, _without_a_device), digest(model, trainer, bundle.patches))
+    return PackedUserCode(pickles.packed(bundle, _without_a_device), digest(model, trainer, bundle.patches))
 
 
 def receive(content: bytes) -> None:

@@ -133,7 +133,7 @@ class Fence:
         for file in filter(self.guards, files):
             raise PermissionError(f"yolotune lets no trial change {os.fsdecode(file)}")
 
-    def put_up(self) -> None:
+    def enable(self) -> None:
         """Turn the fence on for the rest of this process's life, and in the processes that it forks."""
         os.environ["TRITON_CACHE_DIR"] = os.path.join(self.ours[0], "triton")  # a compiler reads what it writes there
         enforced = landlock.confine((*self.ours, *_DEVICES), self.offline)

@@ -44,7 +44,7 @@ def has_a_main_guard() -> bool | None:
 def _put_up(given: Fence | None) -> None:
     if given:
         importlib.import_module("ultralytics")  # the fence stands in for some functions of torch and OpenCV
-        given.put_up()
+        given.enable()
 
 
 class _Fencing:

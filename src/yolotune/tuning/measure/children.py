@@ -18,7 +18,7 @@ from yolotune.domain import records
 from yolotune.domain.protocol import Order
 from yolotune.inputs import installed
 from yolotune.probe.processes import is_alive, with_descendants
-from yolotune.probe.storage import holds_sockets
+from yolotune.probe.storage import can_be_tmpdir
 from yolotune.store import folders, pickles
 from yolotune.store.scratch import scratch_folder
 
@@ -36,7 +36,7 @@ def sealed_environment(scratch: Path) -> dict[str, str]:
     env |= {"YOLO_CONFIG_DIR": str(config.parent), "YOLO_AUTOINSTALL": "false", "YOLOTUNE_WORKDIR": os.getcwd()}
     env |= {"YOLOTUNE_FOLDERS": json.dumps(installed.folders()), "NO_ALBUMENTATIONS_UPDATE": "1"}
     env |= {"YOLOTUNE_SCRATCH": str(scratch), "YOLOTUNE_CACHE": str(folders.cache_dir())}
-    return installed.for_a_child(env)
+    return installed.child_environment(env)
 
 
 def _is_cleanup_helper(process: psutil.Process) -> bool:
@@ -170,7 +170,7 @@ class Children:
         self._scratch = scratch
         self._env = sealed_environment(scratch) | {"YOLO_OFFLINE": "true", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
         self._folders = contextlib.ExitStack()
-        short = scratch if holds_sockets(str(scratch)) else self._folders.enter_context(scratch_folder("/tmp"))
+        short = scratch if can_be_tmpdir(str(scratch)) else self._folders.enter_context(scratch_folder("/tmp"))
         self._env["TMPDIR"] = str(short)
         self._forks = sys.platform == "linux" and os.environ.get("YOLOTUNE_START_METHOD", "fork") == "fork"
         self._host = self._launch() if self._forks else None

@@ -67,7 +67,7 @@ def projected(
     images, seconds = window.images, window.seconds
     wait = min(window.wait, 0.99 * seconds)
     val, validating_once = _validation(context, request, report, new_shape)
-    workers = priors.worker_start_seconds(context, request.settings, side_by_side=not request.stock)
+    workers = priors.worker_start_seconds(context, request.settings, in_parallel=not request.stock)
     preparing = (
         data.images * (report.cache_per_image + staging) + knobs.images(context, request.settings).filling_seconds
     )

@@ -12,7 +12,7 @@ from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, Status, Trial
 from yolotune.domain.units import MIB, size, whole_gib, with_headroom
 from yolotune.knobs.costs import priors, rules
-from yolotune.knobs.costs.images import Images, held_bytes
+from yolotune.knobs.costs.images import ImageCosts, held_bytes
 
 # Fitted to the peaks in `benchmarks/grids/`: coco and photos on a CPU, and YOLO11n on an H200.
 CUDA_CONTEXT = 400 * MIB
@@ -79,7 +79,7 @@ def shm_advice(context: Context, settings: Settings, headroom: float) -> str:
     return f"Give /dev/shm {size(need)} or more (docker run --shm-size={whole_gib(with_headroom(need, headroom))}g)"
 
 
-def _processes(context: Context, settings: Settings, images: Images) -> float:
+def _processes(context: Context, settings: Settings, images: ImageCosts) -> float:
     """Estimate the RAM of the trainer and worker processes. A trial shows this part in full."""
     worker = _SPAWNED_WORKER if context.spawns_workers else _FORKED_WORKER
     decoding = 0 if images.ram_bytes else 2 * context.data.channels * images.pixels
@@ -88,7 +88,7 @@ def _processes(context: Context, settings: Settings, images: Images) -> float:
     return settings.ranks * (_PROCESS[settings.kind] + model + workers * (worker + decoding))
 
 
-def _data(context: Context, settings: Settings, images: Images) -> float:
+def _data(context: Context, settings: Settings, images: ImageCosts) -> float:
     """Estimate the RAM that grows with the dataset. A trial on a sample cannot show this part."""
     data, loaders = context.data, max(1, settings.workers)
     per_label = _BYTES_PER_POLYGON if context.job.task in {"segment", "obb"} else _BYTES_PER_BOX

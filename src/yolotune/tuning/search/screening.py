@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from yolotune import knobs
 from yolotune.domain.settings import Settings
 from yolotune.tuning.predict import footprint
-from yolotune.tuning.search.belief import Belief
 from yolotune.tuning.search.confirm import Confirmation
 from yolotune.tuning.search.ledger import REPAID, Ledger
 from yolotune.tuning.search.moves import TIE, fitted, predicted_best, step_down
 from yolotune.tuning.search.space import Space
+from yolotune.tuning.search.time_model import TimeModel
 
 # Chosen on the recorded grids and on simulated machines with seeds under 100.
 _LATE_PATIENCE = 8  # after screening's share of the budget, a trial must promise this factor more, or repay its time
@@ -39,17 +39,17 @@ class Screening:
     def __init__(self, ledger: Ledger, baseline: Settings) -> None:
         self.ledger, self.baseline = ledger, baseline
         self._explored = 0.0
-        self._belief: tuple[int, Belief] | None = None
+        self._belief: tuple[int, TimeModel] | None = None
 
     def _eligible(self, space: Space) -> list[Settings]:
         timed = dict.fromkeys(trial.requested for trial in self.ledger.timings)
         return [settings for settings in timed if space.allows(settings) and not self.ledger.obstacle(settings)]
 
-    def belief(self) -> Belief:
+    def belief(self) -> TimeModel:
         if not self._belief or self._belief[0] != len(self.ledger.trials):
             self._belief = (
                 len(self.ledger.trials),
-                Belief(self.ledger.context, self.ledger.timings, self.ledger.drift()),
+                TimeModel(self.ledger.context, self.ledger.timings, self.ledger.drift()),
             )
         return self._belief[1]
 
@@ -103,7 +103,7 @@ class Screening:
                 return False
         return True
 
-    def _moves(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
+    def _moves(self, space: Space, best: Settings, belief: TimeModel) -> Iterator[Settings]:
         rates, obstacle = belief.rates, self.ledger.obstacle
         eligible = self._eligible(space)
         # The runner-up may have another bottleneck, and so a way forward that the leader lacks.
@@ -119,7 +119,7 @@ class Screening:
                 if limiting or shares_cores or ratio < 1 - TIE:
                     yield settings
 
-    def _required(self, space: Space, best: Settings, belief: Belief) -> Iterator[Settings]:
+    def _required(self, space: Space, best: Settings, belief: TimeModel) -> Iterator[Settings]:
         """Yield the trials that must run whatever they promise: values the user listed, and reported comparisons."""
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
@@ -129,7 +129,7 @@ class Screening:
                 # Refit the workers: with one rank's share of them, a single GPU would starve and look too slow.
                 yield fitted(space, moved, belief.rates, self.ledger.obstacle) if reported else moved
 
-    def _confirmation_reserve(self, finalists: Sequence[Settings], belief: Belief, room: float) -> float:
+    def _confirmation_reserve(self, finalists: Sequence[Settings], belief: TimeModel, room: float) -> float:
         """Return the seconds to reserve for confirming all finalists, or else only the last. 0 if neither fits."""
         ledger = self.ledger
         if not finalists or ledger.options.max_pairs < 3:
@@ -142,7 +142,7 @@ class Screening:
         costs = [confirmation.cost(rounds, finalists) + fallback, confirmation.cost(rounds, [plan])]
         return next((_MARGIN * cost for cost in costs if _MARGIN * cost <= room), 0.0)
 
-    def _least_gain(self, settings: Settings, leader: Settings, belief: Belief, to_finish: float) -> float:
+    def _least_gain(self, settings: Settings, leader: Settings, belief: TimeModel, to_finish: float) -> float:
         """Return the gain that a trial must promise, as a share of the job's time. Cheaper trials may promise less.
 
         The bar falls as the job gets longer, so a long job is screened for longer.
@@ -157,7 +157,7 @@ class Screening:
         # A repeat in the same process says nothing of how processes differ, and so gets no discount.
         return least * max(cost / fresh, 1.0 if ledger.timed(settings) else min(1.0, options.patience))
 
-    def _nearly_free(self, leaders: Leaders, belief: Belief, to_finish: float) -> Offer | None:
+    def _nearly_free(self, leaders: Leaders, belief: TimeModel, to_finish: float) -> Offer | None:
         """Pick an untried neighbour of a leader that is nearly free to time, even if no gain is predicted.
 
         This applies only if starting a process is most of a trial's time.

@@ -15,10 +15,9 @@ from yolotune.domain.trial import Check
 from yolotune.training import device
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
 from yolotune.training.accelerations.augment.batch import Unrendered
-from yolotune.training.accelerations.augment.render import render
-from yolotune.training.accelerations.augment.resident import Resident, room_on
+from yolotune.training.accelerations.augment.render import render_batch
+from yolotune.training.accelerations.augment.resident import DeviceImageCache, room_on
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.accelerations.state import workspace as workspace
 from yolotune.training.compat import datasets, decoding, samples, state, transforms
 from yolotune.training.compat.pixel_recipe import FORMAT, Recipe, Tile
 from yolotune.training.switch import Switch
@@ -29,7 +28,7 @@ _CHECKED_BATCHES, _CHECKED_IMAGES = 2, 4
 _NOTHING_LEFT = "a transform needs the finished image, which leaves nothing for the device."
 
 
-class InTheLoader:
+class RecipeLoader:
     """The part that runs in the loader: it makes the dataset return recipes in place of pixels.
 
     It adds `__getitems__`, which a loader calls for whole batches, so `dataset[index]` is unchanged.
@@ -70,7 +69,7 @@ class Augment(Accelerator):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._copy_stream = device.CopyStream(trainer.device)
-        self._resident: Resident | None = None
+        self._resident: DeviceImageCache | None = None
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
@@ -79,7 +78,7 @@ class Augment(Accelerator):
         code = Dependencies(lambda: transforms.code_of_a_batch(dataset))
         if reason := transforms.why_not_deferred(dataset) or code.reason():
             raise Unavailable(reason)
-        return InTheLoader(dataset).switch
+        return RecipeLoader(dataset).switch
 
     @property
     def _in_the_loader(self) -> Any:
@@ -90,7 +89,9 @@ class Augment(Accelerator):
         return transforms.code_of_a_batch(datasets.innermost(self.trainer.train_loader.dataset))
 
     def unavailable(self) -> str | None:
-        return None if isinstance(self._in_the_loader, InTheLoader) else "the trainer builds its loader in its own way."
+        return (
+            None if isinstance(self._in_the_loader, RecipeLoader) else "the trainer builds its loader in its own way."
+        )
 
     def own_check(self) -> Check | None:
         """Build a few batches both ways, and compare their pixels, labels and random draws.
@@ -114,7 +115,7 @@ class Augment(Accelerator):
 
     def undo(self) -> None:
         if self._resident:
-            self._resident.let_go()
+            self._resident.release()
         self._resident = None
 
     finish = undo
@@ -123,7 +124,7 @@ class Augment(Accelerator):
         """Start to keep images on the device after the first epoch, when the memory that training needs is known."""
         folder = self._in_the_loader.pack_folder if event == "on_fit_epoch_end" else None
         if folder and not (self._resident or is_trial(trainer)):
-            self._resident = Resident(folder, room_on(trainer.device))
+            self._resident = DeviceImageCache(folder, room_on(trainer.device))
 
     def _rendered(self, images: Any) -> Any:
         if not isinstance(images, Unrendered):
@@ -146,7 +147,7 @@ class Augment(Accelerator):
             replace(recipe, tiles=[on_the_device(number, *each) for each in enumerate(recipe.tiles)])
             for number, recipe in enumerate(images.recipes)
         ]
-        return render(recipes, self.trainer.device)
+        return render_batch(recipes, self.trainer.device)
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
         images, rendered = batch["img"], self._rendered(batch["img"])

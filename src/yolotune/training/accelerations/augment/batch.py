@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from yolotune.training.accelerations.augment.resident import Resident
+from yolotune.training.accelerations.augment.resident import DeviceImageCache
 from yolotune.training.compat import transforms
 from yolotune.training.compat.decoding import OpenPack
 from yolotune.training.compat.pixel_recipe import Recipe, Tile
@@ -60,7 +60,7 @@ class Gathered(NamedTuple):
 
     flat: Any
     tiles: dict[tuple[int, int], Tile]
-    resident: Resident | None
+    resident: DeviceImageCache | None
 
 
 class Unrendered:
@@ -90,7 +90,7 @@ class Unrendered:
         assert self.pack_folder
         return OpenPack.by_folder[self.pack_folder].pack.image_at(place.offset, place.shape)
 
-    def gathered(self, resident: Resident | None, pinned: bool = False) -> Gathered:
+    def gathered(self, resident: DeviceImageCache | None, pinned: bool = False) -> Gathered:
         """Collect the pack's pixels that the device does not have yet.
 
         Take whole images while the device has room to keep them, and otherwise only the visible parts.
@@ -114,7 +114,7 @@ class Unrendered:
     def pin_memory(self) -> "Unrendered":
         """Pin the pixels and gather those from the pack. This runs in the loader's thread, not in the trainer's."""
         self.flat = self.flat.pin_memory()
-        self.gathered(Resident.of(self.pack_folder), pinned=True)
+        self.gathered(DeviceImageCache.of(self.pack_folder), pinned=True)
         return self
 
     def plain_pixels(self, count: int) -> Any:

@@ -142,7 +142,7 @@ def _rendered(recipes: Sequence[Recipe], device: Any) -> Any:
     return _where([recipe.to_rgb for recipe in recipes], reverse, lambda x: x.flip(1), images)
 
 
-def render(recipes: Sequence[Recipe], device: Any) -> Any:
+def render_batch(recipes: Sequence[Recipe], device: Any) -> Any:
     """Render recipes whose tiles are on the device. Return uint8 images, like Ultralytics' loader, without a sync."""
     count = max(1, RENDERED_PIXELS // math.prod(recipes[0].shape[:2]))
     parts = [_rendered(recipes[start : start + count], device) for start in range(0, len(recipes), count)]

@@ -23,8 +23,8 @@ def room_on(device: Any) -> int:
     return max(0, int(min(_MOST_TAKEN * total - peak, free - (peak - now) - _LEFT_FREE * total)))
 
 
-class Resident:
-    _by_pack: ClassVar["weakref.WeakValueDictionary[Path | None, Resident]"] = weakref.WeakValueDictionary()
+class DeviceImageCache:
+    _by_pack: ClassVar["weakref.WeakValueDictionary[Path | None, DeviceImageCache]"] = weakref.WeakValueDictionary()
 
     def __init__(self, pack_folder: Path, room: int) -> None:
         self.images: dict[int, Any] = {}
@@ -34,7 +34,7 @@ class Resident:
         self._folder, self._by_pack[pack_folder] = pack_folder, self
 
     @classmethod
-    def of(cls, pack_folder: Path | None) -> "Resident | None":
+    def of(cls, pack_folder: Path | None) -> "DeviceImageCache | None":
         return cls._by_pack.get(pack_folder)
 
     def keep(self, offset: int, image: Any) -> None:
@@ -49,7 +49,7 @@ class Resident:
         place, self._unused = self._unused[: image.numel()], self._unused[image.numel() :]
         self.images[offset] = place.view(image.shape).copy_(image)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Free the images. Queued batches still refer to this object, so dropping it would not free them."""
         self.images, self._unused, self.has_room = {}, torch.empty(0), False
         self._by_pack.pop(self._folder, None)

@@ -93,13 +93,13 @@ def pixels(ours: Sequence[Any], plain: Sequence[Any]) -> Check:
     )
 
 
-class Recorder:
+class StepTrace:
     """Records the tensors of a run or, if `plain` is given, their deviation from those that `plain` recorded.
 
     With a `rounding`, the run is a control.
     """
 
-    def __init__(self, trainer: Any, plain: "Recorder | None" = None, rounding: float = 0.0) -> None:
+    def __init__(self, trainer: Any, plain: "StepTrace | None" = None, rounding: float = 0.0) -> None:
         self._network, self._plain, self.rounding = models.network(trainer), plain, rounding
         self._trainer = trainer
         self._signs = torch.Generator().manual_seed(0)
@@ -172,7 +172,7 @@ def _in_the_steadiest(control: list[Deviation]) -> Callable[[Deviation], float]:
     return lambda step: float(np.median(np.nan_to_num(step.each()[places]))) if len(places) else 0.0
 
 
-def _judged(name: str, ours: list[Deviation | None], control: Recorder) -> Check:
+def _judged(name: str, ours: list[Deviation | None], control: StepTrace) -> Check:
     steps, moved = [step for step in ours if step], [step for step in control.deviations[name] if step]
     if len(steps) < len(ours) or not all(math.isfinite(step.overall()) for step in steps):
         return Check(name, "differs", None, None, f"Its {name} have another shape, or no finite ratio to plain's.")
@@ -193,5 +193,5 @@ def _judged(name: str, ours: list[Deviation | None], control: Recorder) -> Check
     return max(checks, key=lambda check: (check.deviation or 0) / (check.tolerance or 1))
 
 
-def judge(ours: Recorder, control: Recorder) -> list[Check]:
+def judge(ours: StepTrace, control: StepTrace) -> list[Check]:
     return [_judged(name, steps, control) for name, steps in ours.deviations.items()]

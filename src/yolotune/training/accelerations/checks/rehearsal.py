@@ -63,7 +63,7 @@ class _Rehearsal:
             models.stock_optimizer_step(self._trainer)
         self._trainer.model.zero_grad()
 
-    def _step(self, number: int, accelerators: Sequence[Accelerator], recorder: compare.Recorder) -> None:
+    def _step(self, number: int, accelerators: Sequence[Accelerator], recorder: compare.StepTrace) -> None:
         trainer = self._trainer
         for group in trainer.optimizer.param_groups:  # rising, as in warm-up
             group["lr"] = group.get("initial_lr", group["lr"]) * (number + 1) / CHECKED_STEPS
@@ -79,7 +79,7 @@ class _Rehearsal:
         with recorder.ending_step():
             chain(accelerators, "optimizer_step", trainer, self._optimizer_step)()
 
-    def run(self, kinds: Sequence[type[Accelerator]], recorder: compare.Recorder) -> compare.Recorder:
+    def run(self, kinds: Sequence[type[Accelerator]], recorder: compare.StepTrace) -> compare.StepTrace:
         accelerators = [kind(self._trainer) for kind in kinds]
         with contextlib.ExitStack() as after:
             after.callback(self._layers.restore)
@@ -119,19 +119,19 @@ def _rehearse(trainer: Any, kinds: Mapping[str, type[Accelerator]]) -> dict[str,
     with snapshot.restored_afterwards(trainer):
         try:
             rehearsal = _Rehearsal(trainer)
-            plain = rehearsal.run([], compare.Recorder(trainer))
+            plain = rehearsal.run([], compare.StepTrace(trainer))
         except Exception as error:
             reason = f"it cannot be checked without a trace: {described(error)}"
             return {name: Check(name, "unavailable", reason=reason) for name in kinds}
 
         @functools.cache
-        def control(rounding: float) -> compare.Recorder:
-            return rehearsal.run([], compare.Recorder(trainer, plain, rounding))
+        def control(rounding: float) -> compare.StepTrace:
+            return rehearsal.run([], compare.StepTrace(trainer, plain, rounding))
 
         checks = {}
         for name, kind in kinds.items():
             try:
-                ours = rehearsal.run([kind], compare.Recorder(trainer, plain))
+                ours = rehearsal.run([kind], compare.StepTrace(trainer, plain))
                 against = control(kind(trainer).rounding(rehearsal.images[0]))
                 checks[name] = _summed_up(name, compare.judge(ours, against))
             except Exception as error:

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_flatten, tree_map
 from yolotune.domain.trial import Check
 from yolotune.training.accelerations import AS_PLANNED, Accelerator, Unavailable
 from yolotune.training.accelerations.checks.audit import Differs, apart
-from yolotune.training.accelerations.loss import labels, probe
+from yolotune.training.accelerations.loss import labels, self_check
+from yolotune.training.accelerations.loss.batch_loss import BatchLoss
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import MASK_ROWS, Capacity
-from yolotune.training.accelerations.loss.whole import WholeLoss
 from yolotune.training.accelerations.recording import NotRecordable
 from yolotune.training.accelerations.recording.graph_cache import GraphCache, kernel_choices, shapes
 from yolotune.training.accelerations.state import workspace
@@ -108,7 +108,9 @@ class Loss(Accelerator):
             raise Unavailable(reason)
         start, criterion = time.perf_counter(), losses.Criterion(stock)
         predicted = criterion.predicted(predictions)
-        tiny = predicted and probe.tiny_box_rule(criterion, predictions, batch, self._grid(criterion, predicted[0]))
+        tiny = predicted and self_check.tiny_box_rule(
+            criterion, predictions, batch, self._grid(criterion, predicted[0])
+        )
         if not tiny:
             raise Unavailable(f"the installed {type(criterion.first).__name__} computes something else.")
         self._graphs.clear()
@@ -125,7 +127,7 @@ class Loss(Accelerator):
             self._capacity = Capacity(max(rows, self._capacity.rows), max(pairs, self._capacity.pairs))
         return self._capacity
 
-    def _recording(self, whole: WholeLoss, criterion: losses.Criterion) -> _Recording | None:
+    def _recording(self, whole: BatchLoss, criterion: losses.Criterion) -> _Recording | None:
         """Return the recording of this step's loss, or None if it must run without a graph."""
         shared = workspace.of(self.trainer)
         if shared.replayed:
@@ -138,17 +140,17 @@ class Loss(Accelerator):
                     return _Recording(self._graphs.differentiable(key, whole.run, inputs, layers), capacity, inputs)
         return None
 
-    def _run(self, whole: WholeLoss, recording: _Recording | None) -> tuple[Any, Any]:
+    def _run(self, whole: BatchLoss, recording: _Recording | None) -> tuple[Any, Any]:
         if not recording:
             return whole.run(*whole.inputs(whole.needs))
         terms, logged = recording.replay(*recording.inputs)
         return terms.clone(), logged.clone()  # the trainer keeps them past the next replay
 
-    def _ours(self, criterion: losses.Criterion, tiny: tuple[float, float], *given: Any) -> WholeLoss:
+    def _ours(self, criterion: losses.Criterion, tiny: tuple[float, float], *given: Any) -> BatchLoss:
         """Build our loss for one batch. `given` is the predictions, the batch, and its labels on the host."""
         predicted = criterion.predicted(given[0])
         assert predicted
-        return WholeLoss(criterion, tiny, self._grid(criterion, predicted[0]), predicted, *given[1:])
+        return BatchLoss(criterion, tiny, self._grid(criterion, predicted[0]), predicted, *given[1:])
 
     def _passes_audit(
         self, criterion: losses.Criterion, tiny: tuple[float, float], recording: _Recording | None, *given: Any

@@ -16,7 +16,7 @@ from yolotune.training.accelerations.state.copies import copy_all
 from yolotune.training.accelerations.state.gradients import Gradients
 
 
-class Statics:
+class StaticTensors:
     """Tensors at fixed addresses, outside any pool. Recordings that never run in the same step share them."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Recorded:
         modules: Sequence[Any],
         gradients: Gradients,
         pool: Pool,
-        statics: Statics,
+        statics: StaticTensors,
     ) -> None:
         self._gradients, self._device = gradients, inputs[0].device
         self._inputs = statics.like("input", inputs)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from yolotune.training.accelerations.recording import NotRecordable, Pool, new_pool
-from yolotune.training.accelerations.recording.differentiable import Recorded, Statics
+from yolotune.training.accelerations.recording.differentiable import Recorded, StaticTensors
 from yolotune.training.accelerations.state import copies, workspace
 from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.trainer import CaptureFailed
@@ -56,7 +56,7 @@ class GraphCache:
         self.recordings: dict[Any, Any] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._pool: Pool | None = None
-        self._statics = Statics()
+        self._statics = StaticTensors()
 
     def clear_if_changed(self, frozen: Any) -> None:
         """Forget every recording if `frozen`, the state that they all assume, has changed."""

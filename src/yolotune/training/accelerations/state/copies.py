@@ -30,7 +30,7 @@ def clones(tensors: Sequence[Any]) -> list[Any]:
     return copies
 
 
-class Spares:
+class CopyBuffers:
     """Reusable memory for the copies that every step makes. A copy is valid until the next one with its name."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from yolotune.training.accelerations.state.copies import Spares
+from yolotune.training.accelerations.state.copies import CopyBuffers
 from yolotune.training.accelerations.state.gradients import Gradients, layout
 from yolotune.training.accelerations.state.inventory import Inventory
 from yolotune.training.compat import models
@@ -15,7 +15,7 @@ class Workspace:
     def __init__(self, network: Any) -> None:
         self.inventory = Inventory(network)
         """The network's tensors as of the last refresh. The guard refreshes them at the start of each step."""
-        self.spares = Spares()
+        self.spares = CopyBuffers()
         self.recording = False
         """Whether the network is being recorded, so that the other parts of a step may be recorded too."""
         self.replayed = False

@@ -17,8 +17,7 @@ from yolotune.training.accelerations.image_cache import (
     loads_the_same,
     packed,
 )
-from yolotune.training.accelerations.state import workspace as workspace
-from yolotune.training.accelerations.validation import matching, nms, probe
+from yolotune.training.accelerations.validation import made_up_boxes, matching, nms
 from yolotune.training.compat import datasets, decoding, loaders, samples, transforms, validation
 from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
@@ -133,7 +132,10 @@ class Validation(Accelerator):
 
     def _suppresses_the_same(self) -> bool:
         rotated = self.trainer.args.task == "obb"
-        boxes, options = probe.crowded_boxes(self.trainer.device, 1), {"nc": 2, "max_det": 100, "rotated": rotated}
+        boxes, options = (
+            made_up_boxes.crowded_boxes(self.trainer.device, 1),
+            {"nc": 2, "max_det": 100, "rotated": rotated},
+        )
         call = validation.NmsCall.of(boxes, 0.001, 0.7, multi_label=True, **options)
         return compare.identical(self._suppressed(call), call.plain())
 
@@ -141,7 +143,7 @@ class Validation(Accelerator):
         (batch,) = samples.batches(self.trainer.test_loader, 1, 2)
         plain, ours = (validation.spare_validator(self.trainer) for _ in range(2))
         batch = plain.preprocess(batch)
-        guesses = [probe.near(labels) for labels in validation.labels_of(plain, batch)]
+        guesses = [made_up_boxes.near(labels) for labels in validation.labels_of(plain, batch)]
         with self._batched(ours):
             ours.update_metrics([dict(each) for each in guesses], batch)
         plain.update_metrics(guesses, batch)
@@ -150,7 +152,7 @@ class Validation(Accelerator):
     def _masks_the_same(self, validator: Any) -> bool:
         if not validation.makes_small_masks(validator):
             return True
-        noise = probe.crowded_boxes(self.trainer.device, 0)[0, :4] - 55
+        noise = made_up_boxes.crowded_boxes(self.trainer.device, 0)[0, :4] - 55
         boxes = noise[:, :8].T + torch.tensor([20, 20, 60, 40], device=noise.device)
         given = noise[:, :384].reshape(4, 16, 24), noise[:, -8:].T, boxes
         return compare.identical(

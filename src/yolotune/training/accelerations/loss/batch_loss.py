@@ -13,7 +13,7 @@ from yolotune.training.accelerations.loss.labels import Capacity, Labels, Rows
 from yolotune.training.compat.losses import Branch, Criterion
 
 
-class WholeLoss:
+class BatchLoss:
     """One batch's loss. `inputs` builds the tensors for a capacity, and `run` computes the loss from them.
 
     A recording of `run` also serves later batches.

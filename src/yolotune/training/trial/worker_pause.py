@@ -15,7 +15,7 @@ class Closing(Exception):
     """Ends a worker's batch early. Its loader is being closed, and never sees this."""
 
 
-class Gate:
+class WorkerPause:
     """Pauses and resumes workers through files in a folder, which both forked and spawned workers can see."""
 
     def __init__(self, folder: Path) -> None:

@@ -43,7 +43,7 @@ def _knob_covariance(a: Settings, b: Settings) -> float:
     return shared + _INTERACTION**2 * ((our_loader == their_loader) + (ours == theirs))
 
 
-class Belief:
+class TimeModel:
     def __init__(self, context: Context, trials: Sequence[Trial], drift: Mapping[str, float]) -> None:
         """Fit the model to one or more successful timings. `drift` is subtracted from each sweep's log times."""
         epochs = context.job.epochs

@@ -134,7 +134,7 @@ def _findings(seen: Observation) -> Iterator[Finding]:
 def explained(seen: Observation) -> Explanation:
     limit, evidence = _limit(seen), list(_evidence(seen))
     if limit and not seen.phases:
-        evidence.append("This is of those seconds alone, which may have fallen in validation.")
+        evidence.append("This covers only the seconds watched, which may have fallen in validation.")
     sides = filter(None, (seen.trainers, _at_work(seen.workers)))
     if limit is None and max(map(_running, sides)) < _IDLE:
         evidence.append("It waits for something that does not show here, such as a network drive or another machine.")

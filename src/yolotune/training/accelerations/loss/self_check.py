@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
+from yolotune.training.accelerations.loss.batch_loss import BatchLoss
 from yolotune.training.accelerations.loss.grid import Grid
 from yolotune.training.accelerations.loss.labels import KEYS
-from yolotune.training.accelerations.loss.whole import WholeLoss
 from yolotune.training.compat.losses import Criterion
 
 # Relative. Rounding gives under 1e-5 on a CPU, and more with TF32. One differently assigned anchor gives over 1e-2.
@@ -97,11 +97,11 @@ def deviation(ours: list[Any], theirs: list[Any]) -> float:
     return float(torch.stack(each).nan_to_num(math.inf).max())
 
 
-def ours(criterion: Criterion, tiny: tuple[float, float], predictions: Any, batch: Mapping[str, Any]) -> WholeLoss:
+def ours(criterion: Criterion, tiny: tuple[float, float], predictions: Any, batch: Mapping[str, Any]) -> BatchLoss:
     predicted = criterion.predicted(predictions)
     assert predicted
     grid = Grid(predicted[0].levels, criterion.strides, predicted[0].tensors["scores"])
-    return WholeLoss(criterion, tiny, grid, predicted, batch, {k: batch[k].cpu().numpy() for k in KEYS if k in batch})
+    return BatchLoss(criterion, tiny, grid, predicted, batch, {k: batch[k].cpu().numpy() for k in KEYS if k in batch})
 
 
 def tiny_box_rule(criterion: Criterion, like: Any, batch: Mapping[str, Any], grid: Grid) -> tuple[float, float] | None:
