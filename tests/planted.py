@@ -172,7 +172,7 @@ def wrong_pixel(patch, name):
             image.image[5, 5, 0] ^= 1
         return image
 
-    _after(patch, *((augment, "render") if name == "augment" else (Pack, "get")), spoil)
+    _after(patch, *((augment, "render_batch") if name == "augment" else (Pack, "get")), spoil)
 
 
 DECLARED = {

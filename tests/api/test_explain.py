@@ -23,7 +23,7 @@ from yolotune.dataset.demo import generate
 from yolotune.domain.explanation import Activity, Observation
 from yolotune.domain.growth import steady_growth
 from yolotune.domain.units import GIB, MIB
-from yolotune.probe.running import stacks
+from yolotune.probe.running import reading_share, stacks
 
 trains = pytest.mark.trainer
 
@@ -265,3 +265,8 @@ def test_a_planted_leak_is_warned_of_once_and_a_healthy_run_is_not(leaks, plan, 
     (folder / "leak.py").write_text(LEAKING)
     ended = forked.python(folder, "leak.py", str(plan()), str(64 * MIB * leaks), TINY)
     assert ended.output.count("RAM use grows by") == leaks
+
+
+@pytest.mark.parametrize("calls, least, most", [(2, 0.9, 1.0), (16, 0.0, 0.2)], ids=["one image", "a whole batch"])
+def test_evenly_spaced_reads_are_loading_only_if_each_is_one_image(calls, least, most):
+    assert least <= reading_share([(0.06 * poll, calls) for poll in range(50)], 3.0) <= most

@@ -63,7 +63,7 @@ def test_commands_printed_on_windows_have_no_posix_quotes_slashes_or_comments(mo
     }
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     exported = FORMS["yolo"](Plan({"data": "my d.yaml"}, trainer="mine:Trainer"), SimpleNamespace(absolute=str))
-    assert exported.startswith("rem ") and exported.endswith('yolo train "data=my d.yaml"\n')
+    assert exported.startswith("rem ") and exported.endswith('yolo train "data=my d.yaml"')
 
 
 @pytest.mark.parametrize(

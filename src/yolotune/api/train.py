@@ -29,7 +29,7 @@ from yolotune.inputs.resolve import Resolved, baseline_of, limited, on_machine, 
 from yolotune.probe import probe_machine
 from yolotune.probe.software import probe_software
 from yolotune.report.staging import staging_progress, staging_summary
-from yolotune.store import plans, staged_copies
+from yolotune.store import plans, run_record, staged_copies
 from yolotune.store.plans import Source
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _prepared(
         if asked.plan.train.get("resume"):
             from yolotune.training.run import resume
 
-            resolved, record = resume.continued(asked, resume.new_record(file, stored, asked), file)
+            resolved, record = resume.continued(asked, run_record.record_for_train(file, stored, asked), file)
         else:
             resolved, record = _with_inputs_found(asked, own_model=model is not None), None
             resolved = limited(stored, resolved, allowed)
@@ -138,7 +138,7 @@ def _prepared(
         from yolotune.training.run.launcher import Run
 
         record = replace(
-            record or replace(resume.new_record(file, stored, resolved), allow=allowed),
+            record or replace(run_record.record_for_train(file, stored, resolved), allow=allowed),
             settings=plan.settings,
             trainer=plan.trainer,
             stage_dir=plan.stage_dir and str(staging_home(plan.stage_dir)),

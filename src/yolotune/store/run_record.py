@@ -1,16 +1,22 @@
-"""Reads and writes the file in a run's folder that records what started the run."""
+"""Builds, reads and writes the file in a run's folder that records what started the run."""
 
 import contextlib
 import json
+import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from yolotune.domain import records
+from yolotune.domain import objects, records
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Level
+from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
+from yolotune.inputs.paths import canonical
+from yolotune.inputs.resolve import Resolved
 from yolotune.inputs.yaml_file import read_bytes
+from yolotune.knobs import ARGUMENTS
 from yolotune.store.writing import write_atomically
 
 RUN_RECORD = "yolotune-run.json"
@@ -61,3 +67,44 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def write_record(folder: Path, record: RunRecord) -> None:
     write_atomically(folder / RUN_RECORD, records.to_json(record))
+
+
+def comparable(args: dict[str, Any]) -> dict[str, Any]:
+    values = {key: canonical(key, value) for key, value in args.items() if key != "resume"}
+    return dict(records.plain(values))
+
+
+def anchored(data: Any) -> Any:
+    return os.path.abspath(data) if isinstance(data, str) and os.path.exists(data) else data
+
+
+def record_for_train(file: Path | None, stored: Plan, resolved: Resolved) -> RunRecord:
+    own = comparable(stored.train)
+    if file is None:
+        given = comparable(resolved.given)
+        return RunRecord("", "", "", given, given, anchored(resolved.given.get("data")))
+    return RunRecord(
+        file=os.path.realpath(file),
+        plan=records.digest(own, stored.settings, stored.trainer),
+        job=records.digest({key: own[key] for key in own.keys() - ARGUMENTS.keys()}, stored.trainer),
+        given=comparable(resolved.given),
+        args=comparable(resolved.plan.train),
+        data=anchored(resolved.plan.train.get("data")),
+    )
+
+
+def record_for_script(model: str, args: dict[str, Any], plan: Plan, trainer: str | None, allow: Level) -> RunRecord:
+    given = comparable({"model": model} | args)
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    return RunRecord(
+        file=script and os.path.realpath(script),
+        plan="",
+        job="",
+        given=given,
+        args=given | plan.train,
+        data=anchored(records.plain(args.get("data"))),
+        settings=plan.settings,
+        trainer=trainer,
+        unsaved=objects.unsaved(args),
+        allow=allow,
+    )

@@ -46,7 +46,7 @@ def pools(monkeypatch):
         made.append(weakref.ref(pool := make(device)))
         return pool
 
-    monkeypatch.setattr(recording, "new_pool", noting)
+    monkeypatch.setattr(graph_cache, "new_pool", noting)
     return made
 
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from yolotune.advice.doctor import container, environment, job, storage, topology
+from yolotune.advice.doctor import cpu_and_memory, job, software, storage, topology
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.advice.recommend import starting_settings
 from yolotune.domain.job import Context
@@ -16,7 +16,7 @@ from yolotune.domain.trial import Trial
 # A rule's id is its function's name, which must therefore never change.
 RULES: dict[str, Callable[[Case], Diagnosis]] = {
     name.replace("_", "-"): rule
-    for module in (environment, container, storage, topology, job)
+    for module in (software, cpu_and_memory, storage, topology, job)
     for name, rule in vars(module).items()
     if inspect.isfunction(rule) and rule.__module__ == module.__name__ and not name.startswith("_")
 }

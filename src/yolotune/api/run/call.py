@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -15,15 +13,13 @@ from yolotune.api.run import job as jobs
 from yolotune.api.run.choose import Choice, choose
 from yolotune.api.run.job import Call
 from yolotune.api.run.run_options import RunOptions
-from yolotune.domain import objects, records
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.messages import say
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
 from yolotune.inputs.resolve import with_arguments
 from yolotune.report import changes
-from yolotune.store import writing
-from yolotune.store.run_record import RunRecord
+from yolotune.store import run_record, writing
 from yolotune.training.compat import environment, tuner
 from yolotune.training.ranks import Group
 from yolotune.training.run import model_tune, resume
@@ -69,7 +65,7 @@ def _continued(call: Call, checkpoint: str) -> Run:
         jobs.context_without_dataset(call),
     )
     if (record := earlier.record) and record.settings:
-        now = resume.comparable(call.args)
+        now = run_record.comparable(call.args)
         moved = {key: call.args[key] for key in now if now[key] != record.given.get(key)}
         ours = {key: value for key, value in record.args.items() if value != record.given.get(key)}
         # Take the arguments that yolotune changed from the checkpoint, because the batch may have been halved since.
@@ -91,23 +87,6 @@ def _continued(call: Call, checkpoint: str) -> Run:
     return Run(Plan({}), record=record, args_are_final=True)
 
 
-def _record(call: Call, run: Run, options: RunOptions) -> RunRecord:
-    given = resume.comparable({"model": str(call.model.ckpt_path or call.model.cfg)} | call.args)
-    script = getattr(sys.modules["__main__"], "__file__", "")
-    return RunRecord(
-        file=script and os.path.realpath(script),
-        plan="",
-        job="",
-        given=given,
-        args=given | run.plan.train,
-        data=resume.anchored(records.plain(call.args.get("data"))),
-        settings=run.plan.settings,
-        trainer=options.trainer,
-        unsaved=objects.unsaved(call.args),
-        allow=options.allow,
-    )
-
-
 def _pin(text: str, options: RunOptions, folder: Path) -> None:
     """Save the plan in the run's folder, where it outlasts yolotune's cache, and say how to reuse it."""
     with contextlib.suppress(YolotuneError):
@@ -120,7 +99,8 @@ def _planned(call: Call, options: RunOptions) -> tuple[Run, Callable[[Path], Non
     if checkpoint := _checkpoint(call):
         return _continued(call, checkpoint), None
     choice = choose(call, options, say)
-    run = replace(run := _run(choice), record=_record(call, run, options))
+    run, model = _run(choice), str(call.model.ckpt_path or call.model.cfg)
+    run = replace(run, record=run_record.record_for_script(model, call.args, run.plan, options.trainer, options.allow))
     return run, functools.partial(_pin, choice.plan_text, options) if choice.plan_text else None
 
 

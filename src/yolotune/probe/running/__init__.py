@@ -21,7 +21,8 @@ from yolotune.probe.memory import available_now, probe_memory, proportional_byte
 from yolotune.probe.running import process_tree, stacks
 from yolotune.probe.telemetry import Sampler
 
-_READS_EVERY, _STATES_EVERY = 0.004, 0.05  # seconds; loading an image takes longer than _READS_EVERY
+_READS_EVERY, _STATES_EVERY = 0.004, 0.05  # seconds
+_SEVERAL_FILES = 5  # read calls; one file takes up to three
 _MEMORY_READINGS = 10
 _BETWEEN_BATCHES = 3  # a gap between reads that is this many times the median gap contains a training step
 _FEWEST_READS = 8
@@ -54,20 +55,23 @@ class _ProcessSampler:
         return Activity(cores, max(running, min(1.0, cores)), in_io)
 
 
-def _bytes_read(process: psutil.Process) -> int | None:
-    """Return the bytes that the process has read, including from the page cache. macOS does not count them."""
+def _read_calls(process: psutil.Process) -> int | None:
+    """Return how many reads the process has made, including from the page cache. macOS does not count them."""
     with contextlib.suppress(psutil.Error, AttributeError, ValueError):
-        counters = process.io_counters()
-        return int(getattr(counters, "read_chars", counters.read_bytes))
+        return int(process.io_counters().read_count)
     return None
 
 
-def reading_share(moments: Sequence[float], seconds: float) -> float:
-    """Estimate the share of the time spent loading images, from the moments at which files were read.
+def reading_share(reads: Sequence[tuple[float, int]], seconds: float) -> float:
+    """Estimate the share of the time spent loading images. `reads` has the time and the count of each poll's reads.
 
     A loader reads a file for each image, and a training step reads none. So reads come close together during loading.
     """
-    gaps = [later - earlier for earlier, later in pairwise(moments)]
+    # Where one poll sees several files, an image loads in less than a poll, and the rest of the gap is the step.
+    gaps = [
+        later - earlier if calls < _SEVERAL_FILES else min(later - earlier, 2 * _READS_EVERY)
+        for (earlier, calls), (later, _) in pairwise(reads)
+    ]
     if len(gaps) < _FEWEST_READS:
         return 0.0
     usual = median(gaps)
@@ -97,16 +101,16 @@ def observe(pid: int, seconds: float) -> Observation:
     for process in (*trainers, *workers):
         with contextlib.suppress(psutil.Error):
             followers[process] = _ProcessSampler(process)
-    reads: list[float] = []
+    reads: list[tuple[float, int]] = []
     held: list[int] = []
     with nvml.session(), stacks.sampled(first.pid, seconds) as phases:
         gpus, shared = _gpus_of(trainers)
         sampler, began, start, looked = Sampler(gpus), time.time(), time.monotonic(), 0.0
-        read = None if workers else _bytes_read(first)
+        read = None if workers else _read_calls(first)
         while (now := time.monotonic()) < start + seconds:
-            if read is not None and (so_far := _bytes_read(first) or read) > read:
+            if read is not None and (so_far := _read_calls(first) or read) > read:
+                reads.append((now, so_far - read))
                 read = so_far
-                reads.append(now)
             if now - looked >= _STATES_EVERY:
                 looked = now
                 if not processes.is_alive(first):

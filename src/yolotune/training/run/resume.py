@@ -1,7 +1,6 @@
 """Finds the run that `resume` refers to, and the arguments to continue it with."""
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,37 +17,13 @@ from yolotune.inputs.paths import OUTPUTS, WEIGHTS, canonical
 from yolotune.inputs.resolve import Resolved, resolve
 from yolotune.inputs.yaml_file import read_mapping
 from yolotune.knobs import ARGUMENTS, IMAGE_KNOBS
-from yolotune.store.run_record import RunRecord, fingerprint, read_record
+from yolotune.store.run_record import RunRecord, anchored, comparable, fingerprint, read_record
 from yolotune.training.compat import runs as compat
 from yolotune.training.run.run_folder import ADJUSTABLE
 
 _WITH_A_PATH = ("data", "imgsz", "distill_model")  # these may change too, if the checkpoint is given by path
 _SET_BY_THE_TRAINER = ("optimizer", "lr0", "warmup_bias_lr", "exist_ok", "task")
 _LISTED = 10
-
-
-def comparable(args: dict[str, Any]) -> dict[str, Any]:
-    values = {key: canonical(key, value) for key, value in args.items() if key != "resume"}
-    return dict(records.plain(values))
-
-
-def anchored(data: Any) -> Any:
-    return os.path.abspath(data) if isinstance(data, str) and os.path.exists(data) else data
-
-
-def new_record(file: Path | None, stored: Plan, resolved: Resolved) -> RunRecord:
-    own = comparable(stored.train)
-    if file is None:
-        given = comparable(resolved.given)
-        return RunRecord("", "", "", given, given, anchored(resolved.given.get("data")))
-    return RunRecord(
-        file=os.path.realpath(file),
-        plan=records.digest(own, stored.settings, stored.trainer),
-        job=records.digest({key: own[key] for key in own.keys() - ARGUMENTS.keys()}, stored.trainer),
-        given=comparable(resolved.given),
-        args=comparable(resolved.plan.train),
-        data=anchored(resolved.plan.train.get("data")),
-    )
 
 
 @dataclass(frozen=True)

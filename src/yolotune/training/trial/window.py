@@ -8,8 +8,8 @@ from yolotune.domain.trial import Request
 # These are guesses. `benchmarks/warm.py` compares the results with trials in fresh processes.
 _PARTS = 10  # parts in a full window, which can end after any of them
 _TIGHT = 0.015  # a relative standard error of the parts' mean that is small enough to stop early
-_LEAST_WHEN_TIGHT, _LEAST_WHEN_LOST = 1 / 3, 1 / 6  # the shortest windows, as shares of a full one
-_CLEARLY_LOST = 1.25  # times as slow as the rate to beat
+_SHORTEST_IF_STEADY, _SHORTEST_IF_SLOWER = 1 / 3, 1 / 6  # the shortest windows, as shares of a full one
+_CLEARLY_SLOWER = 1.25  # times as slow as the rate to beat
 
 
 class WindowRule:
@@ -29,7 +29,7 @@ class WindowRule:
         self._paces.append(pace)
         self._pace, request, window = pace, self._request, self._request.window_seconds
         mean, parts = fmean(self._paces), len(self._paces)
-        lost = _CLEARLY_LOST * request.settings.batch / mean < (request.rate_to_beat or 0)
+        lost = _CLEARLY_SLOWER * request.settings.batch / mean < (request.rate_to_beat or 0)
         tight = parts > 1 and stdev(self._paces) / math.sqrt(parts - 1) <= _TIGHT * mean
         full = elapsed + self.next_steps * pace / 2 >= window
-        return full or elapsed >= window * (_LEAST_WHEN_LOST if lost else _LEAST_WHEN_TIGHT if tight else math.inf)
+        return full or elapsed >= window * (_SHORTEST_IF_SLOWER if lost else _SHORTEST_IF_STEADY if tight else math.inf)

@@ -1,4 +1,4 @@
-"""Rules about the limits that a container or a scheduler sets."""
+"""Rules about cores, RAM, shared memory and open files, and the limits that a container or a scheduler sets on them."""
 
 from yolotune.advice.doctor.case import Case, Diagnosis
 from yolotune.domain.units import GIB, size
