@@ -5,7 +5,7 @@ import json
 import random
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from benchmarks import jobs
 from benchmarks.synthetic import lengthening
@@ -89,6 +89,9 @@ class Replay:
         return self.seconds.get(settings)
 
     def measure(self, request):
+        if request.settings not in self._recorded:  # it costs a trial's time, and tells nothing
+            seconds = fmean(trials[0].wall_seconds for trials in self._recorded.values())
+            return Trial(request.settings, "budget", seconds, request.purpose)
         trial = self._rng.choice(self._recorded[request.settings])
         return dataclasses.replace(
             trial, purpose=request.purpose, wall_seconds=trial.wall_seconds + lengthening(request)

@@ -131,7 +131,7 @@ def swept(context, measure=None, **options):
     """The result of a search on a simulated machine."""
     options = Options(**options)
     outcome = Search(context, options, measure or Synthetic(1, context=context).measure).run()
-    answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan")}
+    answers = {name: getattr(outcome, name) for name in ("trials", "baseline", "config", "plan", "knobs")}
     return Result(**vars(context), **answers, budget_seconds=options.budget)
 
 

@@ -26,6 +26,7 @@ from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress, reported
 from yolotune.store import history
 from yolotune.store.journal import Journal
+from yolotune.tuning.search.confirm import ENOUGH_ROUNDS
 from yolotune.tuning.search.space import fixed_by_user_code, usable_candidates
 from yolotune.tuning.search.stages import Search
 
@@ -98,6 +99,7 @@ def run_sweep(
         baseline=outcome.baseline,
         config=outcome.config,
         plan=outcome.plan,
+        knobs=outcome.knobs,
         headroom=options.headroom,
         allow=options.allow,
         budget_seconds=search.ledger.options.budget,
@@ -107,7 +109,7 @@ def run_sweep(
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
     findings = doctor.examine(context, outcome.trials, headroom=options.headroom)
-    remarks += notes.on_result(result, confirming=options.max_pairs >= 3)
+    remarks += notes.on_result(result, confirming=options.max_pairs >= ENOUGH_ROUNDS)
     return dataclasses.replace(result, findings=findings, notes=tuple(remarks)), outcome.error
 
 

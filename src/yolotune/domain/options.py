@@ -9,6 +9,7 @@ Level = Literal["nothing", "rounding", "settings"]
 """What yolotune may change in a training, from least to most."""
 LEVELS: tuple[Level, ...] = get_args(Level)
 HEADROOM = 0.15  # the share of memory and disk kept free; a guess at what a long run adds to a trial's peak
+LONGEST_SHARE = 0.25  # of the budget, that one screening trial may take; chosen by judgement
 
 
 def level(word: object, default: Level) -> Level:

@@ -33,6 +33,29 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class KnobRow:
+    """What a sweep found out about one value of workers, batch, cache or AMP."""
+
+    name: str
+    value: int | str
+    basis: Literal["measured", "ruled_out", "not_tried"]
+    speedup: float | None = None
+    """The epoch time of `against`, divided by that of the same settings with this value."""
+    against: Settings | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Change:
+    """The measured gain of one of an answer's changes: `settings` have it, and `against` has it undone."""
+
+    name: str
+    speedup: float
+    settings: Settings
+    against: Settings
+
+
+@dataclass(frozen=True)
 class Answer:
     settings: Settings
     verdict: Verdict
@@ -60,6 +83,10 @@ class Answer:
     """How many settings other than the baseline were timed for this answer."""
     accelerations: tuple[Usage, ...] = ()
     """The use of each acceleration, summed over these settings' trials."""
+    rounds: tuple[int, ...] = ()
+    """The rounds of confirmation that `speedup` comes from. Without any, it comes from screening."""
+    changes: tuple[Change, ...] = ()
+    """The changes that were timed alone. The others were timed only together."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +105,7 @@ class Result(Context):
     created: str = ""
     version: str = VERSION
     allow: Level = "settings"
+    knobs: tuple[KnobRow, ...] = ()
 
     def __repr__(self) -> str:
         speedup = f" {self.plan.speedup:.2f}×" if self.plan and self.plan.speedup else ""

@@ -7,7 +7,9 @@ Cache = Literal["none", "ram", "disk"]
 Amp = Literal["off", "fp16", "bf16"]
 Allocator = Literal["default", "glibc", "expandable"]
 Scalar = bool | int | float | str
-CORE = ("workers", "batch", "cache", "amp", "ranks")
+MAIN_KNOBS = ("workers", "batch", "cache", "amp")
+"""The knobs that a sweep times one by one."""
+CORE = (*MAIN_KNOBS, "ranks")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from yolotune.domain.settings import Settings
 
 Purpose = Literal["screen", "soak", "confirm"]
 STRESS_TEST: Purpose = "soak"  # its name in files
+LEAST_STEPS: dict[Purpose, int] = {"screen": 2, STRESS_TEST: 1, "confirm": 3}
+"""The fewest steps in a timed window. One step of a shared machine can be off by a third."""
 WARM = 0  # the `process` number of those that screening keeps alive and reuses for different settings
 Scope = Literal["nothing", "loader", "model", "process"]
 """What must be rebuilt, from least to most."""
@@ -26,7 +28,7 @@ REMEDIES: dict[Status, str] = {
     "open_files": "Raise the limit with `ulimit -n 4096`, or use fewer workers.",
     "worker_killed": "Something killed a loader worker, most often for memory. Use fewer workers; check `dmesg`.",
     "disk_full": "Free disk space, or point TMPDIR at a larger disk.",
-    "timeout": "The run stopped making progress. Check the dataset's storage and the log, or try workers=0.",
+    "timeout": "The run hung or was very slow. Check other jobs, the dataset's storage and the log, or try workers=0.",
     "budget": "The time ran out before this trial ended. Raise --budget.",
     "bad_loss": "Turn AMP off, lower lr0, and check that the labels are not empty.",
     "altered": "Ultralytics did not run what was asked. Use the settings that took effect.",
@@ -53,6 +55,10 @@ class Request:
     """A rate in images per second. A window that is clearly slower ends early."""
     whole_epoch: bool = False
     """Whether to time validation and the checkpoint even if earlier trials' times could be reused."""
+
+    @property
+    def least_steps(self) -> int:
+        return LEAST_STEPS[self.purpose]
 
 
 @dataclass(frozen=True)
@@ -160,6 +166,8 @@ class Trial:
     """The parts that were timed separately (`device`, `loader` or both). If only one, the other's time is reused."""
     optimizer_seconds: float = 0.0
     """The time of one optimizer step."""
+    round: int = 0
+    """The round of confirmation that it belongs to, counted from 1."""
 
     @property
     def ok(self) -> bool:

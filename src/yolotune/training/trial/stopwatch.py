@@ -256,6 +256,9 @@ class Stopwatch:
             batch = feed.fetch()[0] if whole else feed.held.collated()
             yield from self._validation_step(batch)
             # The first pass chose kernels for this shape, which the real job does only in its first epoch. Time more.
+            # A CPU does that too, but there it shows only beside a short pass.
+            if not whole and self.validated[0].work < self.request.window_seconds / 2:
+                yield from self._validation_step(batch)
             while device.is_slow_on_new_shapes(self.trainer) and sum(s.work for s in self.validated[1:]) < enough:
                 yield from self._validation_step(batch)
         if whole:

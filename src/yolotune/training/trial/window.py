@@ -18,6 +18,7 @@ class WindowRule:
     def __init__(self, request: Request, pace: float, multiple: int = 1) -> None:
         self._request, self._multiple, self._pace = request, multiple, pace
         self._paces: list[float] = []
+        self._steps = 0
 
     @property
     def next_steps(self) -> int:
@@ -26,10 +27,13 @@ class WindowRule:
 
     def is_over(self, pace: float, elapsed: float) -> bool:
         """Record a part's seconds per step, and return whether the window can end after `elapsed` seconds."""
+        self._steps += self.next_steps
         self._paces.append(pace)
         self._pace, request, window = pace, self._request, self._request.window_seconds
         mean, parts = fmean(self._paces), len(self._paces)
         lost = _CLEARLY_SLOWER * request.settings.batch / mean < (request.rate_to_beat or 0)
         tight = parts > 1 and stdev(self._paces) / math.sqrt(parts - 1) <= _TIGHT * mean
         full = elapsed + self.next_steps * pace / 2 >= window
+        if self._steps < request.least_steps:
+            return False
         return full or elapsed >= window * (_SHORTEST_IF_SLOWER if lost else _SHORTEST_IF_STEADY if tight else math.inf)

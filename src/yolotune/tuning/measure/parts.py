@@ -52,13 +52,9 @@ class Parts:
         return buffered, *_values(settings, "loader").values(), *of_the_process, knobs.in_the_loader(settings)
 
     @staticmethod
-    def _validation_keys(settings: Settings, process: Process) -> list[Any]:
-        """Return the keys of reusable validation timings, from the closest match to the loosest.
-
-        Later rounds of confirmation decide small gains, so each of their processes has its own key.
-        """
-        exact = tuple(_values(settings, "device", "validation").values())
-        return [(exact, (process.number or 0) > 1 and process), exact, (settings.kind, settings.ranks)]
+    def _validation_keys(settings: Settings) -> list[Any]:
+        """Return the keys of reusable validation timings: the exact one, and a loose one."""
+        return [tuple(_values(settings, "device", "validation").values()), (settings.kind, settings.ranks)]
 
     @staticmethod
     def _gap_key(settings: Settings, process: Process) -> Any:
@@ -91,10 +87,12 @@ class Parts:
         return ("loader",), process.settings.but(batch=settings.batch, **_values(settings, "loader", "validation"))
 
     def validates(self, request: Request, process: Process) -> bool:
-        own, _, furthest = self._validation_keys(request.settings, process)
-        if request.whole_epoch or process.number is None or furthest not in self._validations:
+        exact, loose = self._validation_keys(request.settings)
+        if request.whole_epoch or process.number is None or loose not in self._validations:
             return True
-        return own not in self._validations and self._validation_share >= _VALIDATION_MATTERS
+        # Confirmation must not inherit screening's luck.
+        is_due = request.purpose == "confirm" or exact not in self._validations
+        return is_due and self._validation_share >= _VALIDATION_MATTERS
 
     def saves(self, request: Request, process: Process) -> bool:
         return request.whole_epoch or self._gap_key(request.settings, process) not in self._gaps
@@ -137,7 +135,7 @@ class Parts:
         if request.purpose == STRESS_TEST or process.number is None:
             return report
         self._keep(settings, report, apart)
-        keys = self._validation_keys(settings, process)
+        keys = self._validation_keys(settings)
         if report.validation:
             self._validations |= dict.fromkeys(keys, report.validation)
         validation = next(filter(None, map(self._validations.get, keys)), None)

@@ -15,7 +15,7 @@ from yolotune.domain import records
 from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.machine import Machine
-from yolotune.domain.options import Options
+from yolotune.domain.options import LONGEST_SHARE, Options
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.protocol import TrialReport, TrialSpec
 from yolotune.domain.settings import Settings
@@ -38,6 +38,7 @@ from yolotune.tuning.predict.processes import Process
 _SLOW_START = 8  # a knob's set-up may take this many times its estimate before the trial counts as hung
 # A trial is stopped after this many times its expected duration. A stress test has dense images, so gets twice as long.
 _OVERDUE = 3
+_LATE = 2  # the same for a screening trial that has had its share of the budget
 
 
 class ChildTaskFailed(YolotuneError):
@@ -148,8 +149,10 @@ class Supervisor:
         if expected := request.expected_seconds:
             if spec.rebuild == "process":  # the search may not have expected a new process
                 expected = max([expected, *(trial.wall_seconds for trial in self._trials if trial.ok)])
-            overdue = _OVERDUE * (1 + (request.purpose == STRESS_TEST)) * expected + stall / 2 + slow_start
-        return Limits(request.limit_seconds - spent, stall + slow_start, overdue)
+            overdue = _OVERDUE * (1 + (request.purpose == STRESS_TEST)) * expected + stall / 2
+            if request.purpose == "screen":  # it must not eat the budget
+                overdue = min(overdue, max(_LATE * expected, LONGEST_SHARE * self._options.budget))
+        return Limits(request.limit_seconds - spent, stall + slow_start, overdue + slow_start)
 
     def _measured(
         self, request: Request, process: Process, spec: TrialSpec, trial: Trial, report: TrialReport

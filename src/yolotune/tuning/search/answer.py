@@ -1,6 +1,7 @@
 """Sums up one setting's trials: its rate, where its epoch goes, and what limits it."""
 
 from collections.abc import Callable
+from itertools import groupby
 from statistics import fmean, geometric_mean
 
 from yolotune import knobs
@@ -58,11 +59,24 @@ def _usage(trials: list[Trial]) -> tuple[Usage, ...]:
     return tuple(total.values())
 
 
+def _evidence(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None) -> list[Trial]:
+    """Return the trials that the answer rests on. Screening's winner was lucky too, so prefer later ones."""
+    timed = ledger.timed(settings)
+    if comparison:
+        return [trial for trial in timed if trial.round in comparison.rounds]
+    screened = [trial for trial in timed if not trial.round]
+    confirmed = [trial for trial in timed if trial.round and verdict in {"baseline", "keep", "noisy"}]
+    return confirmed or [trial for trial in screened if trial.sweep_id == screened[-1].sweep_id]
+
+
+def _mean_of_rounds(trials: list[Trial], value: Callable[[Trial], float | None]) -> float:
+    """Return the geometric mean in which every round counts once, as it does in the speed-up."""
+    rounds = groupby(trials, lambda trial: trial.round)
+    return geometric_mean(geometric_mean(value(trial) or 0.0 for trial in each) for _, each in rounds)
+
+
 def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: Comparison | None = None) -> Answer:
-    context, timed = ledger.context, ledger.timed(settings)
-    # Screening's winner was lucky as well as fast, so use the confirmation trials if there are any.
-    trials = [trial for trial in timed if trial.purpose == "confirm"] or timed
-    trials = [trial for trial in trials if trial.sweep_id == trials[-1].sweep_id]
+    context, trials = ledger.context, _evidence(ledger, settings, verdict, comparison)
     if not trials:
         status: Status = next((t.status for t in ledger.trials if t.requested == settings and not t.ok), "budget")
         return Answer(settings, verdict, status)
@@ -71,7 +85,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         return fmean(value(trial) or 0.0 for trial in trials)
 
     costs = Costs(*(fmean(getattr(t.costs, name) for t in trials) for name in Costs.__dataclass_fields__))
-    waiting, epoch = mean(lambda t: t.wait_share), geometric_mean(t.epoch_seconds or 0.0 for t in trials)
+    waiting, epoch = mean(lambda t: t.wait_share), _mean_of_rounds(trials, lambda t: t.epoch_seconds)
     rest = {"validation": mean(lambda t: t.val_seconds), "gap": mean(lambda t: t.gap_seconds)}
     split = _split(context, settings, costs, costs.device * waiting / (1 - waiting)) | rest
     scale = epoch / sum(split.values())
@@ -86,7 +100,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         settings=settings,
         verdict=verdict,
         status=against[0] if against else "ok",
-        images_per_second=geometric_mean(t.images_per_second or 0.0 for t in trials),
+        images_per_second=_mean_of_rounds(trials, lambda t: t.images_per_second),
         epoch_seconds=epoch,
         job_seconds=setup + (context.job.training_seconds or context.job.epochs * epoch),
         epochs=context.job.epochs_at(epoch),
@@ -94,6 +108,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         speedup=comparison.speedup if comparison else None,
         interval=comparison.interval if comparison else None,
         pairs=comparison.pairs if comparison else 0,
+        rounds=comparison.rounds if comparison else (),
         stress_tested=stress_test is not None,
         limit=_limit(epoch, rest, waiting),
         wait_share=waiting,

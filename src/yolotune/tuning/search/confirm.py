@@ -18,7 +18,7 @@ from yolotune.tuning.search.ledger import REPAID, Ledger
 LEAST_GAIN = 1.03  # chosen by judgement: a smaller gain is not worth a change of settings
 LARGE_GAIN = 1.25  # only a finalist for which screening predicts this gain may win before the third round
 _LOOKS = (1, 2, 3, 6)  # the rounds after which a verdict may be reached
-_ENOUGH = 3  # the rounds needed to estimate the spread from the rounds themselves
+ENOUGH_ROUNDS = 3  # the rounds needed to estimate the spread from the rounds themselves
 # With fewer rounds, assume at least this spread in log time for one process, and count that as this many rounds. Fresh
 # trials of the same settings in the recorded grids differ by about as much. One round then confirms a gain of about
 # 1.4× or more.
@@ -37,7 +37,7 @@ def interval(rounds: Sequence[Sequence[float]], spread: float = _LEAST_SPREAD) -
     means = [fmean(each) for each in logs]
     mean, freedom = fmean(means), len(means) - 1
     squares = sum((each - mean) ** 2 for each in means)
-    if len(means) < _ENOUGH:
+    if len(means) < ENOUGH_ROUNDS:
         of_windows = max((variance(each) / len(each) for each in logs if len(each) > 1), default=0.0)
         squares += _PRIOR_ROUNDS * (2 * max(spread, _LEAST_SPREAD) ** 2 + of_windows)
         freedom += _PRIOR_ROUNDS
@@ -51,6 +51,7 @@ class Comparison:
     speedup: float
     interval: tuple[float, float]
     pairs: int
+    rounds: tuple[int, ...] = ()
 
 
 def judge(rounds: Sequence[Round], epochs: int, spread: float = _LEAST_SPREAD, may_win: bool = True) -> Comparison:
@@ -63,7 +64,9 @@ def judge(rounds: Sequence[Round], epochs: int, spread: float = _LEAST_SPREAD, m
         verdict = "faster" if whole >= LEAST_GAIN else "keep"
     elif high < LEAST_GAIN:
         verdict = "keep"
-    return Comparison(verdict, speedup, (low, high), sum(map(len, rounds)))
+    return Comparison(
+        verdict, speedup, (low, high), sum(map(len, rounds)), tuple(pairs[0][0].round for pairs in rounds)
+    )
 
 
 class Confirmation:
@@ -119,7 +122,7 @@ class Confirmation:
         """Return the factor on the next round's windows. It is fixed in advance, so results cannot affect it."""
         if not self._alternates(finalists) or max(self._expected[settings] for settings in finalists) < LARGE_GAIN:
             return 1
-        unneeded = self._ledger.left - reserve - self.cost(_ENOUGH, finalists)
+        unneeded = self._ledger.left - reserve - self.cost(ENOUGH_ROUNDS, finalists)
         seconds = max(0.0, min(unneeded, _WORTH_KNOWING * self._job_seconds()))
         there_and_back = 2 * sum(map(self._ledger.durations.timed_seconds, [self._baseline, *finalists]))
         return min(_MOST_STRETCH, 1 + int(seconds / there_and_back))
@@ -128,6 +131,7 @@ class Confirmation:
         """Run one round. Return the finalists that ran, or None if there can be no more rounds."""
         alternates, stretch = self._alternates(finalists), self._stretch(finalists, reserve)
         self._done += 1
+        self._ledger.round += 1
         order = [self._baseline, *finalists]
         processes = {settings: self._process(settings, self._done) for settings in order}
         pairs: dict[Settings, list[tuple[Trial, Trial]]] = {settings: [] for settings in finalists}
@@ -147,7 +151,7 @@ class Confirmation:
 
     def _repays_more_rounds(self, settings: Settings, so_far: Comparison) -> bool:
         ledger, cost = self._ledger, self.cost(next((n for n in _LOOKS if n > self._done), self._done), [settings])
-        return cost < ledger.spare and self._job_seconds() * (1 - 1 / so_far.speedup) > REPAID * cost
+        return cost < ledger.left and self._job_seconds() * (1 - 1 / so_far.speedup) > REPAID * cost
 
     def run(self, spread: float, reserve: float) -> dict[Settings, Comparison]:
         """Run rounds until each finalist has a verdict or the time runs out, and return the comparisons.
@@ -155,22 +159,22 @@ class Confirmation:
         `spread` is the noise seen in screening. `reserve` seconds stay unspent, unless the first finalist needs them.
         """
         ledger, running, judged = self._ledger, list(self._expected), {}
-        if not running or ledger.options.max_pairs < _ENOUGH:
+        if not running or ledger.options.max_pairs < ENOUGH_ROUNDS:
             return {}
         first = running[0]
-        if self.cost(_ENOUGH, [first]) > ledger.left - reserve:
+        if self.cost(ENOUGH_ROUNDS, [first]) > ledger.left - reserve:
             reserve = 0.0
         # If three rounds do not fit, an earlier verdict replaces the third round's, so false wins stay as rare.
-        pressed = self.cost(_ENOUGH, [first]) > ledger.left
+        pressed = self.cost(ENOUGH_ROUNDS, [first]) > ledger.left
         for look in (look for look in _LOOKS if look <= ledger.options.max_pairs):
             while running and self.cost(look, running) > ledger.left - reserve:
                 running.pop()
             while running and self._done < look:
                 running = self._run_round(running, reserve) or []
             for settings in running:
-                may_win = look >= _ENOUGH or pressed or self._expected[settings] >= LARGE_GAIN
+                may_win = look >= ENOUGH_ROUNDS or pressed or self._expected[settings] >= LARGE_GAIN
                 judged[settings] = judge(self._rounds[settings], ledger.context.job.epochs, spread, may_win)
             running = [settings for settings in running if judged[settings].verdict in {"unconfirmed", "noisy"}]
-            if first not in running:  # the others continue only in spare time, and only if the job saves enough
+            if first not in running:  # the others continue only if the job saves enough
                 running = [settings for settings in running if self._repays_more_rounds(settings, judged[settings])]
         return judged

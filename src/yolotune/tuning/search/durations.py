@@ -9,7 +9,7 @@ from yolotune import knobs
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
 from yolotune.domain.settings import Settings
-from yolotune.domain.trial import WARM, Request, Scope, Trial
+from yolotune.domain.trial import LEAST_STEPS, WARM, Request, Scope, Trial
 from yolotune.knobs.costs import priors, rules
 from yolotune.knobs.declaration import CHECKED_STEPS
 from yolotune.tuning.predict.processes import Process, Processes
@@ -74,9 +74,10 @@ class Durations:
         return min(reversed(alike), key=lambda trial: len(trial.requested.differences(settings)))
 
     def timed_seconds(self, settings: Settings) -> float:
-        """Estimate a window's time without its warm-up and validation. It lasts at least one step."""
+        """Estimate a window's time without its warm-up and validation. It lasts at least a few steps."""
         nearest = self._nearest(settings)
-        return max(self._window, (nearest.effective or settings).batch / (nearest.images_per_second or 1))
+        step = (nearest.effective or settings).batch / (nearest.images_per_second or 1)
+        return max(self._window, LEAST_STEPS["confirm"] * step)
 
     def window(self, settings: Settings, whole: bool = True) -> float:
         """Estimate a trial's time without its start. Unless `whole` is set, its parts may be timed separately."""

@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from yolotune import knobs
 from yolotune.domain.job import Context
-from yolotune.domain.options import Options
+from yolotune.domain.options import LONGEST_SHARE, Options
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import STRESS_TEST, WARM, Measure, Purpose, Request, Status, Trial
 from yolotune.tuning.predict import footprint
@@ -16,6 +17,8 @@ from yolotune.tuning.search.durations import Durations
 
 REPAID = 4  # an optional trial should save the job this many times its own duration; chosen by judgement
 GRACE = 1.05  # a trial that started in time may run until this multiple of the budget
+_FAR_LONGER = 1.5  # times as long as the baseline's trial; chosen by judgement
+_LIKELY_GAIN = 1.25  # what a sweep is assumed to find; a guess, below every gain in the benchmarks
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
@@ -27,11 +30,18 @@ def needed_minutes(trial_seconds: float) -> int:
     return math.ceil(12 * trial_seconds / 60)
 
 
+def budget_pays(seconds: float, job_seconds: float | None, speedup: float | None = None) -> bool:
+    """Return whether a sweep of this length is shorter than the time that its gain would save the job."""
+    return seconds < (job_seconds or math.inf) * (1 - 1 / (speedup or _LIKELY_GAIN))
+
+
 class Ledger:
     def __init__(self, context: Context, options: Options, measure: Measure, spent: float = 0.0) -> None:
         self.context, self.options, self._measure = context, options, measure
         self.trials: list[Trial] = []
         self.spent, self.durations = spent, Durations(context, options)
+        self.round = 0
+        """The latest round of confirmation."""
         self._obstacles: dict[Settings, tuple[Status, str] | None] = {}
 
     @property
@@ -69,7 +79,7 @@ class Ledger:
         window = self.options.window if stretch == 1 else stretch * self.durations.timed_seconds(settings)
         expected += window - self.options.window
         request = Request(settings, stock, purpose, repeat, window, limit, process, expected or None, to_beat)
-        trial = self._measure(request)
+        trial = replace(self._measure(request), round=self.round if purpose == "confirm" else 0)
         self.durations.saw(request, trial, self.trials)
         if trial.epoch_seconds and not self.timings:
             self.context = self.context.for_epochs_of(trial.epoch_seconds)
@@ -109,7 +119,7 @@ class Ledger:
 
     def _mean_logs(self, settings: Settings, seconds: Callable[[Trial], float]) -> dict[str, float]:
         logs = defaultdict(list)
-        for trial in self.timed(settings):
+        for trial in (trial for trial in self.timed(settings) if trial.purpose == "screen"):
             logs[trial.sweep_id].append(math.log(seconds(trial)))
         return {sweep_id: fmean(values) for sweep_id, values in logs.items()}
 
@@ -122,7 +132,7 @@ class Ledger:
         return {sweep_id: value - [*logs.values()][-1] for sweep_id, value in logs.items()}
 
     def speedups(self, settings: Settings, over: Settings) -> tuple[float, float] | None:
-        """Return the speed-up of an epoch and of the whole job, from the sweeps that timed both settings."""
+        """Return the speed-up of an epoch and of the whole job, from the sweeps that screened both settings."""
         ratios = []
         for seconds in (lambda trial: trial.epoch_seconds, self._job_seconds):
             ours, theirs = self._mean_logs(settings, seconds), self._mean_logs(over, seconds)
@@ -130,6 +140,30 @@ class Ledger:
                 return None
             ratios.append(math.exp(fmean(theirs[sweep_id] - ours[sweep_id] for sweep_id in shared)))
         return ratios[0], ratios[1]
+
+    def _next_of_pair(self, settings: Settings, against: Settings) -> Settings:
+        """Return the side that a comparison lacks. A side that comes from an earlier sweep must be timed again."""
+        lacking = [side for side in (against, settings) if not self.timed(side)]
+        return lacking[0] if lacking else settings if self.timed(settings)[-1].reused else against
+
+    def pair_cost(self, settings: Settings, against: Settings) -> float:
+        """Estimate the seconds that it takes until these two can be compared."""
+        if self.speedups(settings, against):
+            return 0.0
+        lacking = {side for side in (settings, against) if not self.timed(side)}
+        return sum(map(self.cost, lacking or [self._next_of_pair(settings, against)]))
+
+    def time_pair(self, settings: Settings, against: Settings) -> None:
+        """Screen what is lacking until these two can be compared, or a trial fails."""
+        while not self.speedups(settings, against):
+            side = self._next_of_pair(settings, against)
+            if not self.run(side, rival=against if side == settings else settings).ok:
+                return
+
+    def is_too_long(self, settings: Settings) -> bool:
+        """Return whether one trial of these settings would eat the budget, and take far longer than the baseline's."""
+        seconds = self.cost(settings) - knobs.setup_seconds(self.context, settings)
+        return seconds > max(LONGEST_SHARE * self.options.budget, _FAR_LONGER * self.timings[0].wall_seconds)
 
     def cost(self, settings: Settings) -> float:
         """Estimate the seconds that it takes to screen these settings next."""

@@ -1,12 +1,13 @@
 """Screening: finds settings that run, then changes the bottleneck's knobs while a trial is worth its time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from yolotune import knobs
-from yolotune.domain.settings import Settings
+from yolotune.domain.settings import MAIN_KNOBS, Settings
 from yolotune.tuning.predict import footprint
-from yolotune.tuning.search.confirm import Confirmation
+from yolotune.tuning.search.changes import Changes
+from yolotune.tuning.search.confirm import ENOUGH_ROUNDS, Confirmation
 from yolotune.tuning.search.ledger import REPAID, Ledger
 from yolotune.tuning.search.moves import TIE, fitted, predicted_best, step_down
 from yolotune.tuning.search.space import Space
@@ -52,6 +53,9 @@ class Screening:
                 TimeModel(self.ledger.context, self.ledger.timings, self.ledger.drift()),
             )
         return self._belief[1]
+
+    def changes(self, space: Space) -> Changes:
+        return Changes(self.ledger, space, self.baseline, self.belief)
 
     def best(self, space: Space) -> Settings | None:
         return self._best_of(self._eligible(space))
@@ -124,6 +128,7 @@ class Screening:
         tried, options = [trial.requested for trial in self.ledger.trials], self.ledger.options
         for knob, moved in space.neighbours(best):
             asked = options.exhaustive or (options.try_listed and knob.name in options.candidates)
+            asked = asked and knob.name not in MAIN_KNOBS  # which have their own trials
             reported = _is_always_compared(knob.name, best)
             if (asked or reported) and all(other.get(knob.name) != moved.get(knob.name) for other in tried):
                 # Refit the workers: with one rank's share of them, a single GPU would starve and look too slow.
@@ -132,15 +137,24 @@ class Screening:
     def _confirmation_reserve(self, finalists: Sequence[Settings], belief: TimeModel, room: float) -> float:
         """Return the seconds to reserve for confirming all finalists, or else only the last. 0 if neither fits."""
         ledger = self.ledger
-        if not finalists or ledger.options.max_pairs < 3:
+        if not finalists or ledger.options.max_pairs < ENOUGH_ROUNDS:
             return 0.0
 
         gains = {s: math.exp(belief.log_time(self.baseline) - belief.log_time(s)) for s in reversed(finalists)}
         plan, confirmation = finalists[-1], Confirmation(ledger, self.baseline, gains)
         rounds = next(count for count, least in _GAINS_BY_ROUNDS.items() if gains[plan] >= least)
-        fallback = 0.0 if self.baseline in finalists or rounds < 3 else ledger.stress_test_cost([self.baseline])
+        fallback = (
+            0.0 if self.baseline in finalists or rounds < ENOUGH_ROUNDS else ledger.stress_test_cost([self.baseline])
+        )
         costs = [confirmation.cost(rounds, finalists) + fallback, confirmation.cost(rounds, [plan])]
         return next((_MARGIN * cost for cost in costs if _MARGIN * cost <= room), 0.0)
+
+    def seconds_to_finish(self, spaces: Sequence[Space], confirming: bool = True) -> float:
+        """Estimate the seconds that the present leaders need for their stress tests and their confirmation."""
+        finalists = [best for space in spaces if (best := self.best(space))]
+        stress_tests = self.ledger.stress_test_cost(finalists)
+        room = self.ledger.left - stress_tests
+        return stress_tests + (self._confirmation_reserve(finalists, self.belief(), room) if confirming else 0.0)
 
     def _least_gain(self, settings: Settings, leader: Settings, belief: TimeModel, to_finish: float) -> float:
         """Return the gain that a trial must promise, as a share of the job's time. Cheaper trials may promise less.
@@ -157,7 +171,7 @@ class Screening:
         # A repeat in the same process says nothing of how processes differ, and so gets no discount.
         return least * max(cost / fresh, 1.0 if ledger.timed(settings) else min(1.0, options.patience))
 
-    def _nearly_free(self, leaders: Leaders, belief: TimeModel, to_finish: float) -> Offer | None:
+    def _nearly_free(self, leaders: Leaders, belief: TimeModel, to_finish: float, set_aside: float) -> Offer | None:
         """Pick an untried neighbour of a leader that is nearly free to time, even if no gain is predicted.
 
         This applies only if starting a process is most of a trial's time.
@@ -167,6 +181,7 @@ class Screening:
         if ledger.durations.window(leaders[-1][1]) > _NEARLY_FREE * fresh or ledger.options.patience >= _TINY_GAIN:
             return None
         in_time = max(ledger.spare - to_finish, min(_CHEAPEST * fresh, ledger.left - to_finish))
+        in_time = min(in_time, ledger.left - to_finish - set_aside)
         most = min(_NEARLY_FREE * fresh, in_time, _ALL_NEARLY_FREE * fresh - self._explored)
         untried = [
             (moved, best)
@@ -179,7 +194,7 @@ class Screening:
             self._explored += ledger.cost(offer[0])
         return offer
 
-    def _next(self, spaces: Sequence[Space]) -> Offer | None:
+    def _next(self, spaces: Sequence[Space], set_aside: float) -> Offer | None:
         ledger, belief = self.ledger, self.belief()
         leaders = [(space, best) for space in spaces if (best := self.best(space))]
         finalists = [best for _, best in leaders]
@@ -188,14 +203,17 @@ class Screening:
         reserve = self._confirmation_reserve(finalists, belief, room)
 
         def affordable(settings: Settings, reserve: float) -> bool:
-            return not ledger.obstacle(settings) and ledger.cost(settings) + reserve <= room
+            fits = ledger.cost(settings) + reserve <= room
+            return fits and not (ledger.obstacle(settings) or ledger.is_too_long(settings))
 
         offers = []
         for space, best in leaders:
             for settings in dict.fromkeys(self._moves(space, best, belief)):
                 gain = belief.expected_gain(settings, best) * (_CONFIG_WEIGHT if space.stock and len(spaces) > 1 else 1)
                 outweighs = gain >= _LARGE_GAIN and reserve > _NEARLY_FREE * ledger.cost(settings)
-                if settings != best and affordable(settings, 0 if outweighs else reserve):
+                if settings != best and affordable(
+                    settings, 0 if outweighs else reserve + set_aside * (gain < _LARGE_GAIN)
+                ):
                     least = self._least_gain(settings, finalists[-1], belief, stress_tests + reserve)
                     offers.append(((1 - math.exp(-gain)) / least, gain, (settings, best)))
         # Take a large gain first, and look for small gains around it later. But if it needs a new process, first run
@@ -213,26 +231,33 @@ class Screening:
         if offer and gain > _LARGE_GAIN:
             restarts = knobs.scope(ledger.context, offer[1], offer[0]) == "process"
             return (
-                restarts and self._nearly_free(leaders, belief, stress_tests + reserve + ledger.cost(offer[0]))
+                restarts
+                and self._nearly_free(leaders, belief, stress_tests + reserve + ledger.cost(offer[0]), set_aside)
             ) or offer
         if due := next(required, None):
             return due
         if offer and ledger.cost(offer[0]) < _NEARLY_FREE * ledger.fresh_cost(finalists[-1]):
             return offer
-        return self._nearly_free(leaders, belief, stress_tests + reserve) or offer
+        return self._nearly_free(leaders, belief, stress_tests + reserve, set_aside) or offer
 
-    def screen(self, spaces: Sequence[Space]) -> None:
-        while self.ledger.timings and (offer := self._next(spaces)):
+    def screen(self, spaces: Sequence[Space], set_aside: Callable[[], float]) -> None:
+        """Run trials while they are worth their time. Only a large gain may use the seconds that are set aside."""
+        while self.ledger.timings and (offer := self._next(spaces, set_aside())):
             if self.ledger.run(offer[0], rival=offer[1]).status == "budget":
                 return
 
-    def advisable(self, space: Space) -> Settings | None:
+    def fastest_advisable(self, space: Space) -> Settings | None:
         """Return the best settings. If the baseline is an option, skip those that were not measured to beat it."""
         eligible = self._eligible(space)
         if self.baseline in eligible:
             faster = [s for s in eligible if min(self.ledger.speedups(s, self.baseline) or (0,)) > 1]
             eligible = [self.baseline, *faster]
         return self._best_of(eligible)
+
+    def advisable(self, space: Space) -> Settings | None:
+        """Return the best settings, without the changes that were timed and did not earn their place."""
+        best = self.fastest_advisable(space)
+        return best and self.changes(space).trimmed(best)
 
     def stress_tested_best(self, space: Space) -> Settings | None:
         """Return the best settings that pass a stress test, or that there is no time left to stress-test."""

@@ -1,4 +1,4 @@
-"""Runs one whole search: baseline, screening, stress test and confirmation."""
+"""Runs one whole search: baseline, screening, the comparisons of single knobs, stress test and confirmation."""
 
 import math
 from collections.abc import Callable
@@ -7,15 +7,19 @@ from dataclasses import dataclass, replace
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Options
-from yolotune.domain.result import Answer, Verdict
+from yolotune.domain.result import Answer, KnobRow, Verdict
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, STRESS_TEST, Measure, Trial
 from yolotune.knobs.costs import rules
 from yolotune.tuning.search.answer import summarise
-from yolotune.tuning.search.confirm import LEAST_GAIN, Comparison, Confirmation
-from yolotune.tuning.search.ledger import Ledger, needed_minutes
+from yolotune.tuning.search.confirm import ENOUGH_ROUNDS, LEAST_GAIN, Comparison, Confirmation
+from yolotune.tuning.search.ledger import Ledger, budget_pays, needed_minutes
+from yolotune.tuning.search.main_knobs import MainKnobs
 from yolotune.tuning.search.screening import Screening
 from yolotune.tuning.search.space import Space, baseline_settings
+from yolotune.tuning.search.trimming import Trimming
+
+_COMPARING_SHARE = 1 / 3  # of the budget, at most, that screening leaves for the comparisons of single knobs
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Outcome:
     plan: Answer | None = None
     error: YolotuneError | None = None
     interrupted: bool = False
+    knobs: tuple[KnobRow, ...] = ()
 
 
 class Search:
@@ -47,6 +52,7 @@ class Search:
         self.config = Space(context, options, stock=True)
         self.plan = self.config if options.stock_only else Space(context, options, False, left_alone)
         self.spaces = [self.config] if options.stock_only else [self.config, self.plan]
+        self._main_knobs = MainKnobs(self.screening, self.config, self.plan)
         self.judged: dict[Settings, Comparison] = {}
 
     @property
@@ -68,11 +74,13 @@ class Search:
             whole = job.training_seconds or self.ledger.timings[0].job_seconds(job.epochs)
             self.ledger.options = replace(options, budget=min(options.budget, self._share * whole))
         seconds = self.ledger.fresh_cost(self.baseline)
-        if self.ledger.options.max_pairs >= 3 and 6 * seconds > self.ledger.left:
-            self.say(
-                f"One trial of this job takes {seconds:.0f} s, so the budget may not cover "
-                f"confirmation. About --budget {needed_minutes(seconds)}m would."
+        if self.ledger.options.max_pairs >= ENOUGH_ROUNDS and self.ledger.timings and 6 * seconds > self.ledger.left:
+            minutes, job_seconds = (
+                needed_minutes(seconds),
+                summarise(self.ledger, self.baseline, "baseline").job_seconds,
             )
+            advice = f" About --budget {minutes}m would." * budget_pays(60 * minutes, job_seconds)
+            self.say(f"One trial of this job takes {seconds:.0f} s, so the budget may not cover confirmation.{advice}")
 
     def _time_a_larger_batch(self, best: Settings) -> None:
         """Time a batch above the effective batch, to report its gain. The space does not allow it as an answer."""
@@ -121,7 +129,8 @@ class Search:
         else:
             answer = replace(summarise(ledger, settings, verdict, comparison), speedup=speedups and speedups[0])
         others = {trial.requested for trial in ledger.timings} - {self.baseline}
-        return replace(answer, alternatives=sum(map(space.allows, others)))
+        changes = self.screening.changes(space).measured(answer.settings).values()
+        return replace(answer, alternatives=sum(map(space.allows, others)), changes=tuple(changes))
 
     def _config_is_better(self, plan: Answer, config: Answer) -> bool:
         """Return whether the config should replace the plan, because it measured faster on equally good evidence."""
@@ -170,7 +179,24 @@ class Search:
             answers = stock, stock if self._config_is_better(launched, stock) else launched
         error = None if all(answers) or interrupted else self._failure(self.plan if config else self.config)
         baseline = summarise(self.ledger, self.baseline, "baseline")
-        return Outcome(tuple(self.ledger.trials), baseline, *answers, error, interrupted)
+        return Outcome(tuple(self.ledger.trials), baseline, *answers, error, interrupted, self._main_knobs.rows())
+
+    def _screen(self) -> None:
+        """Look for the fastest settings, time the main knobs one by one, and then each of the leaders' changes."""
+        trimmings = [Trimming(self.screening, space) for space in reversed(self.spaces)]
+
+        def set_aside() -> float:
+            needed = self._main_knobs.cost() + sum(trimming.cost() for trimming in trimmings)
+            return min(needed, _COMPARING_SHARE * self.ledger.options.budget)
+
+        self.screening.screen(self.spaces, set_aside)
+        leaders = list(map(self.screening.best, self.spaces))
+        self._main_knobs.run()
+        if leaders != list(map(self.screening.best, self.spaces)):  # combine the values that have won
+            self.screening.screen(self.spaces, set_aside)
+        for trimming in trimmings:
+            trimming.run(self.spaces)
+        self._main_knobs.run()  # in case a leader has changed
 
     def _search(self) -> Outcome:
         ledger, screening = self.ledger, self.screening
@@ -180,7 +206,7 @@ class Search:
             return self._conclude(screening.best(self.config), None)
         if self._hint:
             screening.try_hint(self.plan, self._hint)
-        screening.screen(self.spaces)
+        self._screen()
         while True:
             plan = self._finalist(self.plan)
             config = self._finalist(self.config)
@@ -198,7 +224,7 @@ class Search:
                 outcome = self._conclude(config, plan)  # before the next trial, which must not change it
                 if not any(ledger.obstacle(answer.settings) for answer in (outcome.config, outcome.plan) if answer):
                     self._time_a_larger_batch(plan)
-                    return replace(outcome, trials=tuple(ledger.trials))
+                    return replace(outcome, trials=tuple(ledger.trials), knobs=self._main_knobs.rows())
 
     def run(self) -> Outcome:
         try:
