@@ -17,6 +17,8 @@ from yolotune.domain.machine import Cpu, Gpu, Machine, Memory, Shm, Software, St
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.units import GIB
+from yolotune.inputs.resolve import resolve as resolve_plan
+from yolotune.store.plans import read_stored
 from yolotune.tuning.search.stages import Search
 
 ROOT = Path(__file__).parents[1]
@@ -145,3 +147,8 @@ def tiny(task, folder):
         model["head"] = [[[2, 3], 1, "SemanticSegment", ["nc"]] if task == "semantic" else [[1, 2, 3], 1, "Depth", [8]]]
     (file := Path(folder) / f"tiny-{task}.yaml").write_text(yaml.safe_dump(model))
     return str(file)
+
+
+def read_plan(path):
+    """The plan that the file runs when nothing overrides it."""
+    return resolve_plan(read_stored(path), {}).plan

@@ -8,6 +8,7 @@ from yolotune.domain.job import Sizing
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Telemetry, Trial
 from yolotune.domain.units import GIB, MIB
+from yolotune.probe.software import probe_software, with_imports_checked
 
 CPU = {"machine__gpus": (), "machine__driver": None}
 TWO = {"machine__gpus": (card(0), card(1)), "job__device": "0,1"}
@@ -23,6 +24,12 @@ CASES = {
         "whl/cu126",
         {"machine__driver_cuda": (12, 2), "software__torch_cuda": "12.8"},
     ),
+    "torch-lacks-card": (
+        {"software__torch_architectures": ("sm_75", "sm_80", "sm_90"), "machine__gpus": (card(capability=(12, 0)),)},
+        "no kernels for",
+        {"software__torch_architectures": ("sm_80", "compute_90"), "machine__gpus": (card(capability=(12, 0)),)},
+    ),
+    "rocm-build": (CPU | {"software__torch_rocm": "6.4", "software__torch_cuda": ""}, "ROCm", CPU),
     "cuda-unusable": ({"software__cuda_available": False}, "finds no GPU", CPU | {"software__cuda_available": False}),
     "torchvision-mismatch": (
         {"software__import_errors": {"torchvision": "no operator nms"}, "software__torchvision_needs": "torch==2.5.1"},
@@ -163,3 +170,32 @@ def test_the_command_explains_folklore_and_a_broken_import(shapes, tmp_path):
     found = {finding["id"]: finding for finding in json.loads(done.stdout)["findings"]}
     assert found["opencv-broken"].keys() == {"id", "severity", "message", "fix"}
     assert all(word in found["unknown-argument"]["message"] for word in ("use_dali", "--batch-adaptive", "--amp"))
+
+
+@pytest.mark.parametrize(
+    "capability, driver, fix",
+    [
+        ((12, 0), (12, 8), "whl/cu128"),
+        ((12, 0), (13, 0), "whl/cu130"),
+        ((12, 0), (12, 4), "whl/cu130  # update the NVIDIA driver first"),
+        ((7, 0), (13, 0), "whl/cu126"),
+        ((6, 1), (11, 8), "whl/cu118"),
+        ((8, 9), (12, 8), "whl/cu126"),
+    ],
+)
+def test_the_torch_build_suits_the_card_and_the_driver(capability, driver, fix):
+    machine = {"machine__gpus": (card(capability=capability),), "machine__driver_cuda": driver}
+    assert findings(machine | {"software__torch_cuda": ""})["torch-cpu-build"].fix.endswith(fix)
+    lacking = findings(machine | {"software__torch_architectures": ("sm_100",)})
+    assert lacking["torch-lacks-card"].fix.endswith(fix)
+
+
+def test_rocm_is_not_told_that_it_lacks_an_nvidia_driver():
+    rocm = CPU | {"software__torch_rocm": "6.4", "software__torch_cuda": "", "job__device": "0"}
+    assert [finding.id for finding in findings(rocm).values() if finding.severity == "error"] == []
+    assert "no AMD GPU" in findings(rocm | {"software__cuda_available": False})["rocm-build"].message
+
+
+def test_the_installed_torchs_architectures_are_read_without_a_gpu():
+    software = with_imports_checked(probe_software())
+    assert any(each.startswith("sm_") for each in software.torch_architectures) == bool(software.torch_cuda)

@@ -1,6 +1,7 @@
 """`estimate`: whether each job fits, and how long it takes."""
 
 import json
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -8,18 +9,23 @@ import pytest
 import yolotune
 from benchmarks.synthetic import Synthetic
 from tests.support import TINY, card, healthy, tree
+from yolotune.advice.forecast import completed
+from yolotune.domain.forecast import Forecast
 from yolotune.domain.options import Options
 from yolotune.domain.protocol import TrialReport, Validation
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import WARM, Request
 from yolotune.domain.units import GIB
+from yolotune.report import changes, forecast
+from yolotune.report.terminal import Screen
 from yolotune.tuning.measure.parts import Parts
 from yolotune.tuning.predict.processes import Process
 from yolotune.tuning.search.quick_estimate import in_short_steps, once_settled, quick_estimate
 
 
 def glanced(context, deadline=None):
-    return quick_estimate(context, Options(budget=900), Synthetic(1, context=context).measure, deadline)
+    job, trials = quick_estimate(context, Options(budget=900), Synthetic(1, context=context).measure)
+    return completed(context, job, deadline), trials
 
 
 @pytest.mark.trainer
@@ -35,8 +41,8 @@ def test_each_model_and_size_is_timed_and_recommend_then_uses_it(cli, own_data):
         assert 50 * each["plan"]["epoch_seconds"] < each["plan"]["job_seconds"] <= each["baseline"]["job_seconds"]
         assert each["baseline"]["in_time"] is True
     advice = yolotune.recommend(own_data, model=TINY, imgsz=64, epochs=50, device="cpu")
-    assert "this job as it was timed here" in advice.basis and tree(own_data.parent) == before
-    assert "tiny.yaml at 64 as it was timed" in cli("recommend", *job, "--model", TINY, "--imgsz", 32).out
+    assert "scaled from a timing of this job" in advice.basis and tree(own_data.parent) == before
+    assert "tiny.yaml at 64 here" in cli("recommend", *job, "--model", TINY, "--imgsz", 32).out
     assert "typical" in cli("recommend", *job, "--model", TINY, "--cpus", 64).out
 
 
@@ -62,7 +68,7 @@ def test_a_large_model_on_a_cpu_is_timed_in_small_steps_and_reported_at_its_own_
         batches.append(request.settings.rank_batch)
         return Synthetic(1, context=context).measure(request)
 
-    assert quick_estimate(context, Options(budget=1e5), measure, None)[0].baseline.settings.batch == 16
+    assert quick_estimate(context, Options(budget=1e5), measure)[0].baseline.settings.batch == 16
     assert set(batches) == {4}
 
 
@@ -115,3 +121,20 @@ def test_a_process_times_its_pause_again_only_on_request(whole_epoch):
 )
 def test_bad_input_is_refused_before_anything_is_timed(cli, shapes, words, cause):
     assert (printed := cli("estimate", shapes(), *words)).code == 2 and cause in printed.err
+
+
+def test_a_row_marked_if_tuned_has_its_settings_and_a_command_that_does_tune(capsys):
+    context = healthy(job__args={"lr0": 0.02}, job__epochs=20)
+    unmarked = glanced(context)[0]
+    tuned = unmarked.plan.job_seconds + unmarked.tuning_seconds
+    assert glanced(context, tuned - 1)[0].plan.in_time is False  # the sweep's own time counts
+    job = glanced(context, tuned + 1)[0]
+    forecast.show(Screen(), Forecast(context.machine, (job,), tuned + 1))
+    printed, words = capsys.readouterr().out, shlex.split(job.command)
+    assert (
+        "if tuned" in printed
+        and changes.listed(job.baseline.settings, job.plan.settings) in printed
+        and job.command in printed
+    )
+    assert words[:2] == ["yolotune", "train"] and {"epochs=20", "lr0=0.02", "data=/data/data.yaml"} <= set(words)
+    assert words[-4:] == ["--allow", "settings", "--budget", f"{job.tuning_seconds / 60:.0f}m"]

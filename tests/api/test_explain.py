@@ -20,10 +20,13 @@ from tests import forked
 from tests.support import TINY, tree, wait_for
 from yolotune.advice import explain_running
 from yolotune.dataset.demo import generate
-from yolotune.domain.explanation import Activity, Observation
+from yolotune.domain.explanation import Activity, Explanation, Observation
 from yolotune.domain.growth import steady_growth
+from yolotune.domain.limits import TimeSpent
 from yolotune.domain.units import GIB, MIB
 from yolotune.probe.running import reading_share, stacks
+from yolotune.report.explanation import show
+from yolotune.report.terminal import Screen
 
 trains = pytest.mark.trainer
 
@@ -115,7 +118,7 @@ def test_bad_input_names_its_cause(cli):
             ((), "Name one run"),
             (("runs", "--pid", 1), "Name one run"),
             (("nowhere",), "nothing at"),
-            (("runs",), "such as runs/train"),
+            ((Path(TINY).parent,), "holds no runs"),
             (("--pid", 2**22 + 1), "No process"),
             (("--pid", other.pid), "is not Python"),
             (("--pid", other.pid, "--seconds", "long"), "--seconds"),
@@ -270,3 +273,79 @@ def test_a_planted_leak_is_warned_of_once_and_a_healthy_run_is_not(leaks, plan, 
 @pytest.mark.parametrize("calls, least, most", [(2, 0.9, 1.0), (16, 0.0, 0.2)], ids=["one image", "a whole batch"])
 def test_evenly_spaced_reads_are_loading_only_if_each_is_one_image(calls, least, most):
     assert least <= reading_share([(0.06 * poll, calls) for poll in range(50)], 3.0) <= most
+
+
+def test_quoted_numbers_in_args_yaml_are_numbers():
+    folder = run_folder([100] * 20 + [60] * 10, epochs="30", close_mosaic="10", mosaic="1.0")
+    assert yolotune.explain(folder).limit == "loader"
+
+
+def test_a_projects_runs_are_compared_in_one_table(cli):
+    same = {"imgsz": 640, "device": "0", "workers": 8}
+    run_folder([60] * 5, noise=0, batch=16, lr0=0.01, name="a", **same).rename("runs/a")
+    run_folder([30] * 4, noise=0, batch=32, lr0=0.01, name="b", newer_key=1, **same).rename("runs/b")
+    (run_folder([1], **same) / "results.csv").write_text("epoch;time\n1;5\n")
+    runs = {run["name"]: run for run in json.loads(cli("explain", "runs", "--json").out)["runs"]}
+    assert [(runs[name]["epoch_seconds"], runs[name]["seconds"]) for name in "ab"] == [(60, 300), (30, 120)]
+    assert runs["b"]["differs"] == {"batch": "32", "epochs": "4"} and len(runs) == 2
+    printed = cli("explain", "runs").out
+    assert "batch=16" in printed and "imgsz=640" in printed.split("All ran with")[1] and "Left out" in printed
+
+
+@pytest.mark.parametrize(
+    "spent, limit",
+    [
+        (TimeSpent(3, 7, 1, 1, overlaps=True), "loader"),
+        (TimeSpent(3, 7, 1, 1, overlaps=False), "device"),
+        (TimeSpent(3, 7, 1, 1, overlaps=True, gpu_percent=95), "device"),
+        (TimeSpent(0, 7, 1, 1, overlaps=True, gpu_percent=25), "launches"),
+        (TimeSpent(1, 2, 9, 1, overlaps=True), "validation"),
+        (TimeSpent(1, 2, 1, 9, overlaps=True), "checkpoint"),
+    ],
+)
+def test_the_limit_follows_from_where_the_time_went(spent, limit):
+    assert spent.limit == limit
+
+
+@trains
+@pytest.mark.parametrize("limit", ["loader", "device", "validation"])
+def test_it_names_the_limit_of_a_run_that_yolotune_trained(plan, tmp_path, monkeypatch, limit):
+    import time
+
+    from ultralytics.data.base import BaseDataset
+    from ultralytics.models.yolo.detect import DetectionTrainer, DetectionValidator
+
+    places = {
+        "loader": (BaseDataset, "__getitem__"),
+        "device": (DetectionTrainer, "preprocess_batch"),
+        "validation": (DetectionValidator, "get_stats"),
+    }
+    plain, clock, lost = getattr(*places[limit]), time.perf_counter, [0]
+
+    def slow(self, *args):  # by a clock of our own, so that the test does not depend on this machine's speed
+        lost[0] += 100 * getattr(self, "augment", True)
+        return plain(self, *args)
+
+    monkeypatch.setattr(*places[limit], slow)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + lost[0])
+    yolotune.train(plan(threads=1))
+    explanation = yolotune.explain(tmp_path / "runs/a")
+    assert explanation.limit == limit and "recorded where its time went" in explanation.evidence[0]
+    assert yolotune.explain(tmp_path / "runs").runs[0].limit == limit
+
+
+@trains
+@pytest.mark.parametrize("amp", ["bf16", "off"])
+def test_a_runs_arguments_and_checkpoint_show_its_precision(plan, tmp_path, amp):
+    from ultralytics import YOLO
+
+    yolotune.train(plan(amp=amp, train={"epochs": 1}))
+    folder = tmp_path / "runs/a"
+    assert ("amp=bf16" in (folder / "args.yaml").read_text()) == (amp == "bf16")
+    marked = getattr(YOLO(folder / "weights/last.pt").model, "yolotune", {})
+    assert marked == ({"amp": "bf16"} if amp == "bf16" else {})
+
+
+def test_a_watched_run_is_not_told_to_start_under_yolotune(capsys):
+    show(Screen(), Explanation("loader", (), observation=Observation(1, 1, ())))
+    assert "yolotune train" not in (printed := capsys.readouterr().out) and "yolotune explain RUN_FOLDER" in printed

@@ -366,5 +366,7 @@ def test_a_sweep_whose_files_cannot_be_written_still_gives_its_verdict(own_data,
     prefix = mounted(f"-t tmpfs -o size=4k none {out}")
     done = run(*quick_sweep(own_data, "--out", out / "yolotune.yaml"), cwd=tmp_path, prefix=prefix, code=1)
     assert (
-        json.loads(done.stdout)["plan"]["soaked"] and "No space left" in done.stderr and "Train with" not in done.stderr
+        json.loads(done.stdout)["plan"]["soaked"]
+        and "No space left" in done.stderr
+        and "yolotune train" not in done.stderr
     )

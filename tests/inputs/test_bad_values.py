@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import ROOT
+from tests.support import ROOT, read_plan
 from yolotune.domain.errors import InputError
 from yolotune.report import compare, export, page
-from yolotune.store.plans import read_plan
 from yolotune.store.results import read_result
 
 STORED = ROOT / "tests" / "data" / "format-1"
@@ -81,7 +80,7 @@ def test_every_value_of_a_plan(tmp_path):
     def use(data):
         (file := tmp_path / "p.yaml").write_text(yaml.safe_dump(data))
         for form in export.FORMS:
-            export.FORMS[form](read_plan(file), file)
+            export.FORMS[form](export.Export(read_plan(file), file))
 
     plan = yaml.safe_load((STORED / "yolotune.plan.yaml").read_text())
     assert crashes(spoilt(plan, [None, 0, -1, 1e308, float("inf"), "", [1]]), use) == []

@@ -6,7 +6,6 @@ import shutil
 import sys
 from collections import namedtuple
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -24,7 +23,7 @@ from yolotune.domain.units import GIB
 from yolotune.knobs.costs import priors
 from yolotune.probe import probe_machine, windows_commit
 from yolotune.report import verdict
-from yolotune.report.export import FORMS
+from yolotune.report.export import FORMS, Export
 from yolotune.training import ranks
 from yolotune.training.appliers.spawn import parallel_start_context
 from yolotune.training.trial import peaks
@@ -57,12 +56,10 @@ def test_commands_printed_on_windows_have_no_posix_quotes_slashes_or_comments(mo
     assert any(r'stage "C:\my data\d.yaml"' in fix and r'--out "C:\our cache' + "\\" in fix for fix in fixes)
     assert not [fix for fix in fixes if "'" in fix or "#" in fix or "cache/" in fix] and len(fixes) > 2
     result = swept(healthy(**WINDOWS), max_pairs=0, budget=60)
-    assert verdict.of(result, Path("my a.yaml")).command in {
-        'yolo train "cfg=my a.yaml"',
-        'yolotune train "my a.plan.yaml"',
-    }
+    commands = [file.command for file in verdict.of(result, Path("my a.yaml")).files]
+    assert commands == ['yolo train "cfg=my a.yaml"', 'yolotune train "my a.plan.yaml"']
     monkeypatch.setattr(platform, "system", lambda: "Windows")
-    exported = FORMS["yolo"](Plan({"data": "my d.yaml"}, trainer="mine:Trainer"), SimpleNamespace(absolute=str))
+    exported = FORMS["yolo"](Export(Plan({"data": "my d.yaml"}, trainer="mine:Trainer"), None))
     assert exported.startswith("rem ") and exported.endswith('yolo train "data=my d.yaml"')
 
 

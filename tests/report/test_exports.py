@@ -38,7 +38,9 @@ def test_a_cuda_plan_with_only_stock_settings_is_plain_yolo(export, cli):
 def test_a_plain_yolo_line_says_that_it_drops_the_trainer(export, file):
     printed, result = export("yolo", file, job__trainer="mine:Trainer")
     said = verdict.of(result, Path("a.yaml"))
-    assert (said.command, said.alternative) == ("yolotune train a.plan.yaml", None)
+    assert [file.command for file in said.files] == ["", "yolotune train a.plan.yaml"] and "a.yaml" in said.files[
+        0
+    ].gain
     assert "leaves out your trainer mine:Trainer" in printed.out
 
 

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from benchmarks.synthetic import Synthetic
-from tests.support import TINY, healthy, swept
+from tests.support import TINY, healthy, read_plan, swept
 from yolotune.advice.doctor import examine
 from yolotune.dataset.demo import generate
 from yolotune.domain import records
@@ -23,9 +23,8 @@ from yolotune.domain.options import Options
 from yolotune.domain.result import Result
 from yolotune.domain.trial import Check, Telemetry, Usage
 from yolotune.domain.units import MIB
-from yolotune.report import charts, verdict
+from yolotune.report import charts
 from yolotune.report.files import Outputs
-from yolotune.store.plans import read_plan
 from yolotune.store.results import read_result
 from yolotune.tuning.search.stages import Search
 
@@ -217,10 +216,11 @@ def test_the_exported_forms_train(cli, tmp_path, form, interpreter):
     assert (tmp_path / name / "weights" / "last.pt").exists() and not Path("pwned").exists()
 
 
-def test_the_chart_of_gains_goes_from_your_epoch_to_the_plans(cli):
+def test_the_chart_has_a_bar_for_each_value_that_was_timed_alone(cli):
     result = swept(healthy())
-    bars = charts.gain_bars(verdict.of(result, None).changes)
-    assert bars[0].parts[0][1] / bars[-1].parts[0][1] == pytest.approx(result.plan.speedup) and len(bars) > 2
+    widths = {bar.name: bar.parts[0][1] for bar in charts.knob_bars(result)}
+    timed = {f"{row.name} {row.value}": row.speedup for row in result.knobs if row.speedup}
+    assert {name: width / widths["batch 16"] for name, width in widths.items()} == pytest.approx(timed)
     Path("copied.json").write_text(records.to_json(result))
     assert cli("report", "copied.json").code == 0
-    assert 'id="gains"' in (page := Path("copied.html").read_text()) and "Train with" not in page
+    assert 'id="gains"' in (page := Path("copied.html").read_text()) and "yolotune train" not in page

@@ -1,8 +1,8 @@
 """The last screen of a sweep, as a terminal of 80 by 24 shows it."""
 
-import math
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pyte
 import pytest
@@ -10,10 +10,11 @@ import pytest
 from benchmarks.synthetic import Synthetic
 from tests.support import healthy, swept
 from yolotune import knobs
-from yolotune.advice import gains, notes
+from yolotune.advice import notes
 from yolotune.advice.doctor import examine
-from yolotune.domain.settings import Settings
+from yolotune.domain.settings import MAIN_KNOBS, Settings
 from yolotune.domain.units import MIB, parse_duration
+from yolotune.report import page, verdict
 
 CONTEXTS = {
     "a GPU": healthy(),
@@ -53,36 +54,49 @@ def seconds(text):
     return parse_duration(text.replace(" ", ""), "")
 
 
-def test_the_verdict_comes_first_and_one_command_trains(result, terminal):
+def test_the_verdict_comes_first_and_names_the_four_values_and_both_files(result, terminal):
     rows = terminal(result)
     text = " ".join(rows)
     assert re.match(r"The (plan|config) (trains|looks) \d|Keep your|Your settings are not safe", rows[0]), rows
-    assert rows[rows.index("Train with:") + 1].split()[:2] in (["yolotune", "train"], ["yolo", "train"])
+    for name in MAIN_KNOBS:
+        values = [str(answer.settings.get(name)) for answer in (result.baseline, result.config, result.plan)]
+        assert [name, *values] in [row.split()[:4] for row in rows]
+    assert {"    yolo train cfg=yolotune.yaml", "    yolotune train yolotune.plan.yaml"} <= set(rows)
+    for label, answer in (("Ultralytics", result.config), ("Plan", result.plan)):
+        is_own = answer.verdict == "faster" and (label != "Plan" or answer != result.config)
+        assert not is_own or f"{label}: {answer.speedup:.2f}× as fast" in text
     assert "Learning:" in text or result.plan.settings == result.baseline.settings
-    assert "no gain" not in text and "images/s" not in text and "yolotune.html" in text
-    assert ("Or with plain" in text) <= (result.config.speedup > 1 if result.config.speedup else False)
+    assert "estimated from" not in text and "images/s" not in text and "yolotune.html" in text
     assert rows[0] in terminal(result, "--verbose")
+
+
+def test_no_note_on_learning_is_dropped_to_fit_the_screen(result):
+    many = tuple(f"Note {number} on what this change does to the training." for number in range(30))
+    lines = verdict.on_one_screen(replace(verdict.of(result, Path("a.yaml")), learning=many), "")
+    assert all(note in " ".join(text for text, _ in lines) for note in many)
+    assert sum(role == "command" for _, role in lines) == 2
+
+
+def test_what_only_the_config_does_to_learning_is_said_too():
+    result = swept(healthy())
+    config = replace(result.config, settings=result.baseline.settings.but(cache="ram"))
+    plan = replace(result.plan, settings=result.baseline.settings.but(batch=64))
+    assert "With the config: Mosaic" in " ".join(verdict.of(replace(result, config=config, plan=plan), None).learning)
+
+
+def test_a_classification_job_hears_nothing_of_mosaic():
+    context = healthy(job__task="classify", job__model="yolo11n-cls.pt", job__imgsz=224, dataset__decode_seconds=0.2)
+    result = swept(context, candidates={"cache": ("ram",)})
+    result = replace(result, notes=tuple(notes.on_result(result)))
+    assert result.plan.settings.cache == "ram" and "mosaic" not in page.render(result).lower()
 
 
 def test_each_ratio_stands_beside_the_two_times_that_it_comes_from(result, terminal):
     time, text = r"([\d.]+ (?:s|min|h))", " ".join(terminal(result))
     ratios = re.findall(rf"([\d.]+)× as fast: a projected {time} an epoch in place of {time}", text)
-    ratios += [(ratio, after, before) for ratio, before, after in re.findall(rf"([\d.]+)×  {time} to {time}", text)]
     assert ratios or result.plan.verdict != "faster"
     for ratio, after, before in ratios:
         assert float(ratio) == pytest.approx(seconds(before) / seconds(after), rel=0.06)
-
-
-def test_the_changes_multiply_to_the_gain(result):
-    changes = gains.changes(result)
-    assert math.prod(change.factor for change in changes) == pytest.approx(result.plan.speedup or 1)
-    assert not changes or changes[-1].epoch_seconds == pytest.approx(result.plan.epoch_seconds)
-
-
-def test_the_change_that_made_the_gain_gets_it():
-    context = healthy(dataset__decode_seconds=0.5, dataset__train_images=5000, machine__cpu__usable=4)
-    first, *others = gains.changes(swept(context, stock_only=True))
-    assert first.words == "images cached in RAM" and first.factor > 2 * max((o.factor for o in others), default=1)
 
 
 @pytest.mark.parametrize(

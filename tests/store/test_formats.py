@@ -11,7 +11,7 @@ import yaml
 from PIL import Image
 
 import yolotune
-from tests.support import ROOT, TINY
+from tests.support import ROOT, TINY, read_plan
 from yolotune.dataset.layout import resolve
 from yolotune.dataset.staging.stage import stage
 from yolotune.domain import records
@@ -21,7 +21,6 @@ from yolotune.domain.trial import Request, Trial
 from yolotune.report.page import render
 from yolotune.store import history
 from yolotune.store.journal import Journal
-from yolotune.store.plans import read_plan
 from yolotune.store.results import read_result
 from yolotune.store.run_record import RunRecord
 

@@ -45,7 +45,8 @@ def test_when_only_the_baseline_is_timed_it_says_so_and_names_a_budget_that_does
     said = words.headline(result) + words.gain(result.plan)
     assert "Nothing else was timed" in said and "nothing was faster" not in said and "no gain" not in said
     assert swept(context, budget=60 * int(re.search(r"--budget (\d+)m", said)[1])).plan.verdict == "faster"
-    assert words.headline(swept(context, Flat(1, context=context).measure)).startswith("Keep your settings")
+    (flat := Flat(1, context=context)).noise.spread = 0.005
+    assert words.headline(swept(context, flat.measure)).startswith("Keep your settings")
 
 
 def test_a_plan_that_measured_slower_is_never_advised():

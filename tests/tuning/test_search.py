@@ -19,7 +19,7 @@ from yolotune.advice.recommend import estimated_rates
 from yolotune.domain.errors import InputError
 from yolotune.domain.options import Options
 from yolotune.domain.result import Result
-from yolotune.domain.settings import Settings
+from yolotune.domain.settings import MAIN_KNOBS, Settings
 from yolotune.domain.trial import REMEDIES, Telemetry, Trial
 from yolotune.domain.units import GIB, MIB
 from yolotune.knobs.costs import rules
@@ -161,7 +161,7 @@ def test_a_slow_warm_up_and_validation_are_not_counted_in_the_price_of_longer_wi
     assert swept(machine.context, measure, budget=1800).plan.verdict == "faster" and max(windows) == 7.5
 
 
-@pytest.mark.parametrize("step, window", [(0.1, 7.5), (20.0, 60.0)])
+@pytest.mark.parametrize("step, window", [(0.1, 7.5), (20.0, 180.0)])
 def test_a_longer_window_has_more_steps_and_more_time_and_leaves_prices_alone(step, window):
     def measure(request):
         requests.append(request)
@@ -374,7 +374,8 @@ def test_a_batchs_effect_is_carried_over_only_beyond_chance(slower, least, most)
 
 def test_patience_is_a_share_of_the_job_which_no_gain_reaches_in_full():
     outcome = searched(healthy(machine__gpus=(), machine__cpu__bf16=True, job__imgsz=160), patience=1)
-    assert {trial.requested for trial in outcome.trials} == {outcome.baseline.settings}
+    changed = {name for trial in outcome.trials for name in trial.requested.differences(outcome.baseline.settings)}
+    assert changed == set(MAIN_KNOBS)  # which are timed whatever they promise
 
 
 def test_a_pin_costs_no_trial_of_the_baseline_with_only_that_pin():

@@ -1,6 +1,7 @@
 """Trials in a process that stays alive."""
 
 import json
+import re
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -186,6 +187,11 @@ def test_a_disk_cache_costs_its_set_up_in_every_trial(warm_trials):
 def test_a_trial_that_spins_is_ended_by_its_expected_cost(warm_trials):
     trial = warm_trials(trainer="Spins", options=Options(stall=4))(BASE, expected_seconds=0.1)
     assert trial.status == "timeout" and "longer than expected" in trial.message
+
+
+def test_a_screening_trial_is_cut_before_it_eats_the_budget(warm_trials):
+    trial = warm_trials(trainer="Spins", options=Options(budget=16))(BASE, expected_seconds=0.1)
+    assert trial.status == "timeout" and re.search(r"after [4-9] s", trial.message)
 
 
 def test_starting_up_is_progress(warm_trials):

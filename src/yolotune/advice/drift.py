@@ -30,9 +30,8 @@ def differences(measured: Measured, job: Job, machine: Machine, software: Softwa
     changed = [
         f"{name} was {then} and is {now or 'none'}" for name, (then, now) in pairs.items() if then and then != now
     ]
-    warnings = (
-        [f"This differs from what was measured: {'; '.join(changed)}. Sweep again to be sure."] if changed else []
-    )
+    basis = "estimated for" if measured.estimate else "measured"
+    warnings = [f"This differs from what was {basis}: {'; '.join(changed)}. Sweep again to be sure."] if changed else []
     if missing := [key for key in measured.unsaved if key not in job.args]:
         warnings.append(
             f"The sweep had {', '.join(missing)} as Python objects, and this run does not. Pass them again."

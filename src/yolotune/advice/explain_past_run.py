@@ -6,10 +6,13 @@ from itertools import groupby
 from statistics import fmean, linear_regression, median
 from typing import Any
 
-from yolotune.domain.explanation import Epoch, Explanation, Limit, PastRun
+from yolotune.domain.explanation import Epoch, Explanation, PastRun
+from yolotune.domain.limits import Limit, TimeSpent
 from yolotune.domain.result import Finding
+from yolotune.domain.settings import Settings
 from yolotune.domain.shell import Shell
 from yolotune.domain.units import duration
+from yolotune.knobs import ARGUMENTS
 
 # Guessed thresholds, wide enough for the noise of a shared machine. Each is a ratio of epoch times.
 _SLOWER, _SLOW_STRETCH, _STALL, _FASTER_WITHOUT_MOSAIC = 1.2, 1.35, 2.0, 1.15
@@ -139,7 +142,19 @@ def _by_mosaic(run: PastRun, steady: Sequence[Epoch]) -> tuple[Limit | None, str
     return None, f"{times} That does not point to the loader. `{_WATCH}` tells the other limits apart."
 
 
-def applied_settings(run: PastRun) -> dict[str, str]:
+def _by_record(time: TimeSpent) -> tuple[Limit, str]:
+    parts = {
+        "the steps": time.steps,
+        "waiting for data": time.waiting,
+        "validation": time.validation,
+        "saving checkpoints": time.checkpoint,
+    }
+    shares = ", ".join(f"{name} {seconds / (sum(parts.values()) or 1):.0%}" for name, seconds in parts.items())
+    busy = "" if time.gpu_percent is None else f" The GPU was {time.gpu_percent:.0f}% busy."
+    return time.limit, f"yolotune recorded where its time went: {shares}.{busy}"
+
+
+def applied_settings(run: PastRun, remarks: bool = True) -> dict[str, str]:
     """Return the settings that the run really used, as text.
 
     Ultralytics writes `args.yaml` before it adjusts workers and batch. The checkpoint has the adjusted values.
@@ -151,8 +166,10 @@ def applied_settings(run: PastRun) -> dict[str, str]:
     shown = {}
     for name in ("model", "weights", "imgsz", "device", "batch", "batch_size", "workers", "cache"):
         if (value := planned.get(name, used.get(name))) not in (None, ""):
-            changed = name in {"batch", "workers"} and run.asked.get(name, value) != value and not planned
+            changed = remarks and name in {"batch", "workers"} and run.asked.get(name, value) != value and not planned
             shown[name] = f"{value}" + f" (not the {run.asked.get(name)} in args.yaml)" * changed
+    if "cache" in shown:
+        shown["cache"] = str(ARGUMENTS["cache"].read(shown["cache"], Settings()))
     if run.settings:
         more = {"amp": run.settings.amp, "ranks": str(run.settings.ranks), "also": run.settings.extras()}
         shown |= {name: value for name, value in more.items() if value}
@@ -165,8 +182,8 @@ def explained(run: PastRun, shell: Shell) -> Explanation:
     steady = [
         epoch for epoch in run.epochs if not epoch.starts_a_process and epoch.number not in (closing, validated_alone)
     ]
-    limit, evidence = _by_mosaic(run, steady)
-    if not run.epochs:
+    limit, evidence = _by_record(run.time) if run.time else _by_mosaic(run, steady)
+    if not (run.epochs or run.time):
         evidence = f"The folder has no epoch times: the run is too young, or does not record them. Try `{_WATCH}`."
     return Explanation(
         limit=limit,

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from yolotune.domain.explanation import Activity, Explanation, Limit, Observation
+from yolotune.domain.explanation import Activity, Explanation, Observation
 from yolotune.domain.growth import steady_growth
+from yolotune.domain.limits import GPU_BUSY, GPU_IDLE, GPU_UNUSED, Limit, TimeSpent, loading_threshold
 from yolotune.domain.result import Finding
 from yolotune.domain.units import duration, size
 
-# Guessed thresholds. The tests check them against real runs, but the GPU ones only against a simulated driver.
+# Guessed thresholds, which the tests check against real runs.
 _BUSY, _IDLE = 0.85, 0.3  # shares of the time
-_WAITS_FOR_DATA, _MOSTLY = 0.15, 0.5
-_GPU_BUSY, _GPU_IDLE, _GPU_UNUSED = 80, 60, 5  # percent
+_MOSTLY = 0.5
 _SOON = 3600  # seconds
 
 
@@ -38,31 +38,32 @@ def _loading_limit(seen: Observation) -> Limit | None:
     return "storage" if _in_io(loading) > _running(loading) else "loader" if _running(loading) > _MOSTLY else None
 
 
-def _loading_threshold(seen: Observation) -> float:
-    """Return the share of time above which loading counts as the limit.
-
-    If one process loads and computes on the same cores, the limit is whichever takes longer.
-    """
-    return _WAITS_FOR_DATA if seen.workers or seen.on_a_gpu else _MOSTLY
-
-
 def _step_limit(seen: Observation) -> Limit | None:
     if not seen.on_a_gpu:
         return "device" if _running(seen.trainers) > _MOSTLY else None
     if seen.gpu_percent is None or seen.gpu_is_shared:
         return None
-    if seen.gpu_percent >= _GPU_BUSY:
+    if seen.gpu_percent >= GPU_BUSY:
         return "device"
-    return "launches" if _GPU_UNUSED < seen.gpu_percent < _GPU_IDLE and _running(seen.trainers) > _BUSY else None
+    return "launches" if GPU_UNUSED < seen.gpu_percent < GPU_IDLE and _running(seen.trainers) > _BUSY else None
+
+
+def _overlaps(seen: Observation) -> bool:
+    return bool(seen.workers) or seen.on_a_gpu
 
 
 def _by_phases(seen: Observation) -> Limit | None:
-    loading, step = seen.phases.get("loader", 0), seen.phases.get("step", 0)
-    if seen.phases.get("validation", 0) > max(loading + step, seen.phases.get("checkpoint", 0)):
-        return "validation"
-    if seen.phases.get("checkpoint", 0) > loading + step:
-        return "checkpoint"
-    return _loading_limit(seen) if loading > _loading_threshold(seen) * (loading + step) else _step_limit(seen)
+    share = seen.phases.get
+    spent = TimeSpent(
+        share("loader", 0), share("step", 0), share("validation", 0), share("checkpoint", 0), _overlaps(seen)
+    )
+    return (
+        _loading_limit(seen)
+        if spent.limit == "loader"
+        else _step_limit(seen)
+        if spent.limit == "device"
+        else spent.limit
+    )
 
 
 def _limit(seen: Observation) -> Limit | None:
@@ -70,7 +71,7 @@ def _limit(seen: Observation) -> Limit | None:
         return _by_phases(seen)
     if seen.workers and not all(any(each.cores for each in side) for side in (seen.trainers, seen.workers)):
         return None  # one of them never ran, so no batch went from one to the other
-    if (seen.gpu_percent or 0) >= _GPU_BUSY and not seen.gpu_is_shared:
+    if (seen.gpu_percent or 0) >= GPU_BUSY and not seen.gpu_is_shared:
         return "device"
     if workers := _at_work(seen.workers):
         # A worker idles only when its queue is full. If the trainer idles and the workers never do, they are the limit.
@@ -81,7 +82,7 @@ def _limit(seen: Observation) -> Limit | None:
         return "storage"
     if seen.reading_share is None:
         return None
-    if seen.reading_share > _loading_threshold(seen):
+    if seen.reading_share > loading_threshold(_overlaps(seen)):
         return "loader"
     # On a GPU, augmentation alone can slow the trainer, and from outside it looks the same as launching kernels.
     return None if seen.on_a_gpu else _step_limit(seen)

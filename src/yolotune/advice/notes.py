@@ -17,7 +17,8 @@ from yolotune.knobs.costs import rules
 from yolotune.knobs.validation import validated_share
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.rates import Rates
-from yolotune.tuning.search.confirm import LEAST_GAIN
+from yolotune.tuning.search.confirm import ENOUGH_ROUNDS, LEAST_GAIN
+from yolotune.tuning.search.ledger import budget_pays
 
 _SUGGESTED_VAL_EVERY, _WORTH_SAYING = 5, 0.1  # guesses; the second is a share of the job's time
 
@@ -94,10 +95,14 @@ def _on_budget(result: Result) -> Iterator[str]:
     starts = [trial.start_seconds for trial in result.trials if trial.timed and trial.rebuilt == "process"]
     windows = {trial.requested: trial.wall_seconds - trial.start_seconds for trial in result.trials if trial.timed}
     one_round = sum(max(starts, default=0.0) + windows.get(s, 0.0) for s in {result.baseline.settings, *waiting})
-    name, share = ("plan", 1.0) if result.plan.verdict == "unconfirmed" else ("config", 0.5)  # of the budget
-    if waiting and result.elapsed_seconds + 3 * one_round > share * result.budget_seconds:
-        minutes = math.ceil((max(share * result.budget_seconds, result.elapsed_seconds) + 5 * one_round) / share / 60)
+    name = "plan" if result.plan.verdict == "unconfirmed" else "config"
+    minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 5 * one_round) / 60)
+    lacked_time = result.elapsed_seconds + ENOUGH_ROUNDS * one_round > result.budget_seconds
+    speedup = (result.plan if name == "plan" else result.config).speedup
+    if waiting and lacked_time and budget_pays(60 * minutes, result.baseline.job_seconds, speedup):
         yield f"To confirm the {name}'s gain, run this again with --budget {minutes}m. Its screening is reused."
+    elif waiting:
+        yield f"The {name}'s gain saves too little to repay the time that confirming it takes."
 
 
 def _on_disk_cache(result: Result) -> Iterator[str]:

@@ -1,15 +1,16 @@
 """Recommends settings without trials, using the memory and speed models that a sweep starts from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from yolotune import knobs
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
+from yolotune.domain.limits import loading_threshold
 from yolotune.domain.options import Options
-from yolotune.domain.result import Recommendation, Timing
+from yolotune.domain.result import Measured, Recommendation, Timing
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import REMEDIES, Costs, Status, Trial
 from yolotune.domain.units import size
@@ -23,7 +24,7 @@ from yolotune.tuning.search.space import Space, baseline_settings
 _SPARE_WORKERS, _USUAL_WORKERS = 2, 8  # a multiple of the workers needed; the minimum, if cores allow
 # The factor by which the job's real time may differ from the estimate, depending on what was timed here.
 # The first comes from the recorded machines, which differ twofold. The other two are guesses.
-_UNMEASURED, _OTHER_JOB, _THIS_JOB = 2.0, 1.5, 1.25
+_UNMEASURED, _OTHER_JOB, THIS_JOB = 2.0, 1.5, 1.25
 
 
 def estimated_rates(context: Context, settings: Settings, timing: Timing | None = None) -> Rates:
@@ -76,12 +77,17 @@ def _workers_reason(context: Context, settings: Settings, rates: Rates) -> str:
     if settings.kind != "cuda":
         return f"Plain Ultralytics ignores workers on {settings.kind}. A sweep's plan can use them."
     needed = _needed_workers(settings, rates)
-    enough = "the others are a margin" if needed < settings.workers else "cores or memory allow no more"
-    if needed >= settings.workers == rules.stock_workers(context, settings):
-        enough = "Ultralytics starts no more than there are cores, or batches in an epoch"
+    enough = f"{needed} for each GPU would keep up, and the others are a margin"
+    if needed == settings.workers:
+        enough = f"{needed} for each GPU just keep up"
+    elif needed > settings.workers:
+        cap = "cores or memory allow"
+        if settings.workers == rules.stock_workers(context, settings):
+            cap = "Ultralytics, which goes by the cores for each GPU and the batches in an epoch, allows"
+        enough = f"{needed} for each GPU would keep up, but {cap} only {settings.workers}"
     return (
-        f"One worker loads about {1 / rates.loader(settings):.0f} images/s and the GPU takes about "
-        f"{1 / rates.device(settings):.0f}. That needs {needed} for each GPU; {enough}. "
+        f"One worker loads about {1 / rates.loader(settings):.0f} images/s and each GPU takes about "
+        f"{1 / rates.device(settings) / settings.ranks:.0f}. {enough}. "
         f"They take {size(footprint.shm_bytes(context, settings))} of shared memory."
     )
 
@@ -124,13 +130,45 @@ def _reasons(context: Context, settings: Settings, rates: Rates, headroom: float
 def _basis(context: Context, settings: Settings, timing: Timing | None) -> tuple[float, str]:
     job = context.job
     if timing and (timing.model, timing.imgsz, timing.data) == (job.model, job.imgsz, context.data.fingerprint):
-        return _THIS_JOB, f"from this job as it was timed here on {timing.date}"
+        return THIS_JOB, f"scaled from a timing of this job here on {timing.date}, perhaps at other settings"
     if timing:
-        return _OTHER_JOB, f"from {timing.model} at {timing.imgsz} as it was timed here on {timing.date}"
+        return _OTHER_JOB, f"scaled from a timing of {timing.model} at {timing.imgsz} here on {timing.date}"
     if not (gpus := context.gpus(settings.devices)):
         return _UNMEASURED, "for a typical processor"
     card = cards.named(gpus[0].name)
     return _UNMEASURED, f"from the data sheet of the {card.name}" if card else "for a typical GPU of this memory"
+
+
+def _on_the_limit(context: Context, settings: Settings, rates: Rates) -> Iterator[str]:
+    feeds, takes = 1 / rates.per_image(settings), 1 / rates.device(settings)
+    if settings.kind == "cuda" and 1 - feeds / takes > loading_threshold(overlaps=True):
+        gpus = "GPU" if settings.ranks == 1 else f"{settings.ranks} GPUs"
+        yield (
+            f"The loader is the limit: on {context.machine.cpu.usable} cores it feeds an estimated {feeds:.0f} "
+            f"images/s, and the {gpus} could take {takes:.0f}. More cores or memory would help, and a faster GPU not."
+        )
+
+
+def job_range(context: Context, seconds: float, spread: float) -> tuple[float, float]:
+    return (fixed, fixed) if (fixed := context.job.training_seconds) else (seconds / spread, seconds * spread)
+
+
+def estimated_conditions(context: Context, settings: Settings) -> Measured:
+    """Estimate what these settings need of the machine, as a sweep would have measured it."""
+    needs, machine = footprint.project(context, settings), context.machine
+    read = int(knobs.images(context, settings).epoch_bytes)
+    longest = job_range(context, estimated_rates(context, settings).job_seconds(settings), _UNMEASURED)[1]
+    return Measured(
+        cpus=machine.cpu.usable,
+        gpus=tuple(gpu.name or "GPU" for gpu in context.gpus(settings.devices)),
+        ram_bytes=needs.ram_bytes,
+        shm_bytes=needs.shm_bytes,
+        job_seconds=round(longest) if context.dataset else None,
+        epochs=context.job.epochs,
+        page_cache_bytes=read if read <= machine.memory.available_bytes else 0,
+        own={key: value for key, value in context.job.args.items() if key in knobs.ARGUMENTS},
+        estimate=True,
+    )
 
 
 def recommendation(context: Context, timing: Timing | None = None) -> Recommendation:
@@ -156,12 +194,12 @@ def recommendation(context: Context, timing: Timing | None = None) -> Recommenda
     settings = predicted_best(space, fitting, rates, obstacle, lambda s: math.log(rates.job_seconds(s)))
     settings = _with_spare_workers(space, settings, rates, obstacle)
     (spread, basis), seconds = _basis(context, settings, timing), rates.job_seconds(settings)
-    likely = (fixed, fixed) if (fixed := context.job.training_seconds) else (seconds / spread, seconds * spread)
     return Recommendation(
         **vars(asked),
         settings=settings,
         reasons=_reasons(context, settings, rates, headroom),
         footprint=footprint.project(context, settings),
-        job_seconds=likely if context.dataset else None,
+        job_seconds=job_range(context, seconds, spread) if context.dataset else None,
         basis=basis,
+        notes=tuple(_on_the_limit(context, settings, rates)),
     )

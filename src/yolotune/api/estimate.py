@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from yolotune.advice.forecast import completed, from_arithmetic
+from yolotune.api.start.other_machine import OtherMachine
 from yolotune.api.start.prepare import job_arguments
 from yolotune.api.start.trials import remember_timing, set_up_trials, trial_pool
 from yolotune.domain.errors import InputError
@@ -54,10 +56,25 @@ def estimate_jobs(
     deadline: str | float | None = None,
     download: bool = False,
     progress: Progress | None = None,
+    machine: str | Path | None = None,
+    cpus: int | None = None,
+    ram: str | None = None,
+    shm: str | None = None,
+    gpus: int | None = None,
+    gpu: str | None = None,
+    gpu_memory: str | None = None,
+    data_there: str | Path | None = None,
 ) -> Forecast:
     """Project each model's time at each image size, plain and tuned. The arguments are those of `yolotune estimate`."""
     seconds = None if deadline is None else parse_duration(str(deadline), "--deadline")
     jobs = _jobs(data, model, imgsz, job_arguments(args or {}, epochs=epochs, device=device))
+    other = OtherMachine(machine, cpus, ram, shm, gpus, gpu, gpu_memory, data_there)
+    if other.is_described:
+        contexts = [other.context(job) for job in jobs]
+        estimates = tuple(completed(context, from_arithmetic(context), seconds) for context in contexts)
+        return Forecast(contexts[0].machine, estimates, seconds, other.notes, estimate=True)
+    if data_there:
+        raise InputError("--data-there is a path on another machine.", "Describe that one with --gpu or --machine.")
     forecasts: list[JobForecast] = []
     notes: dict[str, None] = {}
     with default_progress(progress) as shown, trial_pool() as shared:
@@ -65,8 +82,8 @@ def estimate_jobs(
             with set_up_trials(job, _OPTIONS, shown, download, shared=shared) as setup:
                 shown.begin(setup.context, 0.0)
                 measure = functools.partial(reported, setup.supervisor.measure, shown)
-                forecast, trials = quick_estimate(setup.context, _OPTIONS, measure, seconds)
+                forecast, trials = quick_estimate(setup.context, _OPTIONS, measure)
             remember_timing(setup, trials)
-            forecasts.append(forecast)
+            forecasts.append(completed(setup.context, forecast, seconds))
             notes |= dict.fromkeys(setup.notes)
     return Forecast(setup.context.machine, tuple(forecasts), seconds, tuple(notes), setup.survey.simulated)

@@ -75,7 +75,7 @@ def run_sweep(
 ) -> tuple[Result, YolotuneError | None]:
     with set_up_trials(job, options, progress, limits.download, limits.stage_dir, carried) as setup:
         context, started = setup.context, started + setup.waited
-        tied = fixed_by_user_code(context, setup.survey.refusals)
+        tied, asked = fixed_by_user_code(context, setup.survey.refusals), options.candidates
         options, dropped = usable_candidates(
             context, dataclasses.replace(options, candidates=options.candidates | tied)
         )
@@ -88,9 +88,8 @@ def run_sweep(
         measure = functools.partial(reported, journal.measure, progress)
         hint = None if limits.fresh or setup.survey.simulated else history.nearest_winner(context)
         spent = time.monotonic() - started
-        search = Search(context, options, measure, spent, limits.left_alone, progress.say, hint, limits.share)
+        search = Search(context, options, measure, spent, limits.left_alone, progress.say, hint, limits.share, asked)
         outcome = search.run()
-    remember_timing(setup, outcome.trials)
     if outcome.plan and outcome.plan.verdict == "faster" and not setup.survey.simulated:
         history.remember_winner(context, outcome.plan.settings)
     result = Result(
@@ -108,6 +107,7 @@ def run_sweep(
         interrupted=outcome.interrupted,
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
+    remember_timing(setup, outcome.trials, result)
     findings = doctor.examine(context, outcome.trials, headroom=options.headroom)
     remarks += notes.on_result(result, confirming=options.max_pairs >= ENOUGH_ROUNDS)
     return dataclasses.replace(result, findings=findings, notes=tuple(remarks)), outcome.error

@@ -5,11 +5,32 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from yolotune.cli.options import Device, Epochs, Force, Imgsz, Json, Model, Words, print_json, split_words
+from yolotune.cli.options import (
+    Cpus,
+    DataThere,
+    Device,
+    Epochs,
+    Force,
+    Gpu,
+    GpuMemory,
+    Gpus,
+    Imgsz,
+    Json,
+    MachineFile,
+    Model,
+    Ram,
+    Shm,
+    Words,
+    print_json,
+    split_words,
+)
 
 
 def explain(
-    run: Annotated[Path | None, Argument(metavar="[RUN_FOLDER]", help="Such as runs/detect/train.")] = None,
+    run: Annotated[
+        Path | None,
+        Argument(metavar="[RUN_FOLDER]", help="Such as runs/detect/train, or runs/detect for all its runs."),
+    ] = None,
     pid: Annotated[int | None, Option(help="Watch this running training instead.")] = None,
     seconds: Annotated[str, Option(help="How long to watch it.")] = "10",
     json: Json = False,
@@ -36,6 +57,14 @@ def estimate(
     device: Device = None,
     deadline: Annotated[str | None, Option(help="Such as 8h: marks the jobs that end in time.")] = None,
     download: Annotated[bool, Option("--download", help="Fetch missing weights and datasets.")] = False,
+    machine: MachineFile = None,
+    cpus: Cpus = None,
+    ram: Ram = None,
+    shm: Shm = None,
+    gpus: Gpus = None,
+    gpu: Gpu = None,
+    gpu_memory: GpuMemory = None,
+    data_there: DataThere = None,
     json: Json = False,
 ) -> None:
     """Time several models and image sizes briefly: whether each fits, and how long its job takes."""
@@ -47,15 +76,13 @@ def estimate(
     with ForecastProgress() as progress:
         forecast = estimate_jobs(
             data, model=model, imgsz=imgsz, epochs=epochs, device=device, args=args,
-            deadline=deadline, download=download, progress=progress,
+            deadline=deadline, download=download, progress=progress, machine=machine, data_there=data_there,
+            cpus=cpus, ram=ram, shm=shm, gpus=gpus, gpu=gpu, gpu_memory=gpu_memory,
         )  # fmt: skip
     if json:
         print_json(forecast)
     else:
         show(Screen(), forecast)
-
-
-_OTHER = "Another machine"
 
 
 def probe(json: Json = False) -> None:
@@ -72,12 +99,14 @@ def recommend(
     imgsz: Imgsz = None,
     epochs: Epochs = None,
     device: Device = None,
-    cpus: Annotated[int | None, Option(help="Its cores.", rich_help_panel=_OTHER)] = None,
-    ram: Annotated[str | None, Option(help="Its RAM, such as 64G.", rich_help_panel=_OTHER)] = None,
-    shm: Annotated[str | None, Option(help="Its /dev/shm, such as 64M.", rich_help_panel=_OTHER)] = None,
-    gpus: Annotated[int | None, Option(help="How many GPUs the job gets.", rich_help_panel=_OTHER)] = None,
-    gpu: Annotated[str | None, Option(help='Its GPU, such as T4 or "RTX 4090".', rich_help_panel=_OTHER)] = None,
-    gpu_memory: Annotated[str | None, Option(help="Each GPU's memory, such as 24G.", rich_help_panel=_OTHER)] = None,
+    machine: MachineFile = None,
+    cpus: Cpus = None,
+    ram: Ram = None,
+    shm: Shm = None,
+    gpus: Gpus = None,
+    gpu: Gpu = None,
+    gpu_memory: GpuMemory = None,
+    data_there: DataThere = None,
     out: Annotated[Path | None, Option(help="Write the estimate as a config.")] = None,
     force: Force = False,
     json: Json = False,
@@ -90,6 +119,7 @@ def recommend(
     advice = api.recommend(
         data, model=model, imgsz=imgsz, epochs=epochs, device=device, args=args,
         cpus=cpus, ram=ram, shm=shm, gpus=gpus, gpu=gpu, gpu_memory=gpu_memory, out=out, force=force,
+        machine=machine, data_there=data_there,
     )  # fmt: skip
     if json:
         print_json(advice)

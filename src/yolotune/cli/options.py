@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -29,6 +30,15 @@ Allow = Annotated[
         "precision too. By default rounding, and settings for a sweep or with a plan of yours.",
     ),
 ]
+_OTHER = "Another machine"
+MachineFile = Annotated[Path | None, Option(help="A file with its `yolotune probe --json`.", rich_help_panel=_OTHER)]
+Cpus = Annotated[int | None, Option(help="Its cores.", rich_help_panel=_OTHER)]
+Ram = Annotated[str | None, Option(help="Its RAM, such as 64G.", rich_help_panel=_OTHER)]
+Shm = Annotated[str | None, Option(help="Its /dev/shm, such as 64M.", rich_help_panel=_OTHER)]
+Gpus = Annotated[int | None, Option(help="How many GPUs the job gets.", rich_help_panel=_OTHER)]
+Gpu = Annotated[str | None, Option(help='Its GPU, such as T4 or "RTX 4090".', rich_help_panel=_OTHER)]
+GpuMemory = Annotated[str | None, Option(help="Each GPU's memory, such as 24G.", rich_help_panel=_OTHER)]
+DataThere = Annotated[str | None, Option(help="The dataset's path on it.", rich_help_panel=_OTHER)]
 Force = Annotated[bool, Option("--force", help="Overwrite files that yolotune did not write.")]
 
 

@@ -1,12 +1,13 @@
 """The commands that work on a sweep's files: report, compare and export."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from yolotune.cli.options import Force, Json, print_json
+from yolotune.cli.options import Cpus, DataThere, Force, Gpu, GpuMemory, Gpus, Json, MachineFile, Ram, Shm, print_json
 from yolotune.domain.errors import InputError, YolotuneError
 
 
@@ -68,8 +69,25 @@ def compare(
 def export(
     file: Annotated[Path, Argument(help="A config or a plan.")],
     to: Annotated[str, Option(help="yolo, python, yolov5, yolov9, docker or slurm.")],
+    words: Annotated[
+        list[str] | None, Argument(metavar="[key=value]...", help="Ultralytics arguments, which override the file's.")
+    ] = None,
+    machine: MachineFile = None,
+    cpus: Cpus = None,
+    ram: Ram = None,
+    shm: Shm = None,
+    gpus: Gpus = None,
+    gpu: Gpu = None,
+    gpu_memory: GpuMemory = None,
+    data_there: DataThere = None,
 ) -> None:
-    """Print a config or a plan as a command or a script."""
+    """Print a config or a plan as a command or a script, for this machine or another."""
     from yolotune.api import export as api
+    from yolotune.api.start.other_machine import OtherMachine
+    from yolotune.inputs.arguments import parse_pairs
 
-    sys.stdout.write(api.export(file, to))
+    other = OtherMachine(machine, cpus, ram, shm, gpus, gpu, gpu_memory, data_there)
+    text = api.export(file, to, parse_pairs(words or []), other)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a script must keep its names, whatever the locale can show
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    sys.stdout.write(text)

@@ -64,6 +64,8 @@ class Layout:
     """The folder that replaces `labels` when the labels are semantic masks or depth maps."""
     packed: Path | None = None
     """The archive or NDJSON file that this was unpacked from."""
+    relative_to: Path | None = None
+    """The folder from which a relative `path:` in its data.yaml is read."""
 
     @property
     def channels(self) -> int:
@@ -162,12 +164,12 @@ def _detection(data: str, task: str, val_split: str, in_an_archive: bool) -> Lay
     notes = []
     if spec.get("path") is not None:
         _check_path("path", spec["path"], file)
-    root = Path(spec.get("path") or file.parent)
+    root, relative_to = Path(spec.get("path") or file.parent), None
     if not root.is_absolute():
+        relative_to = Path.cwd() if os.path.exists(root) else Path(installed.folders()["datasets_dir"])
         if os.path.exists(root):
             notes.append(f"`path: {root}` in {file.name} is read from the current folder, so train from here too.")
-        else:
-            root = installed.folders()["datasets_dir"] / root
+        root = relative_to / root
     splits = {}
     for key in ("train", "val", "test"):
         value, places = spec.get(key) or [], []
@@ -195,6 +197,7 @@ def _detection(data: str, task: str, val_split: str, in_an_archive: bool) -> Lay
         notes=tuple(notes),
         own_keys=own_keys,
         maps=_maps(task, spec, root),
+        relative_to=relative_to,
     )
 
 

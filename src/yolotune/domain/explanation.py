@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from yolotune.domain import VERSION
+from yolotune.domain.limits import Limit, TimeSpent
 from yolotune.domain.result import Finding
 from yolotune.domain.settings import Settings
 
-Limit = Literal["loader", "device", "launches", "storage", "validation", "checkpoint"]
 Phase = Literal["loader", "step", "validation", "checkpoint"]
 
 
@@ -33,6 +33,21 @@ class PastRun:
     """The settings of the plan that it ran with."""
     standalone: bool = False
     """Whether the standalone YOLOv5 or YOLOv9 scripts made the run."""
+    time: TimeSpent | None = None
+    """Where its time went, if yolotune trained it."""
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """One of a project's runs."""
+
+    name: str
+    epochs: int = 0
+    epoch_seconds: float | None = None
+    seconds: float | None = None
+    limit: Limit | None = None
+    differs: dict[str, str] = field(default_factory=dict)
+    """Its values of the settings and arguments in which the project's runs differ."""
 
 
 @dataclass(frozen=True)
@@ -79,3 +94,5 @@ class Explanation:
     """A command that would speed up the run."""
     observation: Observation | None = None
     version: str = VERSION
+    runs: tuple[RunSummary, ...] = ()
+    """For a project's folder, its runs. `settings` then has what they have in common."""

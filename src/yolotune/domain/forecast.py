@@ -31,6 +31,10 @@ class JobForecast:
     plan: Projection
     reason: str = ""
     """Why the baseline, or every setting, cannot run."""
+    tuning_seconds: float = 0.0
+    """The budget of the sweep that would find the plan. `plan.in_time` allows for it."""
+    command: str = ""
+    """The command that tunes the job with that budget, and trains it."""
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,5 @@ class Forecast:
     notes: tuple[str, ...] = ()
     simulated: bool = False
     version: str = VERSION
+    estimate: bool = False
+    """Whether the times are from arithmetic for another machine, and nothing was timed."""

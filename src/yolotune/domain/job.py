@@ -23,6 +23,7 @@ DEFAULTS: dict[str, Any] = {
     "amp": True,
     "nbs": 64,
     "close_mosaic": 10,
+    "mosaic": 1.0,
     "val": True,
     "split": "val",
     "fraction": 1.0,
@@ -96,6 +97,10 @@ class Job:
     def has_mean_loss(self) -> bool:
         """Whether a batch's loss is a mean, not a sum. Accumulating more batches then makes a larger update."""
         return self.task == "classify" or "rtdetr" in self.model.lower()
+
+    @property
+    def has_mosaic(self) -> bool:
+        return self.task != "classify" and bool(self.arg("mosaic"))
 
     @property
     def has_boxes(self) -> bool:

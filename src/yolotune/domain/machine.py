@@ -149,7 +149,8 @@ class Software:
     """The features of the installed Ultralytics that only some releases have.
 
     `bf16` and `channels_last`: it accepts these in its arguments. `hides_gpus`: `device=` hides the other GPUs.
-    `shares_ram_cache`: spawned workers need no copy of the RAM cache.
+    `shares_ram_cache`: spawned workers need no copy of the RAM cache. `channels_last_on_request`: that layout is off
+    by default.
     """
     torchvision_needs: str | None = None
     """The torch version that torchvision requires, if the installed torch does not match it."""
@@ -157,3 +158,7 @@ class Software:
     """How multiprocessing starts the loaders' workers."""
     import_seconds: float | None = None
     """The CPU time that a new process takes to import torch and Ultralytics."""
+    torch_rocm: str | None = None
+    """The ROCm version that torch was built for, if it is a build for AMD's GPUs."""
+    torch_architectures: tuple[str, ...] = ()
+    """The GPU architectures that torch has kernels for, such as `sm_86`, or can compile for, such as `compute_90`."""

@@ -7,11 +7,16 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.settings import Settings
 
 
+def is_untunable(device: object) -> bool:
+    """Return whether this is an Intel GPU or an Ascend NPU. Ultralytics trains on those; yolotune cannot time them."""
+    return bool(re.fullmatch(r"[xn]pu(:\d+(,\d+)*)?", str(device)))
+
+
 def parse_device(device: object) -> str | None:
     """Parse a device as `cpu`, `mps` or CUDA indices, where -1 asks for the GPU with the most free memory."""
     text = re.sub(r"cuda:|[\s()\[\]']", "", str(device).lower()).strip(",")
     text = {"cuda": "0", "mps:0": "mps", "none": ""}.get(text, text)
-    if text in {"", "cpu", "mps"}:
+    if text in {"", "cpu", "mps"} or is_untunable(text):
         return text or None
     parts = text.split(",")
     named = [part for part in parts if part != "-1"]
@@ -22,11 +27,16 @@ def parse_device(device: object) -> str | None:
 
 def gpu_indices(device: object) -> list[str]:
     """Return the indices of the GPUs that a `device=` value names."""
-    return [part for part in str(device).split(",") if part.isdigit()]
+    return [] if is_untunable(device) else [part for part in str(device).split(",") if part.isdigit()]
 
 
 def choose_device(machine: Machine, named: str | None) -> str:
     """Return the device to use. The GPU with the most free memory replaces each -1, and is the default."""
+    if is_untunable(named):
+        raise InputError(
+            f"yolotune cannot time or size a job on the device {named}.",
+            "`yolotune train` and `yolotune run` train there with plain Ultralytics.",
+        )
     if named == "mps" and not machine.mps:
         raise InputError("The device mps needs a Mac with Apple silicon.", "Use --device cpu, or a GPU's index.")
     if named in {"cpu", "mps"} or (not machine.gpus and named in {None, "-1"}):

@@ -43,6 +43,8 @@ class KnobRow:
     """The epoch time of `against`, divided by that of the same settings with this value."""
     against: Settings | None = None
     reason: str = ""
+    missed: bool = False
+    """Whether it would have been timed, but for the budget, a lack of memory or a failure."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,19 @@ class Result(Context):
 
 
 @dataclass(frozen=True)
+class SweptConfig:
+    """What a sweep found for plain Ultralytics, kept so that `recommend` says the same."""
+
+    job: str
+    """A hash of all in the job that bears on its speed."""
+    settings: Settings
+    setup_seconds: float
+    epoch_seconds: float
+    footprint: Footprint
+    knobs: tuple[KnobRow, ...]
+
+
+@dataclass(frozen=True)
 class Timing:
     """The ratios of a job's measured costs on this machine to its estimated costs, for the device and the loader."""
 
@@ -127,11 +142,12 @@ class Timing:
     device: float
     loader: float
     date: str
+    config: SweptConfig | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Recommendation(Context):
-    """Settings chosen from estimates alone, without trials."""
+    """Settings chosen without new trials: from estimates, or else from an earlier sweep of the same job."""
 
     settings: Settings = field(default_factory=Settings)
     reasons: dict[str, str] = field(default_factory=dict)
@@ -141,9 +157,12 @@ class Recommendation(Context):
     """The shortest and the longest time that the job is likely to take. None without a dataset."""
     basis: str = ""
     """What those times are based on."""
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        return f"<Recommendation for {self.job.model}, by estimate: {self.settings}>"
+        return (
+            f"<Recommendation for {self.job.model}, by {'estimate' if self.estimate else 'a sweep'}: {self.settings}>"
+        )
 
 
 @dataclass(frozen=True)
@@ -191,6 +210,8 @@ class Measured:
     headroom: float = HEADROOM
     own: dict[str, Any] | None = None
     """The values that the user gave for arguments that tuning may change, if any."""
+    estimate: bool = False
+    """Whether these are estimates, and nothing was timed."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Settings:
 
     @property
     def kind(self) -> str:
-        return self.device if self.device in {"cpu", "mps"} else "cuda"
+        return self.device[:3] if self.device[:3] in {"cpu", "mps", "xpu", "npu"} else "cuda"
 
     @property
     def devices(self) -> str:

@@ -45,6 +45,15 @@ def parse_value(text: str) -> Any:
         return text
 
 
+def unquoted(key: str, value: Any) -> Any:
+    """Return a number or a switch that is written as text as what it means. YAML also reads 1e-3 as text."""
+    default = installed.default_args().get(key)
+    if not (isinstance(value, str) and (isinstance(default, int | float) or key in {"time", "channels_last"})):
+        return value
+    parsed = parse_value(value.strip())
+    return parsed if isinstance(parsed, int | float | list) else value
+
+
 def _plain(value: Any) -> Any:
     """Convert paths, ranges and NumPy values to plain Python values. Leave any other object as it is."""
     if isinstance(value, os.PathLike):
@@ -109,8 +118,7 @@ def check_args(args: Mapping[Any, Any], source: str = "") -> dict[str, Any]:
         value = _plain(value)
         if key == "device" and not isinstance(value, int | str | list | None):
             value = str(value)  # a torch.device
-        if isinstance(value, str) and (isinstance(known.get(key), float) or key == "time"):
-            value = parse_value(value)  # YAML reads 1e-3 as text
+        value = unquoted(key, value)
         if key == "imgsz" and isinstance(value, list) and all(isinstance(side, int) for side in value):
             value = max(value, default=0)
         if expected := _expected(key, value):

@@ -51,6 +51,7 @@ def names() -> tuple[str, ...]:
     present = {
         "bf16": bool(re.search(r"^amp:.*bf16", _source("cfg/default.yaml"), re.MULTILINE)),
         "channels_last": has_channels_last(),
+        "channels_last_on_request": has_channels_last() and default_args()["channels_last"] is False,
         "hides_gpus": hides_gpus(),
         "separate_pixels": bool(
             re.search(

@@ -35,7 +35,10 @@ def find_data_file(data: str) -> Path:
                     f"{file} is not a .yaml file.", "Name a data.yaml, an archive that holds one, or an .ndjson file."
                 )
             return file.absolute()
-    raise InputError(f"There is no dataset at {path.absolute()}.", "Give the path of a data.yaml, or try --demo.")
+    raise InputError(
+        f"There is no dataset at {path.absolute()}.",
+        "Give the path of a data.yaml. `yolotune sweep --demo` needs none.",
+    )
 
 
 def with_weights_found(args: dict[str, Any]) -> dict[str, Any]:

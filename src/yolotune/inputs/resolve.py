@@ -9,7 +9,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.job import DEFAULTS, Context, Job
 from yolotune.domain.machine import Machine
 from yolotune.domain.options import Level, admits
-from yolotune.domain.placement import choose_device, gpu_indices, parse_device
+from yolotune.domain.placement import choose_device, gpu_indices, is_untunable, parse_device
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
 from yolotune.inputs import models
@@ -156,7 +156,7 @@ def on_machine(resolved: Resolved, machine: Machine, environ: Mapping[str, str])
     if device := parse_device(args.get("device")):
         # Where NVML sees no GPU, torch may still (ROCm, Jetson), so let Ultralytics check the device.
         unseen = gpu_indices(device) and not machine.gpus and plan.measured.cpu in {None, machine.cpu.name}
-        args["device"] = device = device if unseen else choose_device(machine, device)
+        args["device"] = device = device if unseen or is_untunable(device) else choose_device(machine, device)
         if settings and settings.but(device=device).kind != settings.kind:
             remarks += (_other_device_remark(settings, device),)
             args, settings = args | {"amp": bool(args["amp"])}, None

@@ -31,6 +31,8 @@ def _too_deep(path: Path) -> InputError:
 def _check(text: str, path: Path) -> None:
     """Refuse YAML that is too deep, badly encoded, or too large once its aliases are expanded. This builds no nodes."""
     sizes: dict[str, int] = {}
+    depths: dict[str, int] = {}  # how many levels each anchor holds
+    deepest = [0]  # the deepest level so far inside the document, and inside each open collection
     opened: list[tuple[str | None, int]] = []
     nodes = 0
     for event in yaml.parse(text, _Loader):
@@ -38,13 +40,17 @@ def _check(text: str, path: Path) -> None:
             if any(anchor == event.anchor for anchor, _ in opened):
                 raise InputError(f"{path} has an alias that contains itself.", "Write the value out in full.")
             nodes += sizes.get(str(event.anchor), 1)
+            deepest[-1] = max(deepest[-1], len(opened) + depths.get(str(event.anchor), 0))
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, nodes))
+            deepest.append(len(opened))
             nodes += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = opened.pop()
+            inside = deepest.pop()
+            deepest[-1] = max(deepest[-1], inside)
             if anchor:
-                sizes[anchor] = nodes - before
+                sizes[anchor], depths[anchor] = nodes - before, inside - len(opened)
         elif isinstance(event, yaml.ScalarEvent):
             weight = 1 + len(event.value) // 64
             nodes += weight
@@ -56,7 +62,7 @@ def _check(text: str, path: Path) -> None:
                     "it may be GBK or a Windows code page. Ultralytics would drop those characters.",
                     "Save the file as UTF-8.",
                 )
-        if len(opened) > MAX_DEPTH:
+        if deepest[-1] > MAX_DEPTH:
             raise _too_deep(path)
         if nodes > MAX_NODES:
             raise InputError(

@@ -21,7 +21,7 @@ FP32, FP16, BF16 = 2.0**-23, 2.0**-10, 2.0**-7
 # another anchor.
 CHECKED_STEPS = 3
 
-ROUNDED = "Sums are rounded differently, so the weights differ as they would on another machine."
+ROUNDED = "Sums are rounded differently, as on another machine."
 
 
 @dataclass(frozen=True)

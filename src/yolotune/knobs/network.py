@@ -58,7 +58,8 @@ def _other_precisions(failure: FailureContext) -> list[str]:
 def _layouts(context: Context, settings: Settings, options: Options) -> list[bool | None]:
     """Return the memory layouts to try: Ultralytics' own choice, and the other one."""
     if settings.kind == "cuda" and "channels_last" in context.software.features:
-        return [None, context.machine.system == "Windows"]
+        is_off = context.machine.system == "Windows" or "channels_last_on_request" in context.software.features
+        return [None, is_off]
     return [None, True] if settings.kind != "mps" and options.allows("channels_last") else [None]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from yolotune.domain.errors import InputError
 from yolotune.domain.explanation import Epoch, PastRun
+from yolotune.inputs.checks import unquoted
 from yolotune.inputs.yaml_file import read_mapping, read_text
 from yolotune.store.run_record import read_record
 
@@ -79,30 +80,37 @@ def _epochs(file: Path) -> tuple[Epoch, ...]:
     return tuple(epochs)
 
 
-def _folder(path: Path) -> Path:
+def _is_a_run(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (_RESULTS, _ARGUMENTS, _STANDALONE_ARGUMENTS))
+
+
+def find_run(path: Path) -> Path | None:
     """Return the run's folder, given that folder, its `weights` folder or a file in either."""
     if not path.exists():
         raise InputError(f"There is nothing at {path}.", "Give a run's folder, such as runs/detect/train.")
     start = path.parent if path.is_file() else path
-    for folder in (start, *[start.parent] * (start.name == "weights")):
-        if any((folder / name).is_file() for name in (_RESULTS, _ARGUMENTS, _STANDALONE_ARGUMENTS)):
-            return folder
-    runs = [*start.glob(f"*/{_RESULTS}"), *start.glob(f"*/*/{_RESULTS}")]
-    latest = max(runs, key=lambda file: file.stat().st_mtime, default=None)
-    raise InputError(
-        f"{start} has no {_RESULTS} or {_ARGUMENTS}, so it is not a run's folder.",
-        f"Give one, such as {latest.parent if latest else 'runs/detect/train'}.",
-    )
+    return next(filter(_is_a_run, (start, *[start.parent] * (start.name == "weights"))), None)
 
 
-def read_run(path: Path) -> PastRun:
-    folder = _folder(path.expanduser())
+def find_runs(project: Path) -> list[Path]:
+    """Return the folders of the runs one or two levels inside a project's folder, the oldest first."""
+    if not (runs := [each for each in (*project.glob("*"), *project.glob("*/*")) if _is_a_run(each)]):
+        raise InputError(
+            f"{project} has no {_RESULTS} or {_ARGUMENTS}, so it is not a run's folder, and it holds no runs.",
+            "Give one, such as runs/detect/train.",
+        )
+    return sorted(runs, key=lambda folder: (folder.stat().st_mtime, folder))
+
+
+def read_run(folder: Path) -> PastRun:
     file = next((folder / name for name in (_ARGUMENTS, _STANDALONE_ARGUMENTS) if (folder / name).is_file()), None)
+    record = read_record(folder)
     return PastRun(
         folder=str(folder),
         epochs=_epochs(folder / _RESULTS),
-        asked=read_mapping(file) if file else {},
+        asked={key: unquoted(key, value) for key, value in read_mapping(file).items()} if file else {},
         used=_used_arguments(folder),
-        settings=record.settings if (record := read_record(folder)) else None,
+        settings=record.settings if record else None,
         standalone=bool(file and file.name == _STANDALONE_ARGUMENTS),
+        time=record.time if record else None,
     )

@@ -26,7 +26,9 @@ for name in ("cv2", "torch", "torchvision"):
             module.ops.nms(sys.modules["torch"].zeros(1, 4), sys.modules["torch"].zeros(1), 0.5)
     except Exception as error:
         errors[name] = str(error)
-print(json.dumps([errors, "torch" not in errors and sys.modules["torch"].cuda.is_available()]))
+torch = None if "torch" in errors else sys.modules["torch"]
+architectures = getattr(getattr(torch, "_C", None), "_cuda_getArchFlags", str)() or ""  # this one needs no GPU
+print(json.dumps([errors, bool(torch) and torch.cuda.is_available(), architectures.split()]))
 """
 
 
@@ -49,6 +51,7 @@ def probe_software() -> Software:
         torchvision=_assigned("torchvision", "version.py", "__version__"),
         ultralytics=_assigned("ultralytics", "__init__.py", "__version__"),
         torch_cuda=_assigned("torch", "version.py", "cuda"),
+        torch_rocm=_assigned("torch", "version.py", "hip") or None,
         features=features.names(),
         start_method=os.environ.get("YOLOTUNE_START_METHOD") or multiprocessing.get_all_start_methods()[0],
     )
@@ -72,7 +75,13 @@ def with_imports_checked(software: Software) -> Software:
     """Import OpenCV, torch and torchvision in a child process, so that a broken one cannot crash this process."""
     try:
         child = subprocess.run([sys.executable, "-c", _IMPORT_CHECK], capture_output=True, text=True, timeout=120)
-        errors, cuda = json.loads(child.stdout.splitlines()[-1])
+        errors, cuda, architectures = json.loads(child.stdout.splitlines()[-1])
     except (subprocess.SubprocessError, IndexError, ValueError):
-        errors, cuda = {"torch": "the process died or hung while importing it"}, None
-    return dataclasses.replace(software, import_errors=errors, cuda_available=cuda, torchvision_needs=_unmet_by_torch())
+        errors, cuda, architectures = {"torch": "the process died or hung while importing it"}, None, []
+    return dataclasses.replace(
+        software,
+        import_errors=errors,
+        cuda_available=cuda,
+        torch_architectures=tuple(architectures),
+        torchvision_needs=_unmet_by_torch(),
+    )

@@ -1,14 +1,12 @@
 """Computes the bars of the HTML report's charts. The template `page.html` draws them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 
-from yolotune.advice.gains import Change
 from yolotune.domain.result import Result
+from yolotune.domain.settings import MAIN_KNOBS
 from yolotune.domain.units import duration, size
-from yolotune.report import words
+from yolotune.report import knob_table, words
 from yolotune.tuning.predict import footprint
 
 
@@ -20,17 +18,17 @@ class Bar:
     """Each part's kind, its width in percent, and its label."""
 
 
-def gain_bars(changes: Sequence[Change]) -> list[Bar]:
-    """Return a bar for each change: the epoch time after it, and the time that it saves."""
-    if not changes:
-        return []
-    times = [changes[0].epoch_seconds * changes[0].factor, *(change.epoch_seconds for change in changes)]
-    scale = 100 / max(times)
-    bars = [Bar("Your settings", f"{duration(times[0])} an epoch", [("baseline", scale * times[0], "")])]
-    for change, (before, after) in zip(changes, pairwise(times), strict=True):
-        saved = [("saved", scale * (before - after), f"saves {duration(before - after)}")] * (before > after)
-        caption = f"{change.factor:.2f}×: {duration(before)} to {duration(after)}"
-        bars.append(Bar(f"+ {change.words}", caption, [("plan", scale * after, ""), *saved]))
+def knob_bars(result: Result) -> list[Bar]:
+    """Return a bar for each value of workers, batch, cache and AMP that was timed alone: its relative speed."""
+    compared = {row.name for name in MAIN_KNOBS for row in knob_table.alternatives(result, name) if row.speedup}
+    rows = [(row, row.speedup) for row in result.knobs if row.name in compared and row.speedup and row.against]
+    scale, bars = 100 / max((speedup for _, speedup in rows), default=1), []
+    for row, speedup in rows:
+        answers = words.answers(result).items()
+        users = [name for name, answer in answers if answer.settings.get(row.name) == row.value]
+        used = ", ".join("yours" if name == "baseline" else f"in the {name}" for name in users)
+        caption = knob_table.timing(result, row) + f" ({used})" * bool(used)
+        bars.append(Bar(f"{row.name} {row.value}", caption, [(users[0] if users else "gap", scale * speedup, "")]))
     return bars
 
 

@@ -2,7 +2,8 @@
 
 from statistics import fmean
 
-from yolotune.domain.explanation import Epoch, Explanation, Limit
+from yolotune.domain.explanation import Epoch, Explanation
+from yolotune.domain.limits import Limit
 from yolotune.domain.units import duration
 from yolotune.report.terminal import Screen
 
@@ -39,11 +40,37 @@ def _chart(epochs: tuple[Epoch, ...]) -> list[tuple[str, str, str]]:
     return [(n, duration(t), "#" * round(_WIDTH * t / max(times))) for n, t in zip(names, times, strict=True)]
 
 
+def _pairs(values: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _show_project(screen: Screen, explanation: Explanation) -> None:
+    rows = [
+        (
+            run.name,
+            str(run.epochs),
+            *(duration(s) if s else "-" for s in (run.epoch_seconds, run.seconds)),
+            run.limit or "-",
+            _pairs(run.differs),
+        )
+        for run in explanation.runs
+    ]
+    screen.table(("run", "epochs", "each", "in all", "limit", "what differed"), rows)
+    if explanation.settings:
+        screen.paragraph(f"All ran with {_pairs(explanation.settings)}.")
+    for line in explanation.evidence:
+        screen.paragraph(line, "yellow")
+    screen.paragraph("Give one run's folder to see more of it.", "dim")
+
+
 def show(screen: Screen, explanation: Explanation) -> None:
+    if explanation.runs or not (explanation.observation or explanation.command):
+        _show_project(screen, explanation)
+        return
     if explanation.epochs:
         screen.table(("epochs", "each", ""), _chart(explanation.epochs))
     if explanation.settings:
-        screen.paragraph(f"It ran with {', '.join(f'{k}={v}' for k, v in explanation.settings.items())}.")
+        screen.paragraph(f"It ran with {_pairs(explanation.settings)}.")
     screen.findings(explanation.findings)
     if explanation.observation is None:
         screen.line()
@@ -59,4 +86,4 @@ def show(screen: Screen, explanation: Explanation) -> None:
         screen.line("To find faster settings for this job:")
         screen.command(explanation.command)
     elif remedy:
-        screen.paragraph("To have that timed, start it as `yolotune run SCRIPT.py` or `yolotune train key=value ...`.")
+        screen.paragraph("`yolotune explain RUN_FOLDER` gives the command that times other settings for this job.")

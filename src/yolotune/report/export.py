@@ -1,17 +1,18 @@
 """Exports a config or a plan as a shell command, a Python script, a Docker command or a Slurm script."""
 
+import itertools
 import math
 import os
 import platform
 import shlex
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from yolotune import knobs
 from yolotune.domain.errors import InputError
-from yolotune.domain.placement import gpu_indices
+from yolotune.domain.placement import is_untunable, parse_device
 from yolotune.domain.result import Measured, Plan
 from yolotune.domain.shell import Shell, printable
 from yolotune.domain.units import whole_gib, with_headroom
@@ -25,19 +26,37 @@ _SCRIPTS = {
 }
 
 
+@dataclass(frozen=True)
+class Export:
+    plan: Plan
+    """The plan that is to run, with `given` applied."""
+    file: Path | None
+    """Its file. There is none if its settings were estimated for another machine."""
+    given: dict[str, Any] = field(default_factory=dict)
+    """The arguments that override the file's."""
+    notes: tuple[str, ...] = ()
+    workdir: Path | None = None
+    """The folder from which the dataset's relative `path:` is found."""
+
+    def but(self, args: dict[str, Any]) -> "Export":
+        changed = {key: value for key, value in args.items() if value != self.plan.train.get(key)}
+        return replace(self, plan=replace(self.plan, train=self.plan.train | changed), given=self.given | changed)
+
+
 def _needs_launcher(plan: Plan) -> bool:
     context = plan.as_measured(job_of(plan.train), features.names())
     return bool(plan.trainer or (plan.settings and not knobs.is_stock(context, plan.settings)))
 
 
-def _omission_comments(plan: Plan, launched: bool, shell: Shell = _POSIX) -> str:
-    """Return comment lines that say which parts of the plan the export leaves out."""
+def _comments(export: Export, launched: bool, shell: Shell = _POSIX) -> str:
+    """Return comment lines that say what the export rests on, and which parts of the plan it leaves out."""
+    plan = export.plan
     trainer = (None if launched else plan.trainer) or (None if plan.trainer else plan.measured.trainer)
     lines = [f"This leaves out your trainer {trainer}, which `yolotune train` runs from the plan."] * bool(trainer)
     lines += [f"Add {key}=: it held Python objects, which no file can store." for key in plan.measured.unsaved]
     if not launched and _needs_launcher(replace(plan, trainer=None)):
         lines.append(f"Only `yolotune train` applies all of this plan ({plan.settings}), so this will be slower.")
-    return "".join(shell.comment(printable(line)) + "\n" for line in lines)
+    return "".join(shell.comment(printable(line)) + "\n" for line in (*export.notes, *lines))
 
 
 def _survives_command_line(key: str, value: Any) -> bool:
@@ -53,26 +72,41 @@ def _survives_command_line(key: str, value: Any) -> bool:
     return bool(value) and whole and (key in {"name", "project"} or parse_pairs([f"x={value}"])["x"] == value)
 
 
-def _yolo_words(plan: Plan, file: Path) -> list[str]:
-    if not (odd := [key for key, value in plan.train.items() if not _survives_command_line(key, value)]):
-        return ["yolo", "train", *(f"{key}={value}" for key, value in plan.train.items())]
-    if plan.settings:
-        raise InputError(f"`yolo` would misread this plan's {odd[0]} on a command line.", "Export the config instead.")
-    return ["yolo", "train", f"cfg={file}"]
+def _pairs(args: dict[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in args.items()]
 
 
-def _command(plan: Plan, file: Path) -> str:
-    return shlex.join(["yolotune", "train", str(file)] if _needs_launcher(plan) else _yolo_words(plan, file))
+def _yolo_words(export: Export) -> list[str]:
+    args = {key: value for key, value in export.plan.train.items() if key != "device" or value is not None}
+    if not (odd := [key for key, value in args.items() if not _survives_command_line(key, value)]):
+        return ["yolo", "train", *_pairs(args)]
+    if export.plan.settings or not export.file or odd[0] in export.given:
+        raise InputError(
+            f"`yolo` would misread this {odd[0]} on a command line.", "Put it in a config, and export that."
+        )
+    return ["yolo", "train", f"cfg={export.file}", *_pairs(export.given)]
+
+
+def _command(export: Export) -> str:
+    launched = ["yolotune", "train", str(export.file), *_pairs(export.given)]
+    return shlex.join(launched if _needs_launcher(export.plan) else _yolo_words(export))
 
 
 def _gpus(plan: Plan) -> list[str]:
-    """Return the plan's GPU indices. A config from a machine with one GPU names no device, which means GPU 0."""
-    return gpu_indices(plan.train.get("device") or ("0" if plan.measured.gpus else "cpu"))
+    """Return the indices of the GPUs that the job uses.
+
+    A file that names no device trains on the first GPU, unless it comes from a machine without one.
+    """
+    device = parse_device(plan.train.get("device")) or ("cpu" if plan.measured.cpus and not plan.measured.gpus else "0")
+    parts = [] if device in {"cpu", "mps"} or is_untunable(device) else device.split(",")
+    spare = (str(index) for index in itertools.count() if str(index) not in parts)
+    return [next(spare) if part == "-1" else part for part in parts]
 
 
-def _own_gpus(plan: Plan) -> str:
-    """Return the `device=` argument for a container or a Slurm job, where the granted GPUs are numbered from 0."""
-    return f" device={','.join(map(str, range(len(_gpus(plan)))))}" if _gpus(plan) else ""
+def _on_its_own_gpus(export: Export) -> Export:
+    """Name the GPUs as a container or a Slurm job has them, numbered from 0."""
+    count = len(_gpus(export.plan))
+    return export.but({"device": ",".join(map(str, range(count)))}) if count else export
 
 
 def _cpus(plan: Plan) -> int:
@@ -81,7 +115,8 @@ def _cpus(plan: Plan) -> int:
 
 def _host_gpus(plan: Plan) -> list[str]:
     """Return the plan's GPUs as the host numbers them, for Docker. A plan counts within CUDA_VISIBLE_DEVICES."""
-    visible = (os.environ.get("CUDA_VISIBLE_DEVICES") or plan.measured.visible_devices or "").replace(" ", "")
+    here = None if plan.measured.estimate else os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = (here or plan.measured.visible_devices or "").replace(" ", "")
     if not visible:
         return _gpus(plan)
     if any(int(index) > visible.count(",") for index in _gpus(plan)):
@@ -105,25 +140,27 @@ def _job_seconds(plan: Plan) -> float | None:
     return measured.job_seconds * max(1.0, job.epochs / (measured.epochs or job.epochs))
 
 
-def as_yolo(plan: Plan, file: Path) -> str:
+def as_yolo(export: Export) -> str:
     shell = Shell(platform.system())
-    return _omission_comments(plan, launched=False, shell=shell) + shell.command(_yolo_words(plan, file))
+    return _comments(export, launched=False, shell=shell) + shell.command(_yolo_words(export))
 
 
-def as_python(plan: Plan, file: Path) -> str:
+def as_python(export: Export) -> str:
+    plan = export.plan
     args = {key: value for key, value in plan.train.items() if key not in {"model", "task"}}
     head = (
-        _omission_comments(plan, launched=True)
+        _comments(export, launched=True)
         + 'from ultralytics import YOLO\n\nif __name__ == "__main__":\n'
         + f"    model = YOLO({plan.train.get('model')!r})\n"
     )
     if _needs_launcher(plan):
-        return f"import yolotune\n{head}    yolotune.apply({str(file)!r}, model)\n    model.train()"
+        given = ", ".join(f"{key}={args[key]!r}" for key in export.given if key in args)
+        return f"import yolotune\n{head}    yolotune.apply({str(export.file)!r}, model)\n    model.train({given})"
     return head + "    model.train(\n" + "".join(f"        {key}={value!r},\n" for key, value in args.items()) + "    )"
 
 
-def as_docker(plan: Plan, file: Path) -> str:
-    measured, launcher = plan.measured, _needs_launcher(plan)
+def as_docker(export: Export) -> str:
+    plan, measured, launcher = export.plan, export.plan.measured, _needs_launcher(export.plan)
     flags = [
         "--rm",
         f"--cpus={_cpus(plan)}",
@@ -134,8 +171,10 @@ def as_docker(plan: Plan, file: Path) -> str:
     if _gpus(plan):
         flags.append(f'--gpus="device={",".join(_host_gpus(plan))}"')
     folders = measured.folders or [str(Path(data).parent) for data in [plan.train.get("data")] if data]
-    named = [plan.stage_dir, *(plan.train.get(key) for key in (*paths.WEIGHTS, "project", "save_dir"))]
-    for path in dict.fromkeys((*folders, str(file), *(p for p in named if isinstance(p, str) and os.path.isabs(p)))):
+    outputs = [plan.stage_dir, *(plan.train.get(key) for key in ("project", "save_dir"))]
+    named = (*folders, export.file, export.workdir, *map(plan.train.get, paths.WEIGHTS), *outputs)
+    mounts = [str(path) for path in named if isinstance(path, str | Path) and os.path.isabs(path)]
+    for path in dict.fromkeys(mounts):
         quoted = path.replace('"', '""')  # --mount reads its value as a CSV record
         flags.append(f'--mount=type=bind,"source={quoted}","target={quoted}"')
     image = '"${IMAGE:?set IMAGE to one with Ultralytics and yolotune}"'
@@ -143,18 +182,32 @@ def as_docker(plan: Plan, file: Path) -> str:
         image = '"${IMAGE:-ultralytics/ultralytics:latest' + ("" if _gpus(plan) else "-cpu") + '}"'
     # Recent releases put a relative project under their own runs folder, which is deleted with the container.
     project = str(plan.train.get("project") or "runs")
-    output = "" if os.path.isabs(project) else " " + shlex.quote(f"project=/work/{project}")
+    inside = export.but({"project": project if os.path.isabs(project) else f"/work/{project}"})
     lines = [
         "docker run",
         *map(shlex.quote, flags),
-        '-v "$PWD":/work -w /work',
+        f'-v "$PWD":/work -w {shlex.quote(str(export.workdir or "/work"))}',
         image,
-        _command(plan, file) + _own_gpus(plan) + output,
+        _command(_on_its_own_gpus(inside)),
     ]
-    return _omission_comments(plan, launched=True) + " \\\n  ".join(lines)
+    if created := [path for path in mounts if path in outputs]:  # Docker mounts only what exists
+        lines.insert(0, f"{shlex.join(['mkdir', '-p', *created])} &&")
+    return _comments(export, launched=True) + " \\\n  ".join(lines)
 
 
-def as_slurm(plan: Plan, file: Path) -> str:
+def _slurm_command(export: Export) -> str:
+    """Return the command, with a `device=` that stays within the GPUs that Slurm grants.
+
+    Older releases of Ultralytics put `device=` in place of CUDA_VISIBLE_DEVICES. `yolotune train` allows for that.
+    """
+    count = len(_gpus(export.plan))
+    if _needs_launcher(export.plan) or not count or (count > 1 and not features.hides_gpus()):
+        return _command(_on_its_own_gpus(export))
+    return _command(export.but({"device": None})) + ' device="$CUDA_VISIBLE_DEVICES"' * (count > 1)
+
+
+def as_slurm(export: Export) -> str:
+    plan = export.plan
     measured, options = plan.measured, ["--job-name=yolo", "--nodes=1", "--ntasks=1", f"--cpus-per-task={_cpus(plan)}"]
     if measured.ram_bytes:
         options.append(f"--mem={_memory_gib(measured)}G")
@@ -167,12 +220,13 @@ def as_slurm(plan: Plan, file: Path) -> str:
             "#!/bin/bash",
             *(f"#SBATCH {option}" for option in options),
             "",
-            _omission_comments(plan, launched=True) + _command(plan, file) + _own_gpus(plan),
+            _comments(export, launched=True) + _slurm_command(export),
         ]
     )
 
 
-def _as_standalone(repository: str, plan: Plan, file: Path) -> str:
+def _as_standalone(repository: str, export: Export) -> str:
+    plan, source = export.plan, export.file.name if export.file else "an estimate"
     args, gpus, task = plan.train, _gpus(plan), job_of(plan.train).task
     if not (script := _SCRIPTS[repository].get(task)):
         raise InputError(f"The {repository} repository has no script for the task {task}.", "Export --to yolo.")
@@ -193,7 +247,7 @@ def _as_standalone(repository: str, plan: Plan, file: Path) -> str:
     if cache := args.get("cache"):  # these scripts read `--cache False` as a RAM cache
         flags += ["--cache", "disk" if cache == "disk" else "ram"]
     notes = (
-        f"Translated from {printable(file.name)}, not measured: this script has another model and loader, "
+        f"Translated from {printable(source)}, not measured: this script has another model and loader, "
         "and no AMP switch.",
         ("Add your own --model." if task == "classify" else "Add your own --weights and --cfg.")
         + f" For a GELAN model, use {script.replace('_dual', '')}." * ("dual" in script),
@@ -202,11 +256,11 @@ def _as_standalone(repository: str, plan: Plan, file: Path) -> str:
     return "\n".join([*map(shell.comment, notes), shell.command(start + flags)])
 
 
-FORMS: dict[str, Callable[[Plan, Path], str]] = {
+FORMS: dict[str, Callable[[Export], str]] = {
     "yolo": as_yolo,
     "python": as_python,
-    "yolov5": lambda plan, file: _as_standalone("yolov5", plan, file),
-    "yolov9": lambda plan, file: _as_standalone("yolov9", plan, file),
+    "yolov5": lambda export: _as_standalone("yolov5", export),
+    "yolov9": lambda export: _as_standalone("yolov9", export),
     "docker": as_docker,
     "slurm": as_slurm,
 }

@@ -7,7 +7,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from yolotune.domain.result import Result
 from yolotune.domain.units import duration
-from yolotune.report import charts, verdict, words
+from yolotune.report import charts, knob_table, verdict, words
 
 
 def render(result: Result, config: Path | None = None, command: str = "") -> str:
@@ -20,5 +20,7 @@ def render(result: Result, config: Path | None = None, command: str = "") -> str
         lstrip_blocks=True,
     )
     found = verdict.of(result, config)
-    values = {"result": result, "verdict": replace(found, command=found.command or command * bool(result.plan))}
-    return templates.get_template("page.html").render(values, words=words, charts=charts, duration=duration)
+    if found.files and not config:
+        found = replace(found, files=(found.files[0], replace(found.files[1], command=command)))
+    modules = {"words": words, "charts": charts, "knob_table": knob_table}
+    return templates.get_template("page.html").render(modules, result=result, verdict=found, duration=duration)

@@ -13,7 +13,8 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.result import Finding, Recommendation, Result, Verification
 from yolotune.domain.shell import printable
 from yolotune.domain.units import duration
-from yolotune.report import words
+from yolotune.report import knob_table, words
+from yolotune.report.verdict import TABLE_INDENT
 
 _SEVERITY = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 _ROLES = {"headline": "bold", "caution": "yellow", "quiet": "dim"}
@@ -70,13 +71,16 @@ class Screen:
         for line in words.job_lines(advice):
             self.line(line)
         self.line()
-        self.line("An estimate: nothing was trained. `yolotune sweep` measures.", "bold")
+        estimated = "An estimate: nothing was trained. `yolotune sweep` measures."
+        self.line(estimated if advice.estimate else "This job was swept here. This is its config.", "bold")
         self.table(
             ("", "", ""), [(name, str(getattr(advice.settings, name)), why) for name, why in advice.reasons.items()]
         )
         if advice.job_seconds:
             least, most = map(duration, advice.job_seconds)
             self.paragraph(f"The job should take {' to '.join(dict.fromkeys((least, most)))}, {advice.basis}.", "bold")
+        for note in advice.notes:
+            self.paragraph(note, "yellow")
         if out:
             self.line(f"Wrote {out}")
 
@@ -91,6 +95,8 @@ class Screen:
     def details(self, result: Result, config: Path) -> None:
         self.line()
         self.table(words.TRIAL_COLUMNS, [words.trial_row(n, trial) for n, trial in enumerate(result.trials, 1)])
+        self.line()
+        self.table(knob_table.DETAIL_COLUMNS, knob_table.detail_rows(result))
         self.line()
         self.findings(result.findings)
         for note in result.notes:
@@ -118,4 +124,4 @@ class Screen:
             if role == "command":
                 self.command(text)
             else:
-                self.paragraph(text, _ROLES.get(role, ""), indent=2 * (role == "change"))
+                self.paragraph(text, _ROLES.get(role, ""), hanging=TABLE_INDENT * (role == "row"))

@@ -1,23 +1,34 @@
 """Builds the verdict: the short summary of a sweep that ends the terminal output and opens the HTML report."""
 
-import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from yolotune import knobs
-from yolotune.advice import gains, notes
-from yolotune.advice.gains import Change
-from yolotune.domain.result import Result
+from yolotune.advice import notes
+from yolotune.domain.result import Answer, Change, Result
+from yolotune.domain.settings import MAIN_KNOBS, Settings
 from yolotune.domain.shell import printable
 from yolotune.domain.units import duration
-from yolotune.report import words
+from yolotune.report import knob_table, words
+from yolotune.tuning.search.confirm import LEAST_GAIN
 
 _COLUMNS, _ROWS = 80, 22  # a 24-row terminal, minus a blank line and the prompt
-_FEWEST_CHANGES = 2
+_ROW = "{:<9}{:<7}{:<8}{:<6}{}"
+TABLE_INDENT = len(_ROW.format(*[""] * 5))
 Line = tuple[str, str]
-"""A line's text and its role: headline, heading, text, caution, change, command or quiet."""
+"""A line's text and its role: headline, text, caution, heading, row, file, command or quiet."""
+
+
+@dataclass(frozen=True)
+class File:
+    """What the verdict says of the config, or of the plan."""
+
+    gain: str
+    changes: str
+    """Its changes that the table does not show."""
+    command: str
 
 
 @dataclass(frozen=True)
@@ -25,14 +36,12 @@ class Verdict:
     headline: str
     worth: str = ""
     cautions: tuple[str, ...] = ()
-    changes: tuple[Change, ...] = ()
+    table: tuple[knob_table.Row, ...] = ()
+    files: tuple[File, ...] = ()
     learning: tuple[str, ...] = ()
-    command: str = ""
-    alternative: tuple[str, str] | None = None
-    """A sentence on the gain of the config alone, and the command that trains with it."""
 
 
-def _time_saved(result: Result) -> str:
+def _whole_job(result: Result) -> str:
     baseline, plan = result.baseline, result.plan
     if not (plan and plan.job_seconds and plan.epoch_seconds):
         return ""
@@ -41,37 +50,81 @@ def _time_saved(result: Result) -> str:
         return f"The job takes a projected {duration(plan.job_seconds)}, at {duration(plan.epoch_seconds)} an epoch."
     assert baseline and baseline.setup_seconds is not None and plan.speedup
     before = baseline.setup_seconds + result.job.epochs * plan.epoch_seconds * plan.speedup
-    sure = f" (95% sure of {plan.interval[0]:.2f}× to {plan.interval[1]:.2f}×.)" if plan.interval else ""
-    saving = f"saves {duration(before - plan.job_seconds)}" if before > plan.job_seconds else "saves no time"
-    return (
-        f"That {saving}: {result.job.epochs} epochs take a projected {duration(plan.job_seconds)} "
-        f"in place of {duration(before)}.{sure}"
-    )
+    sure = f" (95%: {plan.interval[0]:.2f}× to {plan.interval[1]:.2f}×)" if plan.interval else ""
+    times = f"{duration(plan.job_seconds)} in place of {duration(before)}"
+    return f"{result.job.epochs} epochs take a projected {times}{sure}."
 
 
-def _learning(result: Result) -> tuple[str, ...]:
-    assert result.baseline and result.plan
-    before, after = result.baseline.settings, result.plan.settings
+def _effects(result: Result, before: Settings, after: Settings) -> tuple[str, ...]:
     only_rounding = after != before and all(knobs.BY_NAME[name].only_rounds for name in after.differences(before))
     return knobs.effects_on_learning(result, before, after) or ("Only rounding can differ.",) * only_rounding
 
 
-def _commands(result: Result, config: Path | None) -> tuple[str, tuple[str, str] | None]:
+def _learning(result: Result) -> tuple[str, ...]:
+    assert result.baseline and result.config and result.plan
+    of_plan, of_config = (_effects(result, result.baseline.settings, a.settings) for a in (result.plan, result.config))
+    own = [effect for effect in of_config if effect not in of_plan]
+    return (*of_plan, *[f"With the config: {' '.join(own)}"] * bool(own))
+
+
+def _timed_change(change: Change, baseline: Settings) -> str:
+    """Describe a change and its gain. Undoing it may have brought another change, such as threads for ranks."""
+    instead = change.against.differences(change.settings).keys() & change.against.differences(baseline).keys()
+    over = " and ".join(knobs.BY_NAME[name].in_words(change.against) for name in sorted(instead))
+    name = knobs.BY_NAME[change.name].in_words(change.settings)
+    return f"{name}, {change.speedup:.2f}×" + f" over {over}" * bool(over)
+
+
+def _changes(result: Result, answer: Answer, names: Iterable[str]) -> str:
+    """List these of an answer's changes. Only one that was timed alone has a gain of its own."""
+    assert result.baseline
+    names = set(names) & answer.settings.differences(result.baseline.settings).keys()
+    timed = sorted((change for change in answer.changes if change.name in names), key=lambda change: -change.speedup)
+    covered = {name for change in timed for name in change.settings.differences(change.against)}
+    together = [knob.in_words(answer.settings) for knob in knobs.KNOBS if knob.name in names - covered]
+    parts = {
+        "Timed alone": [_timed_change(change, result.baseline.settings) for change in timed],
+        "Timed together": together,
+    }
+    return " ".join(f"{how}: {'; '.join(listed)}." for how, listed in parts.items() if listed)
+
+
+def _gain(answer: Answer) -> str:
+    if answer.verdict == "noisy":
+        return "your settings, as the machine is too noisy to tell a gain"
+    if answer.verdict == "keep":
+        return "your settings, as nothing was faster" if answer.alternatives else "your settings"
+    if not answer.speedup:
+        return "runs where your settings do not"
+    return f"{answer.speedup:.2f}× as fast" + ", unconfirmed" * (answer.verdict != "faster")
+
+
+def _files(result: Result, config: Path | None) -> tuple[File, File]:
     assert result.config and result.plan
-    if config is None:
-        return "", None
-    command, stock = result.machine.shell.command, result.config
-    plainly = command(["yolo", "train", f"cfg={config}"])
-    if result.plan.settings == stock.settings and not result.job.trainer:
-        return plainly, None
-    gains_too = stock.verdict in {"faster", "unconfirmed"} and stock.speedup and not result.job.trainer
-    unsure = ", unconfirmed" * (stock.verdict == "unconfirmed")
-    alternative = f"Or with plain Ultralytics, {words.ratio(stock)}{unsure}:", plainly
-    return command(["yolotune", "train", str(config.with_suffix(".plan.yaml"))]), alternative if gains_too else None
+    stock, plan, command = result.config, result.plan, result.machine.shell.command
+    plainly = command(["yolo", "train", f"cfg={config}"]) if config and not result.job.trainer else ""
+    launched = command(["yolotune", "train", str(config.with_suffix(".plan.yaml"))]) if config else ""
+    untrained = f" {config} lacks your trainer, so train with the plan." * bool(config and result.job.trainer)
+    added = plan.settings.differences(stock.settings)
+    in_table = {
+        row.name for row in result.knobs if added.get(row.name) == row.value and (row.speedup or 0) >= LEAST_GAIN
+    }
+    return (
+        File(
+            f"Config, for plain Ultralytics: {_gain(stock)}.{untrained}",
+            _changes(result, stock, knobs.BY_NAME.keys() - set(MAIN_KNOBS)),
+            plainly,
+        ),
+        File(
+            f"Plan: {_gain(plan)}." if added else "Plan: the same as the config.",
+            _changes(result, plan, added.keys() - in_table),
+            launched,
+        ),
+    )
 
 
 def of(result: Result, config: Path | None) -> Verdict:
-    """Build a result's verdict. `config` is the path of the written config; without it, there is no command."""
+    """Build a result's verdict. `config` is the path of the written config; without it, there are no commands."""
     headline = "Simulated: " * result.simulated + words.headline(result)
     if result.interrupted:
         best = words.best_so_far(result.trials)
@@ -79,54 +132,45 @@ def of(result: Result, config: Path | None) -> Verdict:
     cautions = tuple(notes.cautions(result))
     if not (result.config and result.plan and result.baseline):
         return Verdict(headline, cautions=cautions)
-    if not (found := gains.changes(result)) and (moved := result.plan.settings.differences(result.baseline.settings)):
-        listed = ", ".join(knobs.BY_NAME[name].in_words(result.plan.settings) for name in moved)
-        cautions = (*cautions, f"Changed: {listed}.")
-    return Verdict(headline, _time_saved(result), cautions, tuple(found), _learning(result), *_commands(result, config))
+    table, files = knob_table.rows(result), _files(result, config)
+    return Verdict(headline, _whole_job(result), cautions, table, files, _learning(result))
 
 
-def _merged(changes: Sequence[Change], most: int) -> tuple[Change, ...]:
-    if len(changes) <= most:
-        return tuple(changes)
-    rest = changes[most - 1 :]
-    together = Change(f"{len(rest)} more changes", math.prod(each.factor for each in rest), rest[-1].epoch_seconds)
-    return *changes[: most - 1], together
-
-
-def _lines(verdict: Verdict, more: str) -> list[Line]:
+def _lines(verdict: Verdict, more: str, with_reasons: bool = True, with_changes: bool = True) -> list[Line]:
     lines = [(verdict.headline, "headline"), (verdict.worth, "text")]
     lines += [(caution, "caution") for caution in verdict.cautions]
-    if verdict.changes:
-        lines.append(("What did it (shares estimated from the trials):", "heading"))
-        before = verdict.changes[0].epoch_seconds * verdict.changes[0].factor
-        for change in verdict.changes:
-            times = f"{duration(before)} to {duration(before := change.epoch_seconds)}"
-            lines.append((f"{change.factor:.2f}×  {times:<18}  {change.words}", "change"))
+    if verdict.table:
+        lines.append((_ROW.format(*knob_table.COLUMNS), "heading"))
+        lines += [(_ROW.format(*row.cells, row.findings(with_reasons)), "row") for row in verdict.table]
+    for file in verdict.files:
+        text = f"{file.gain} {file.changes * with_changes}".strip()
+        lines += [(text, "heading" if file is verdict.files[0] else "text"), (file.command, "command")]
     if verdict.learning:
         lines.append((f"Learning: {' '.join(verdict.learning)}", "text"))
-    if verdict.command:
-        lines += [("Train with:", "heading"), (verdict.command, "command")]
-    if verdict.alternative:
-        lines += [(verdict.alternative[0], "text"), (verdict.alternative[1], "command")]
     return [line for line in (*lines, (more, "quiet")) if line[0]]
 
 
 def _height(lines: Sequence[Line]) -> int:
     """Count the terminal rows that the lines take, allowing for indents and the blank line above each heading."""
-    texts = ((printable(text), role) for text, role in lines)
-    return sum(
-        -(-(len(text) + 4) // _COLUMNS)
-        if role == "command"
-        else len(textwrap.wrap(text, _COLUMNS - 2 * (role == "change"), break_on_hyphens=False)) + (role == "heading")
-        for text, role in texts
-    )
+
+    def rows(text: str, role: str) -> int:
+        if role == "command":
+            return -(-(len(text) + 4) // _COLUMNS)
+        indent = " " * TABLE_INDENT * (role == "row")
+        return len(textwrap.wrap(text, _COLUMNS, subsequent_indent=indent, break_on_hyphens=False))
+
+    return sum(rows(printable(text), role) + (role == "heading") for text, role in lines)
 
 
 def on_one_screen(verdict: Verdict, more: str) -> list[Line]:
-    """Return the verdict's lines, dropping the least important until they fit. `more` says where to find the rest."""
-    shorter = [replace(verdict, changes=_merged(verdict.changes, most)) for most in range(5, _FEWEST_CHANGES - 1, -1)]
-    shorter.append(last := replace(shorter[-1], alternative=None))
-    for count in range(len(verdict.cautions) - 1, 0, -1):
-        shorter.append(last := replace(last, cautions=(*verdict.cautions[:count], "The report has more to note.")))
-    shorter.append(replace(last, learning=(*verdict.learning[:1], "The report has more.")))
-    return next((lines for each in shorter if _height(lines := _lines(each, more)) <= _ROWS), _lines(shorter[-1], more))
+    """Return the verdict's lines, leaving details to the report until they fit. `more` says where that is.
+
+    The notes on learning, the first caution and both commands always stay, even if they do not fit.
+    """
+    forms = [_lines(verdict, more), _lines(verdict, more, with_reasons=False)]
+    cautions = verdict.cautions
+    for count in range(len(cautions) - 1, 0, -1):
+        verdict = replace(verdict, cautions=(*cautions[:count], "The report has more to note."))
+        forms.append(_lines(verdict, more, with_reasons=False))
+    forms.append(_lines(verdict, more, with_reasons=False, with_changes=False))
+    return next((lines for lines in forms if _height(lines) <= _ROWS), forms[-1])

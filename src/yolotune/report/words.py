@@ -10,7 +10,7 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.result import Answer, Result
 from yolotune.domain.trial import STRESS_TEST, Trial
 from yolotune.domain.units import duration, size
-from yolotune.tuning.search.ledger import needed_minutes
+from yolotune.tuning.search.ledger import budget_pays, needed_minutes
 
 TRIAL_COLUMNS = (
     "#",
@@ -178,7 +178,10 @@ def _nothing_else_timed(result: Result) -> str:
     minutes = needed_minutes(result.trials[0].wall_seconds)
     if 60 * minutes <= result.budget_seconds:
         return "Nothing else was timed: your lists and the preset left nothing that promised a gain."
-    return f"Nothing else was timed, so a gain is not ruled out. About --budget {minutes}m is needed to tell."
+    advice = f"About --budget {minutes}m is needed to tell."
+    if not budget_pays(60 * minutes, result.plan.job_seconds):
+        advice = "The job is too short to repay a longer sweep."
+    return f"Nothing else was timed, so a gain is not ruled out. {advice}"
 
 
 def _more_epochs(result: Result) -> str:
@@ -239,7 +242,7 @@ def stability(result: Result) -> str:
         return f"Not stress-tested: the time ran out before the {' and the '.join(untested)}. Raise --budget. {fits}"
     return (
         "Stable means that it survived the densest labels, optimizer steps, validation, "
-        "a checkpoint and mosaic closing, "
+        f"a checkpoint and {'mosaic closing' if result.job.has_mosaic else 'a second epoch'}, "
         f"with a finite loss. {fits} A trial cannot rule out a late NaN, a slow leak or another job taking the memory."
     )
 

@@ -8,16 +8,38 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, Generic, TypeVar
 
-from yolotune.domain import SCHEMA
+from yolotune.domain import SCHEMA, objects
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.records import digest, load, plain
 from yolotune.domain.result import Timing
 from yolotune.domain.settings import Settings
+from yolotune.inputs import installed, paths
 from yolotune.store import folders, writing
 from yolotune.store.journal import machine_key
 
 T = TypeVar("T")
+# Users often change these between runs, and they do not affect an epoch's time.
+_NO_BEARING_ON_SPEED = {
+    *paths.OUTPUTS, "exist_ok", "cfg", "pretrained", "seed", "patience", "verbose", "plots", "save_period", "lr0",
+    "lrf", "cos_lr", "momentum", "weight_decay", "warmup_epochs", "warmup_momentum", "warmup_bias_lr", "box", "cls",
+    "dfl", "pose", "kobj",
+}  # fmt: skip
+
+
+def speed_facts(context: Context) -> tuple[Any, ...]:
+    """Return all in the job that bears on an epoch's time, except for its model."""
+    job, defaults = context.job, installed.default_args()
+    args = {
+        key: value if objects.fits_a_file(value) else type(value).__name__
+        for key, value in job.args.items()
+        if key not in _NO_BEARING_ON_SPEED and not (objects.fits_a_file(value) and value == defaults.get(key))
+    }
+    return job.task, job.imgsz, job.device, args, job.data, context.data.fingerprint
+
+
+def job_key(context: Context) -> str:
+    return digest(context.job.model, speed_facts(context))
 
 
 @dataclass(frozen=True)
@@ -81,10 +103,19 @@ TIMINGS = History("timings", Timing, most=50)
 def nearest_timing(context: Context, kind: str) -> Timing | None:
     """Return the past timing on this kind of device whose job is most like this one. The newest wins a tie."""
 
+    key = job_key(context)
+
     def unlikeness(timing: Timing) -> tuple[float, ...]:
         job = context.job
         apart = abs(math.log(timing.parameters / context.parameters)) + 2 * abs(math.log(timing.imgsz / job.imgsz))
-        return timing.task != job.task, apart, timing.model != job.model, timing.data != context.data.fingerprint
+        swept = timing.config is not None and timing.config.job == key
+        return (
+            not swept,
+            timing.task != job.task,
+            apart,
+            timing.model != job.model,
+            timing.data != context.data.fingerprint,
+        )
 
     sound = (t for t in TIMINGS.newest_first(context) if min(t.device, t.loader, t.parameters, t.imgsz) > 0)
     return min((timing for timing in sound if timing.kind == kind), key=unlikeness, default=None)

@@ -17,7 +17,6 @@ from yolotune.domain.result import Answer, Measured, Plan, Recommendation, Resul
 from yolotune.domain.settings import Settings
 from yolotune.domain.shell import printable
 from yolotune.inputs.cfg import usable_args
-from yolotune.inputs.resolve import resolve
 from yolotune.inputs.settings import read_settings
 from yolotune.inputs.yaml_file import dump, read_mapping, read_text
 from yolotune.knobs import knob_args, ultralytics_args
@@ -56,11 +55,6 @@ def read_stored(path: Path, say: Callable[[str], None] = lambda message: None) -
     if place := next(out_of_range(plan.measured, "measured"), None):
         raise InputError(f"In {path}, {place} is out of range.", "Correct or remove that value.")
     return dataclasses.replace(plan, train=usable_args(plan.train, path, say), settings=settings)
-
-
-def read_plan(path: Path) -> Plan:
-    """Return the plan that the file runs when nothing overrides it."""
-    return resolve(read_stored(path), {}).plan
 
 
 def _commented(kind: str, comments: list[str], body: str) -> str:
@@ -143,10 +137,12 @@ def stored(source: Source, say: Callable[[str], None]) -> tuple[Plan, Path | str
     return read_stored(file := Path(source).expanduser(), say), file
 
 
-def write_recommendation(path: Path, advice: Recommendation) -> None:
+def write_recommendation(path: Path, advice: Recommendation, conditions: Measured) -> None:
     comments = [
-        "An estimate, not a measurement: `yolotune sweep` measures.",
+        "An estimate, not a measurement: `yolotune sweep` measures." if advice.estimate else "From an earlier sweep.",
         *(f"{k}: {v}" for k, v in advice.reasons.items()),
+        *advice.notes,
+        f"measured: {json.dumps(records.plain(conditions))}",
     ]
     writing.write_atomically(path, _commented("config", comments, _config_body(advice, advice.settings)))
 

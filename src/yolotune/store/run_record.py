@@ -10,6 +10,7 @@ from typing import Any
 
 from yolotune.domain import objects, records
 from yolotune.domain.errors import InputError
+from yolotune.domain.limits import TimeSpent
 from yolotune.domain.options import Level
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
@@ -55,6 +56,8 @@ class RunRecord:
     """Each setting that differs from plain Ultralytics, with its `from` and `to` values."""
     turned_off: dict[str, str] = field(default_factory=dict)
     """The accelerations that fell back to plain Ultralytics, each with the reason."""
+    time: TimeSpent | None = None
+    """Where the time has gone since the run last started, without its first epoch if there are more."""
 
 
 def read_record(folder: Path) -> RunRecord | None:

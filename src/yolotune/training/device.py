@@ -1,5 +1,6 @@
 """Timing, copying and memory calls that differ between CPU, CUDA and MPS."""
 
+import contextlib
 import time
 from collections import deque
 from typing import Any
@@ -85,6 +86,13 @@ def ready_to_send(numbers: Any, device: Any) -> Any:
 def is_slow_on_new_shapes(trainer: Any) -> bool:
     """Return whether the device is slow on the first batch of each shape. Validation has many shapes."""
     return bool(trainer.device.type != "cpu" or getattr(trainer, "simulated", False))
+
+
+def utilisation(device: Any) -> int | None:
+    """Return the percentage of time in which a GPU was recently busy, if NVML tells. This never waits for the GPU."""
+    with contextlib.suppress(Exception):
+        return int(torch.cuda.utilization(device)) if device.type == "cuda" else None
+    return None
 
 
 def peak_memory(device: Any) -> int | None:

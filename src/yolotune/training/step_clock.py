@@ -28,8 +28,8 @@ class Step:
 class StepClock(Hook):
     dispensable = True
 
-    def __init__(self, listener: Callable[[Step], None] = lambda step: None) -> None:
-        self._listener, self._mark = listener, time.perf_counter()
+    def __init__(self, *listeners: Callable[[Step], None]) -> None:
+        self._listeners, self._mark = listeners, time.perf_counter()
         self.step = Step()
 
     def _lap(self) -> float:
@@ -44,7 +44,8 @@ class StepClock(Hook):
 
     def finished(self) -> None:
         self.step.work = self._lap()
-        self._listener(self.step)
+        for listener in self._listeners:
+            listener(self.step)
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
         if event == "on_train_batch_start":

@@ -5,6 +5,14 @@ import re
 from yolotune.advice.doctor.case import Case, Diagnosis
 
 _WHEELS = "https://download.pytorch.org/whl"
+# torch's builds, the best first: the least driver, and the oldest and the newest compute capability that each runs on.
+# From the support matrix in torch's RELEASE.md. Blackwell's cards need a driver for CUDA 12.8 or later.
+_BUILDS = {
+    "cu130": ((13, 0), (7, 5), (12, 9)),
+    "cu126": ((12, 0), (5, 0), (9, 9)),
+    "cu128": ((12, 8), (7, 5), (12, 9)),
+    "cu118": ((11, 0), (5, 0), (9, 9)),
+}
 
 
 def _version(text: str | None) -> tuple[int, ...]:
@@ -12,9 +20,41 @@ def _version(text: str | None) -> tuple[int, ...]:
 
 
 def _reinstall(case: Case) -> str:
-    """Return the pip command for a CUDA build of torch. A build needs a driver of its major version or later."""
-    build = {11: "cu118", 12: "cu126"}.get((case.machine.driver_cuda or (13,))[0], "cu130")
-    return f"{case.pip} install --force-reinstall torch torchvision --index-url {_WHEELS}/{build}"
+    """Return the pip command for a CUDA build of torch that suits both the driver and the cards."""
+    cards = [gpu.capability for gpu in case.cards or case.machine.gpus if gpu.capability]
+    for_the_cards = [name for name, (_, oldest, newest) in _BUILDS.items() if all(oldest <= c <= newest for c in cards)]
+    usable = [name for name in for_the_cards if _BUILDS[name][0] <= (case.machine.driver_cuda or (13, 0))]
+    build = next(iter(usable or for_the_cards or _BUILDS))
+    command = f"{case.pip} install --force-reinstall torch torchvision --index-url {_WHEELS}/{build}"
+    return command if usable else case.fix(command, "update the NVIDIA driver first")
+
+
+def _runs_on(architecture: str, capability: tuple[int, ...]) -> bool:
+    """Kernels run on later cards of their own major version. `compute_` code is compiled for any later card."""
+    if not (found := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)):
+        return False
+    built = int(found[2]), int(found[3])
+    return built <= capability and (found[1] == "compute" or built[0] == capability[0])
+
+
+def torch_lacks_card(case: Case) -> Diagnosis:
+    built = case.software.torch_architectures
+    for card in case.cards if built and case.software.torch_cuda else ():
+        if (capability := card.capability) and not any(_runs_on(each, capability) for each in built):
+            message = (
+                f"torch {case.software.torch} has no kernels for the {card.name} "
+                f"(sm_{capability[0]}{capability[1]}), only for {', '.join(built)}."
+            )
+            return "error", message, _reinstall(case)
+    return None
+
+
+def rocm_build(case: Case) -> Diagnosis:
+    if not case.software.torch_rocm or case.machine.driver:
+        return None
+    if case.software.cuda_available is False:
+        return "error", f"torch is built for ROCm {case.software.torch_rocm}, and finds no AMD GPU.", "rocm-smi"
+    return "info", "torch is built for ROCm. These checks know only NVIDIA's GPUs, so they assume the CPU.", "rocm-smi"
 
 
 def torch_broken(case: Case) -> Diagnosis:
@@ -43,7 +83,7 @@ def driver_too_old(case: Case) -> Diagnosis:
 
 def cuda_unusable(case: Case) -> Diagnosis:
     software = case.software
-    if case.absent_device and not case.machine.driver:
+    if case.absent_device and not (case.machine.driver or software.torch_rocm):
         return (
             "error",
             f"The job asks for the GPU {case.absent_device}, and there is no NVIDIA driver.",

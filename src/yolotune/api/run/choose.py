@@ -32,12 +32,11 @@ from yolotune.report.notebook import brief_progress
 from yolotune.store import plans
 from yolotune.training.usercode import carry, processes
 from yolotune.tuning.predict import footprint
-from yolotune.tuning.search.ledger import GRACE
+from yolotune.tuning.search.ledger import GRACE, budget_pays
 from yolotune.tuning.search.space import baseline_settings, fixed_by_user_code
 
 SHARE = 0.05  # the share of the job's time that tuning may take when the user gives no budget
 _SHORTEST_TUNING = 60.0  # seconds; the demo's sweep needs about this long to stress-test one other setting
-_BUDGET_HINT = "A larger --budget would tell."
 Say = Callable[[str], None]
 
 
@@ -127,20 +126,18 @@ def _tuned(call: Call, context: Context, preset: Options, limits: Limits) -> Res
 def _from_result(result: Result, context: Context, allowed: Level, say: Say) -> Choice:
     assert result.plan and result.baseline
     plan, baseline = result.plan, baseline_settings(context)
+    pays = budget_pays(2 * result.budget_seconds, result.baseline.job_seconds, plan.speedup)
+    hint = " A larger --budget would tell." * pays
     # Compare with the sweep's baseline, which may hold the batch that AutoBatch chose.
     if not (changed := plan.settings.differences(result.baseline.settings)):
         if not plan.alternatives:
-            return _untimed(context, allowed, f"the time ran out before another setting was timed. {_BUDGET_HINT}", say)
+            return _untimed(context, allowed, f"the time ran out before another setting was timed.{hint}", say)
         say(words.headline(result))
         return Choice(context, baseline)
     if not plan.stress_tested:
-        return _untimed(
-            context, allowed, f"the time ran out before the best settings were stress-tested. {_BUDGET_HINT}", say
-        )
+        return _untimed(context, allowed, f"the time ran out before the best settings were stress-tested.{hint}", say)
     if plan.verdict not in {"faster", "rescued"}:
-        return _untimed(
-            context, allowed, f"the gain of the best settings was not confirmed in time. {_BUDGET_HINT}", say
-        )
+        return _untimed(context, allowed, f"the gain of the best settings was not confirmed in time.{hint}", say)
     say(words.headline(result))
     return Choice(
         context,
@@ -162,7 +159,8 @@ def _cached_or_tuned(call: Call, context: Context, code: str, options: RunOption
     budget = options.budget or min(preset.budget, SHARE * seconds / GRACE)
     if not options.budget and budget < _SHORTEST_TUNING:
         short = f"the job takes an estimated {duration(seconds)}, and {SHARE:.0%} of that is too short to time it."
-        return _untimed(context, allowed, f"{short} A budget, such as 3m, would.", say)
+        advice = " A budget, such as 3m, would." * budget_pays(180, seconds)
+        return _untimed(context, allowed, short + advice, say)
     say(f"Timing this job for at most {duration(budget)}. Training starts after that.")
     left_alone = (STAGED.name, *["ranks"] * (not options.cpu_ranks))
     limits = Limits(options.fresh, left_alone=left_alone, share=None if options.budget else runs * SHARE / GRACE)

@@ -41,7 +41,7 @@ def merged_arguments(call: Call) -> dict[str, Any]:
 
 def arguments(call: Call) -> dict[str, Any]:
     merged = merged_arguments(call)
-    if not call.trainer:  # a custom trainer may accept extra keys
+    if not (call.trainer or carry.train_takes_own_keys()):  # a custom trainer may accept extra keys too
         environment.check_accepted(merged)
     for key, value in merged.items():
         with contextlib.suppress(InputError):

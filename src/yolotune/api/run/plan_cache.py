@@ -3,39 +3,26 @@
 import contextlib
 import math
 
-from yolotune.domain import objects, records
+from yolotune.domain import records
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
 from yolotune.domain.options import Level
 from yolotune.domain.result import Result
-from yolotune.inputs import installed, paths, upstream
+from yolotune.inputs import upstream
 from yolotune.report.files import Outputs
-from yolotune.store import folders
+from yolotune.store import folders, history
 from yolotune.store.journal import machine_key
 from yolotune.store.results import read_result
-
-# Left out of the cache key: users often change these between runs, and they do not affect an epoch's time.
-_NO_BEARING_ON_SPEED = {
-    *paths.OUTPUTS, "exist_ok", "cfg", "pretrained", "seed", "patience", "verbose", "plots", "save_period", "lr0",
-    "lrf", "cos_lr", "momentum", "weight_decay", "warmup_epochs", "warmup_momentum", "warmup_bias_lr", "box", "cls",
-    "dfl", "pose", "kobj",
-}  # fmt: skip
 
 
 class PlanCache:
     """The cache entry for one job's plan."""
 
     def __init__(self, context: Context, code: str, cpu_ranks: bool, allow: Level) -> None:
-        job, defaults = context.job, installed.default_args()
-        args = {
-            key: value if objects.fits_a_file(value) else type(value).__name__
-            for key, value in job.args.items()
-            if key not in _NO_BEARING_ON_SPEED and not (objects.fits_a_file(value) and value == defaults.get(key))
-        }
         key = records.digest(
             *machine_key(context),
             (upstream.unrecorded_files(), code, context.spawns_workers, cpu_ranks, allow),
-            (job.task, job.imgsz, job.device, args, job.data, context.data.fingerprint),
+            history.speed_facts(context),
         )
         self._context = context
         self.files = Outputs.beside(folders.place("plans", key) / "yolotune.yaml")

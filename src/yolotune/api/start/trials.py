@@ -13,6 +13,7 @@ from pathlib import Path
 
 from yolotune.advice import notes
 from yolotune.advice.recommend import timing_of
+from yolotune.advice.swept import config_to_keep
 from yolotune.api.start import downloads
 from yolotune.api.start.prepare import is_model_object, prepare
 from yolotune.dataset import archives
@@ -23,6 +24,7 @@ from yolotune.domain.machine import Machine
 from yolotune.domain.options import Options
 from yolotune.domain.placement import choose_device
 from yolotune.domain.protocol import FENCED, USER_CODE_FILE, Survey
+from yolotune.domain.result import Result
 from yolotune.domain.trial import Trial
 from yolotune.inputs import models, paths, upstream
 from yolotune.knobs.costs.priors import with_estimated_load_times
@@ -106,13 +108,14 @@ def trial_pool() -> Iterator[tuple[Path, Children]]:
         yield scratch, children
 
 
-def remember_timing(setup: TrialSetup, trials: Sequence[Trial]) -> None:
+def remember_timing(setup: TrialSetup, trials: Sequence[Trial], result: Result | None = None) -> None:
     """Save the measured speed for `recommend` to use later, unless the job is simulated or has user code."""
     # `recommend` knows a model only by its name, so the parameter count is estimated as it would be there.
     context = dataclasses.replace(setup.context, parameters=models.estimate_parameters(setup.context.job.model))
     usual = not (setup.survey.simulated or setup.survey.own_code)
     if usual and (timing := timing_of(with_estimated_load_times(context), trials, date.today().isoformat())):
-        history.TIMINGS.add(context, timing)
+        config = config_to_keep(result, history.job_key(context)) if result else None
+        history.TIMINGS.add(context, dataclasses.replace(timing, config=config))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from yolotune.domain.placement import gpu_indices, parse_device
 from yolotune.inputs import features
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.compat import distributed, environment, models, optimizers
@@ -47,7 +48,7 @@ class RankHook(Hook):
     def setup_ddp(self, trainer: Any, plain: Plain) -> None:
         group = self._group
         if trainer.device.type == "cuda":
-            named = str(trainer.args.device).split(",")
+            named = gpu_indices(parse_device(trainer.args.device))  # none under torchrun, if the job names none
             own = len(named) > group.local_rank and not features.hides_gpus()
             trainer.device = torch.device("cuda", int(named[group.local_rank]) if own else group.local_rank)
             trainer.accelerator = torch.cuda

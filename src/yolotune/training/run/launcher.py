@@ -34,6 +34,7 @@ from yolotune.training.ranks import Group, leave
 from yolotune.training.run.leak_warning import LeakWarning
 from yolotune.training.run.pace_warning import PaceWarning
 from yolotune.training.run.run_folder import KeepResumeArguments, LockDataset, RunRecorder
+from yolotune.training.run.time_spent import TimeKeeper
 from yolotune.training.run.unsaved_progress import UnsavedProgress
 from yolotune.training.step_clock import StepClock
 from yolotune.training.trainer import CaptureFailed
@@ -128,11 +129,13 @@ def _train(
         else:
             if args.get("device") is not None and (group or not run.args_are_final):
                 args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
-            pace = PaceWarning(plan.measured, say, group.size if group else 1)
+            pace, times = PaceWarning(plan.measured, say, group.size if group else 1), TimeKeeper()
             hooks = [KeepResumeArguments(dict(args)), LockDataset(held), FromCopy(lambda: run.copy), unsaved, pace]
             if not (group and group.rank):
-                hooks.insert(0, RunRecorder(run.record, held, applied.guard.turned_off, trainable.started))
-            trainer = applied.trainer(trainer, *hooks, LeakWarning(say), StepClock(pace.saw), on_fault=say)
+                hooks.insert(0, RunRecorder(run.record, held, applied.guard.turned_off, trainable.started, times.spent))
+            trainer = applied.trainer(
+                trainer, *hooks, LeakWarning(say), times, StepClock(pace.saw, times.saw), on_fault=say
+            )
         try:
             with _leaving(group, end_the_others):
                 return trainable.train(trainer=trainer, **args)

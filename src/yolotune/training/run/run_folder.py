@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError, YolotuneError
+from yolotune.domain.limits import TimeSpent
+from yolotune.domain.shell import printable
 from yolotune.inputs.installed import default_args
+from yolotune.knobs import BY_NAME
 from yolotune.store import locks, staged_copies
-from yolotune.store.run_record import RunRecord, fingerprint, write_record
+from yolotune.store.run_record import RUN_RECORD, RunRecord, fingerprint, write_record
 from yolotune.training.trainer import Hook, Plain
 
 # What a resumed run may change. Any other argument that comes with `resume=True` says which run is meant.
@@ -17,6 +20,20 @@ ADJUSTABLE = (
     "device", "workers", "batch", "cache", "channels_last", "close_mosaic", "freeze", "patience", "plots",
     "save_period", "time", "val", "augmentations",
 )  # fmt: skip
+
+
+def _mark_changes(trainer: Any, record: RunRecord) -> None:
+    """Note in `args.yaml` and in the checkpoints' model the settings that were changed and that alter training.
+
+    They are a comment and a plain attribute, since Ultralytics rejects unknown arguments when it reads them again.
+    """
+    altering = (name for name in record.changed if name in BY_NAME and BY_NAME[name].level == "settings")
+    if changed := {name: record.changed[name].get("to") for name in altering}:
+        if trainer.ema:
+            trainer.ema.ema.yolotune = changed
+        listed = ", ".join(f"{name}={value}" for name, value in changed.items())
+        with contextlib.suppress(OSError), Path(trainer.save_dir, "args.yaml").open("a", encoding="utf-8") as file:
+            file.write(f"# yolotune trained this run with {printable(listed)}: see {RUN_RECORD}\n")
 
 
 class RunRecorder(Hook):
@@ -33,8 +50,10 @@ class RunRecorder(Hook):
         held: contextlib.ExitStack,
         turned_off: Callable[[], dict[str, str]],
         started: Callable[[Path], None] | None,
+        time_spent: Callable[[Any], TimeSpent | None],
     ) -> None:
         self._record, self._held, self._turned_off, self._started = record, held, turned_off, started
+        self._time_spent = time_spent
         self._written: RunRecord | None = None
 
     def check_resume(self, trainer: Any, plain: Plain, overrides: Any) -> None:
@@ -73,8 +92,11 @@ class RunRecorder(Hook):
         return plain()
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
-        if event == "on_fit_epoch_end" and not self._written:  # the user's own saving may have bypassed ours
+        if event == "on_fit_epoch_end" and self._record:  # also if the user's own saving has bypassed ours
+            self._record = replace(self._record, time=self._time_spent(trainer))
             self._write(trainer)
+        elif event == "on_train_start" and self._record:
+            _mark_changes(trainer, self._record)
 
 
 class KeepResumeArguments(Hook):

@@ -59,7 +59,8 @@ def survey(job: Job, weights: dict[str, str]) -> Survey:
     `weights` maps each argument that names weights to a file on this machine, or else to the architecture's YAML.
     """
     custom = carry.trainer_class(job.trainer)
-    if not (custom and carry.has_received()):  # a script's trainer may take keys of its own
+    # A script's trainer, or a fork's `train`, may take keys of its own.
+    if not (carry.has_received() and (custom or carry.train_takes_own_keys())):
         environment.check_accepted({**job.args, "imgsz": job.imgsz, "epochs": job.epochs})
     model = _load(partial(carry.model_for, weights["model"], None), job.model)
     if model.task not in TASKS:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import inspect
 import io
 import os
 import re
@@ -137,6 +138,11 @@ def model_for(name: str, task: str | None) -> Any:
     for event, listed in _received.callbacks.items():
         model.callbacks[event] += listed
     return model
+
+
+def train_takes_own_keys() -> bool:
+    """Return whether `Model.train` is a fork's, which may take keys that Ultralytics would reject."""
+    return not origin.is_upstream(inspect.unwrap(Model.train, stop=lambda each: not origin.is_ours(each)))
 
 
 def train_method(model: Any) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from statistics import fmean, geometric_mean
 
 from yolotune import knobs
 from yolotune.domain.job import Context
+from yolotune.domain.limits import TimeSpent
 from yolotune.domain.result import Answer, Verdict
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Costs, Status, Trial, Usage
@@ -13,8 +14,6 @@ from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.rates import load_seconds
 from yolotune.tuning.search.confirm import Comparison
 from yolotune.tuning.search.ledger import Ledger
-
-_LOADER_LIMITS = 0.15  # the loader is the bottleneck if training waits for it for more than this share of the time
 
 
 def _split(context: Context, settings: Settings, costs: Costs, wait: float) -> dict[str, float]:
@@ -43,11 +42,9 @@ def _closed_split(context: Context, settings: Settings, costs: Costs, augment: f
     return _split(context, settings, closed, wait)
 
 
-def _limit(epoch: float, rest: dict[str, float], waiting: float) -> str:
-    """Name the longest part of an epoch. If that is training, name the loader or the device, whichever is slower."""
-    training = "loader" if waiting > _LOADER_LIMITS else "device"
-    parts = {training: epoch - sum(rest.values()), "validation": rest["validation"], "checkpoint": rest["gap"]}
-    return max(parts, key=parts.__getitem__)
+def _limit(settings: Settings, epoch: float, rest: dict[str, float], waiting: float) -> str:
+    training, overlaps = epoch - sum(rest.values()), bool(settings.workers) or settings.kind != "cpu"
+    return TimeSpent(training * waiting, training * (1 - waiting), rest["validation"], rest["gap"], overlaps).limit
 
 
 def _usage(trials: list[Trial]) -> tuple[Usage, ...]:
@@ -90,7 +87,12 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
     split = _split(context, settings, costs, costs.device * waiting / (1 - waiting)) | rest
     scale = epoch / sum(split.values())
     stress_test, closed = ledger.stress_test_of(settings), {}
-    if stress_test and stress_test.closed_augment_seconds is not None and context.job.arg("close_mosaic"):
+    if (
+        stress_test
+        and stress_test.closed_augment_seconds is not None
+        and context.job.has_mosaic
+        and context.job.arg("close_mosaic")
+    ):
         closed = _closed_split(context, settings, costs, stress_test.closed_augment_seconds) | rest
     against, setup = (
         ledger.obstacle(settings),
@@ -110,7 +112,7 @@ def summarise(ledger: Ledger, settings: Settings, verdict: Verdict, comparison: 
         pairs=comparison.pairs if comparison else 0,
         rounds=comparison.rounds if comparison else (),
         stress_tested=stress_test is not None,
-        limit=_limit(epoch, rest, waiting),
+        limit=_limit(settings, epoch, rest, waiting),
         wait_share=waiting,
         ceiling=1 / costs.device,
         split={part: seconds * scale for part, seconds in split.items()},

@@ -12,6 +12,7 @@ from yolotune.tuning.search.moves import TIE
 from yolotune.tuning.search.space import Space
 from yolotune.tuning.search.time_model import TimeModel
 
+MOST_TIMINGS = 3  # of the settings without a change, while its gain is in doubt
 _NEAR = 2  # knobs that differ; chosen by judgement
 
 
@@ -52,11 +53,11 @@ class Changes:
         return self._falls_short(settings, name, without) and believed > math.log(least_gain(name))
 
     def _has_lost(self, settings: Settings, name: str, without: Settings) -> bool:
-        """Return whether the change has not earned its place. One noisy timing does not settle a dispute."""
+        """Return whether the change has not earned its place. A close dispute takes several timings to settle."""
         if not self._falls_short(settings, name, without):
             return False
-        speedups, once = self._ledger.speedups(settings, without), len(self._ledger.timed(without)) == 1
-        may_be_noise = once and speedups and speedups[1] > math.exp(-self._belief().noise)
+        speedups, unsettled = self._ledger.speedups(settings, without), len(self._ledger.timed(without)) < MOST_TIMINGS
+        may_be_noise = unsettled and speedups and speedups[1] > math.exp(-self._belief().noise)
         return not (may_be_noise and self.is_disputed(settings, name, without))
 
     def trimmed(self, settings: Settings) -> Settings:

@@ -18,7 +18,7 @@ from yolotune.tuning.search.durations import Durations
 REPAID = 4  # an optional trial should save the job this many times its own duration; chosen by judgement
 GRACE = 1.05  # a trial that started in time may run until this multiple of the budget
 _FAR_LONGER = 1.5  # times as long as the baseline's trial; chosen by judgement
-_LIKELY_GAIN = 1.25  # what a sweep is assumed to find; a guess, below every gain in the benchmarks
+_LIKELY_GAIN = 1.5  # what a sweep is assumed to find; a guess, below the plans' gains in the benchmarks
 _FAILURE_SECONDS = 0.5  # so that failures which take no time still use up the budget
 
 
@@ -32,7 +32,8 @@ def needed_minutes(trial_seconds: float) -> int:
 
 def budget_pays(seconds: float, job_seconds: float | None, speedup: float | None = None) -> bool:
     """Return whether a sweep of this length is shorter than the time that its gain would save the job."""
-    return seconds < (job_seconds or math.inf) * (1 - 1 / (speedup or _LIKELY_GAIN))
+    gain = speedup if speedup and speedup > 1 else _LIKELY_GAIN
+    return seconds < (job_seconds or math.inf) * (1 - 1 / gain)
 
 
 class Ledger:

@@ -4,7 +4,7 @@ A value that plain Ultralytics can apply is timed beside the config's other sett
 config. Any other value is timed beside the plan's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from yolotune import knobs
@@ -21,7 +21,9 @@ Pair = tuple[Settings, Settings]
 
 
 class MainKnobs:
-    def __init__(self, screening: Screening, config: Space, plan: Space) -> None:
+    def __init__(self, screening: Screening, config: Space, plan: Space, asked: Mapping[str, Sequence[Any]]) -> None:
+        """`asked` has the user's lists, before the values that cannot run here were left out."""
+        self._asked = asked
         self._screening, self._ledger, self._config, self._plan = screening, screening.ledger, config, plan
         self._given_up: set[Pair] = set()
 
@@ -113,7 +115,7 @@ class MainKnobs:
             self._ledger.time_pair(*pair)
             self._given_up.add(pair)
 
-    def _why_ruled_out(self, name: str, value: Any) -> str | None:
+    def _why_impossible(self, name: str, value: Any) -> str | None:
         ledger, own = self._ledger, self._screening.baseline
         if not knobs.BY_NAME[name].may_change(ledger.options):
             return f"--allow {ledger.options.allow} keeps your own value."
@@ -121,21 +123,32 @@ class MainKnobs:
             return f"{value} is not available on this {'GPU' if own.kind == 'cuda' else 'device'}."
         if ledger.options.stock_only and not self._is_stock(name, value):
             return "Plain Ultralytics cannot apply it here, and --stock-only was given."
-        obstacles = [ledger.obstacle(each.but(**{name: value})) for each in self._surroundings(name, value)]
-        return f"{obstacles[0][1].rstrip('.')}." if obstacles[0] and all(obstacles) else None
+        return None
 
-    def _why_not_tried(self, name: str, value: Any) -> str:
-        ledger, own = self._ledger, self._screening.baseline.get(name)
-        how = f"--{name} {own},{value} times it."
-        if value not in self._offered(name):
-            if name in ledger.options.candidates:
-                return "It is not among the values that were given."
-            cause = "It writes .npy files into your dataset" if name == "cache" else "You set amp=False"
-            return f"{cause}; {how}"
-        pair = self._feasible_pair(name, value)
-        if pair and (value in self._wanted(name) or ledger.is_too_long(pair[0])):
-            return f"The budget did not reach it: it needs an estimated {duration(ledger.pair_cost(*pair))} more."
-        return f"Another value looked more promising; {how}" if pair else "Nothing that differs in this alone ran."
+    def _why_not_offered(self, name: str, value: Any) -> str:
+        if value in self._asked.get(name, ()):
+            return "Your own code would not reach the added processes."
+        if name in self._ledger.options.candidates:
+            return "It is not among the values that were given."
+        cause = {"cache": "It writes .npy files into your dataset", "amp": "You set amp=False"}
+        return f"{cause.get(name, 'It does not suit your settings')}; {self._how_to_time(name, value)}"
+
+    def _how_to_time(self, name: str, value: Any) -> str:
+        return f"--{name} {self._screening.baseline.get(name)},{value} times it."
+
+    def _offered_row(self, name: str, value: Any) -> KnobRow:
+        ledger = self._ledger
+        obstacles = [ledger.obstacle(each.but(**{name: value})) for each in self._surroundings(name, value)]
+        if obstacles[0] and all(obstacles):
+            return KnobRow(name, value, "ruled_out", reason=f"{obstacles[0][1].rstrip('.')}.", missed=True)
+        if not (pair := self._feasible_pair(name, value)):
+            reason = "No settings that differ in this knob alone ran to their end."
+        elif value in self._wanted(name) or ledger.is_too_long(pair[0]):
+            reason = f"The budget lacked the estimated {duration(ledger.pair_cost(*pair))} that it takes."
+        else:
+            reason = f"Another value looked more promising; {self._how_to_time(name, value)}"
+            return KnobRow(name, value, "not_tried", reason=reason)
+        return KnobRow(name, value, "not_tried", reason=reason, missed=True)
 
     def _own_row(self, name: str) -> KnobRow:
         own = self._screening.baseline
@@ -154,9 +167,11 @@ class MainKnobs:
             return self._own_row(name)
         if measured := self._measured(name, value):
             return measured
-        if reason := self._why_ruled_out(name, value):
+        if reason := self._why_impossible(name, value):
             return KnobRow(name, value, "ruled_out", reason=reason)
-        return KnobRow(name, value, "not_tried", reason=self._why_not_tried(name, value))
+        if value not in self._offered(name):
+            return KnobRow(name, value, "not_tried", reason=self._why_not_offered(name, value))
+        return self._offered_row(name, value)
 
     def rows(self) -> tuple[KnobRow, ...]:
         """Return a row for each value that is the user's, on offer or was tried. There are none if nothing ran."""
@@ -165,5 +180,6 @@ class MainKnobs:
             offered = knobs.BY_NAME[name].values(self._ledger.context, own, self._ledger.options)
             tried = (trial.requested.get(name) for trial in self._ledger.timings)
             values = {own.get(name), *self._ledger.options.candidates.get(name, offered), *tried}
+            values |= set(self._asked.get(name, ()))
             rows += [self._row(name, value) for value in _ALWAYS_SHOWN.get(name) or sorted(values)]
         return tuple(rows)

@@ -11,6 +11,7 @@ from yolotune.knobs import batch, process
 from yolotune.knobs.costs import priors
 from yolotune.knobs.process import cost_of_page_faults
 from yolotune.tuning.search.answer import summarise
+from yolotune.tuning.search.ledger import needed_minutes
 from yolotune.tuning.search.moves import predicted_best
 from yolotune.tuning.search.stages import Search
 
@@ -83,17 +84,14 @@ def once_settled(measure: Measure) -> Measure:
     return repeated
 
 
-def _projection(search: Search, settings: Settings, deadline: float | None) -> Projection:
+def _projection(search: Search, settings: Settings) -> Projection:
     answer = summarise(search.ledger, settings, "unconfirmed")
     if answer.status != "ok" or answer.job_seconds is None:
-        return Projection(settings, answer.status, in_time=None if deadline is None else False)
-    in_time = None if deadline is None else answer.job_seconds <= deadline
-    return Projection(settings, "ok", answer.epoch_seconds, answer.job_seconds, in_time)
+        return Projection(settings, answer.status)
+    return Projection(settings, "ok", answer.epoch_seconds, answer.job_seconds)
 
 
-def quick_estimate(
-    context: Context, options: Options, measure: Measure, deadline: float | None
-) -> tuple[JobForecast, tuple[Trial, ...]]:
+def quick_estimate(context: Context, options: Options, measure: Measure) -> tuple[JobForecast, tuple[Trial, ...]]:
     search = Search(context, options, in_short_steps(context, once_settled(measure)))
     ledger, screening, space = search.ledger, search.screening, search.plan
     search.time_baseline()
@@ -103,11 +101,14 @@ def quick_estimate(
         assert start
         if (favoured := predicted_best(space, start, belief.rates, ledger.obstacle, belief.log_time)) != start:
             ledger.run(favoured)
-    baseline = _projection(search, search.baseline, deadline)
-    timed = (_projection(search, trial.requested, deadline) for trial in ledger.timings)
+    baseline = _projection(search, search.baseline)
+    timed = (_projection(search, trial.requested) for trial in ledger.timings)
     plan = min((each for each in timed if each.job_seconds), key=lambda each: each.job_seconds or 0, default=None)
     against = ledger.obstacle(search.baseline)
     fits = True if plan else False if baseline.status in _LACKS_ROOM else None
     job, failed = context.job, replace(baseline, settings=None)
     reason = (against and against[1]) or REMEDIES.get(baseline.status, "")
-    return JobForecast(job.model, job.imgsz, job.epochs, fits, baseline, plan or failed, reason), tuple(ledger.trials)
+    tuning = min(Options.budget, 60 * needed_minutes(ledger.fresh_cost(search.baseline)))
+    return JobForecast(job.model, job.imgsz, job.epochs, fits, baseline, plan or failed, reason, tuning), tuple(
+        ledger.trials
+    )

@@ -1,8 +1,9 @@
 """Runs one whole search: baseline, screening, the comparisons of single knobs, stress test and confirmation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Context
@@ -44,15 +45,20 @@ class Search:
         say: Callable[[str], None] = lambda message: None,
         hint: Settings | None = None,
         share: float | None = None,
+        asked: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        """Set up a search. With `share`, the budget is cut to that share of the job's time once that is measured."""
+        """Set up a search.
+
+        With `share`, the budget is cut to that share of the job's time once that is measured. `asked` has the user's
+        lists, with the values that cannot run here.
+        """
         self._hint, self._share = hint, share
         self.ledger, self.say = Ledger(context, options, measure, spent), say
         self.screening = Screening(self.ledger, baseline_settings(context))
         self.config = Space(context, options, stock=True)
         self.plan = self.config if options.stock_only else Space(context, options, False, left_alone)
         self.spaces = [self.config] if options.stock_only else [self.config, self.plan]
-        self._main_knobs = MainKnobs(self.screening, self.config, self.plan)
+        self._main_knobs = MainKnobs(self.screening, self.config, self.plan, asked or {})
         self.judged: dict[Settings, Comparison] = {}
 
     @property

@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from yolotune.domain.settings import Settings
-from yolotune.tuning.search.changes import alters_training, least_gain
+from yolotune.tuning.search.changes import MOST_TIMINGS, alters_training, least_gain
 from yolotune.tuning.search.ledger import REPAID
 from yolotune.tuning.search.screening import Screening
 from yolotune.tuning.search.space import Space
-
-_MOST_TIMINGS = 3  # of the settings without a change, while its gain is in doubt
 
 
 class _Comparison(NamedTuple):
@@ -47,7 +45,7 @@ class Trimming:
         That is so if it is about to be dropped although the other trials speak for it, or if the job is long.
         """
         ledger, belief = self._ledger, self._screening.belief()
-        if not (speedups := ledger.speedups(leader, without)) or len(ledger.timed(without)) >= _MOST_TIMINGS:
+        if not (speedups := ledger.speedups(leader, without)) or len(ledger.timed(without)) >= MOST_TIMINGS:
             return False
         noise = belief.noise / len(ledger.timed(without))
         is_close = abs(math.log(speedups[1] / least_gain(name))) < noise
