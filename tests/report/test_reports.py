@@ -103,7 +103,7 @@ def test_the_page_in_a_real_browser(result, saved, width):
         page.goto(url := saved.html.absolute().as_uri())
         assert requests == [url] and page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.locator("h1").bounding_box()["y"] < 400
-        page.locator("#verdict pre").first.click()
+        page.locator("#verdict pre").last.click()
         assert page.evaluate("getSelection().toString()").strip() == "yolotune train a.plan.yaml"
         assert "40% busy" in page.locator("#gpu").inner_text()
         assert "graph yes close 1e-07 1e-05" in " ".join(page.locator("#checks").inner_text().split())

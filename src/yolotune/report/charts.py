@@ -26,7 +26,7 @@ def knob_bars(result: Result) -> list[Bar]:
     for row, speedup in rows:
         answers = words.answers(result).items()
         users = [name for name, answer in answers if answer.settings.get(row.name) == row.value]
-        used = ", ".join("yours" if name == "baseline" else f"in the {name}" for name in users)
+        used = ", ".join("yours" if name == "baseline" else name for name in users)
         caption = knob_table.timing(result, row) + f" ({used})" * bool(used)
         bars.append(Bar(f"{row.name} {row.value}", caption, [(users[0] if users else "gap", scale * speedup, "")]))
     return bars

@@ -91,9 +91,9 @@ def _changes(result: Result, answer: Answer, names: Iterable[str]) -> str:
 
 def _gain(answer: Answer) -> str:
     if answer.verdict == "noisy":
-        return "your settings, as the machine is too noisy to tell a gain"
+        return "your settings; no gain held up when timed again"
     if answer.verdict == "keep":
-        return "your settings, as nothing was faster" if answer.alternatives else "your settings"
+        return "your settings; nothing was clearly faster" if answer.alternatives else "your settings"
     if not answer.speedup:
         return "runs where your settings do not"
     return f"{answer.speedup:.2f}× as fast" + ", unconfirmed" * (answer.verdict != "faster")
