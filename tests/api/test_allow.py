@@ -131,7 +131,7 @@ def test_untimed_settings_do_not_depend_on_the_load_and_name_their_effect():
     context = type(context)(type(context.machine)(small, context.machine.memory), context.job)
     assert [untimed.settings(context, level).threads for level in LEVELS] == [None, 4, 4]
     (effect,) = knobs.effects_on_learning(context, Settings(), Settings(threads=4))
-    assert "weights differ" in effect
+    assert "rounded differently" in effect
     on_a_gpu = untimed.settings(healthy(), "rounding")
     assert (on_a_gpu.batch, on_a_gpu.accelerations) == (16, ("image_cache", "validation", "checkpoint"))
 

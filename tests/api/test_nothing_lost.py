@@ -284,7 +284,7 @@ def fail(*args, **options):
         "yolotune.training.accelerations.guard.Snapshot",
         "yolotune.training.compat.decoding.PackedLoading.load",
         "yolotune.api.run.choose.untimed.settings",
-        "yolotune.api.run.call._record",
+        "yolotune.store.run_record.record_for_script",
         "yolotune.training.run.launcher.Applied",
         "yolotune.training.compat.loaders._start_anew",
     ],

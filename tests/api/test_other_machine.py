@@ -37,7 +37,7 @@ def test_recommend_takes_a_probe_and_the_path_there(cli, box, shapes):
     advice = json.loads(
         cli("recommend", shapes(), "--machine", box, "--data-there", THERE, "--json", "--out", "a.yaml").out
     )
-    assert (advice["machine"]["cpu"]["usable"], advice["estimate"], advice["notes"]) == (16, True, [])
+    assert (advice["machine"]["cpu"]["usable"], advice["estimate"]) == (16, True) and "--gpus 2" in advice["notes"][0]
     assert "RTX A6000" in advice["basis"] and yaml.safe_load(Path("a.yaml").read_text())["data"] == THERE
     both = json.loads(cli("recommend", "--machine", box, "--gpus", 2, "--json").out)
     assert both["settings"]["ranks"] == 2 and cli("recommend", "--machine", box, "--gpus", 3).code == 2
@@ -106,7 +106,7 @@ def test_a_script_asks_for_the_gpus_of_a_config_written_by_hand(cli, device, gpu
 
 def test_a_recommended_config_exports_with_its_gpu_and_its_memory(cli, shapes):
     assert cli("recommend", shapes(), "--gpu", "T4", "--cpus", 6, "--ram", "32G", "--out", "a.yaml").code == 0
-    docker, slurm = (exported(cli, "a.yaml", form, f"data={THERE}") for form in ("docker", "slurm"))
+    docker, slurm = (exported(cli, "a.yaml", form, "--data-there", THERE) for form in ("docker", "slurm"))
     assert "--gpus=" in docker and "--cpus=6" in docker and "source=/mnt/their data" in docker
     assert "--gres=gpu:1" in slurm and "--mem=" in slurm and shlex.quote(f"data={THERE}") in slurm
 
@@ -154,3 +154,44 @@ def test_a_name_survives_an_ascii_locale(tmp_path):
     (tmp_path / "a.yaml").write_text("model: yolo11n.pt\ndata: d.yaml\nname: Saë\n", encoding="utf-8")
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     assert "name=Saë" in run("export", "a.yaml", "--to", "yolo", cwd=tmp_path, env=ascii_only).stdout
+
+
+def test_cores_alone_do_not_take_a_jobs_gpu_away(cli):
+    Path("a.yaml").write_text("model: yolo11n.pt\ndata: d.yaml\ndevice: 0\n")
+    printed = cli("export", "a.yaml", "--to", "slurm", "--cpus", 16)
+    assert "--gres" in printed.out or (printed.code == 2 and "--gpu" in printed.err)
+
+
+def test_what_the_user_wrote_stays_with_a_warning_if_it_does_not_fit(cli):
+    there = ("--gpu", "T4", "--cpus", 4, "--ram", "32G")
+    assert {"batch=-1", "workers=16"} <= set(exported(cli, {"batch": -1, "workers": 16}, "yolo", *there).split())
+    script = exported(cli, {"model": "yolo11x.pt", "imgsz": 1280, "batch": 64}, "slurm", *there)
+    assert "batch=64" in script and "does not fit" in script and "dataset is not here" in script
+    assert cli("export", "own.yaml", "--to", "yolo", *there, "--data-there", THERE, "data=/typo.yaml").code == 2
+
+
+@pytest.mark.parametrize("word, limited", [("imgsz=1280", False), ("data=/big/data.yaml", False), ("lr0=0.1", True)])
+def test_a_job_of_another_size_does_not_get_the_measured_limits(cli, word, limited):
+    Outputs.beside(Path("a.yaml")).write(swept(healthy(), stock_only=True))
+    script = exported(cli, "a.yaml", "slurm", word)
+    assert ("--mem=" in script) == ("--time=" in script) == ("no limits" not in script) == limited
+
+
+@pytest.mark.parametrize(
+    "there, mounted", [("/data.yaml", "/data.yaml"), ("/d/coco.v2", "/d/coco.v2"), ("~/d.yaml", None)]
+)
+def test_docker_mounts_the_dataset_there_and_no_more(cli, there, mounted):
+    Path("a.yaml").write_text("model: yolo11n.pt\ndata: d.yaml\n")
+    printed = cli("export", "a.yaml", "--to", "docker", "--data-there", there)
+    assert re.findall(r'"source=([^"]*)"', printed.out)[:1] == [mounted] if mounted else printed.code == 2
+
+
+@pytest.mark.parametrize("command", ["recommend", "estimate"])
+def test_three_gpus_are_told_which_batch_they_can_share(cli, shapes, command):
+    printed = cli(command, shapes(), "--gpu", "A100", "--gpus", 3)
+    assert printed.code == 2 and "batch=48" in printed.err
+
+
+def test_a_standalone_script_gets_its_gpus_and_hears_what_is_left_out(cli):
+    script = exported(cli, {"device": [0, 1], "lr0": 0.1}, "yolov5")
+    assert "--device 0,1" in script and "no flag here: lr0" in script

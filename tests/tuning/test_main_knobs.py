@@ -70,7 +70,7 @@ def test_the_config_is_confirmed_beside_a_faster_plan():
     "changes, options, knob, basis, reason",
     [
         ({"dataset__train_images": 900_000}, {}, ("cache", "ram"), "ruled_out", "GiB"),
-        ({"machine__gpus": (card(free_bytes=6 * GIB),)}, {}, ("batch", 64), "ruled_out", "GPU memory"),
+        ({"machine__gpus": (card(free_bytes=6 * GIB),)}, {}, ("batch", 64), "ruled_out", "gpu_oom"),
         ({}, {}, ("cache", "disk"), "not_tried", "--cache none,disk"),
         ({"machine__gpus": (card(capability=(7, 5)),)}, {}, ("amp", "bf16"), "ruled_out", "not available"),
         ({"job__args": {"amp": False}}, {}, ("amp", "fp16"), "not_tried", "amp=False"),
@@ -148,3 +148,38 @@ def test_a_larger_budget_is_advised_only_where_the_job_repays_it(epochs, advised
     unconfirmed = replace(alone, plan=replace(alone.plan, verdict="unconfirmed", speedup=1.2))
     for text in (said[0], words.headline(alone), " ".join(notes.on_result(unconfirmed))):
         assert bool(re.search(r"--budget \d", text)) == advised, text
+
+
+def test_the_table_shows_a_value_that_only_the_plan_has_as_it_was_timed_in_the_plan():
+    shown = 0
+    for machine in map(Synthetic, range(28, 36)):
+        result = swept(machine.context, machine.measure)
+        for change in result.plan.changes if result.plan else ():
+            value, alone = change.settings.get(change.name), len(change.settings.differences(change.against)) == 1
+            if change.name in MAIN_KNOBS and alone and result.config.settings.get(change.name) != value:
+                shown += 1
+                assert rows_of(result)[change.name, value].speedup > 1
+    assert shown
+
+
+@pytest.mark.parametrize("seed", [213, 236, 237])
+def test_where_your_settings_fail_the_values_in_use_are_still_timed_alone(seed):
+    machine = Synthetic(seed)
+    result = swept(machine.context, machine.measure)
+    assert result.baseline.status != "ok"
+    for name in result.plan.settings.differences(result.baseline.settings).keys() & MAIN_KNOBS:
+        row = rows_of(result)[name, result.plan.settings.get(name)]
+        assert row.basis == "measured" or "nothing to compare" in row.reason
+
+
+def test_an_interrupted_sweep_does_not_blame_the_budget():
+    machine, asked = Synthetic(1, context=healthy(dataset__train_images=5000)), []
+
+    def measure(request):
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return asked.append(request) or machine.measure(request)
+
+    result = replace(swept(machine.context, measure), interrupted=True)
+    said = " ".join([*(row.reason for row in result.knobs), *notes.on_result(result)])
+    assert "interrupted first" in said and "budget" not in said and "too little" not in said

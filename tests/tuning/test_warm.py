@@ -179,7 +179,7 @@ def test_other_tasks_are_timed_apart_too(warm_trials, shapes, task, model):
 
 
 def test_a_disk_cache_costs_its_set_up_in_every_trial(warm_trials):
-    measure = warm_trials()
+    measure = warm_trials(val=False)
     first, second = (measure(BASE.but(cache="disk", batch=batch), repeat=1) for batch in (8, 16))
     assert second.setup_seconds - second.val_seconds >= first.setup_seconds - first.val_seconds - 1e-9
 

@@ -13,15 +13,20 @@ def _values(run: PastRun) -> dict[str, str]:
     """Return a run's arguments, with the settings that really applied in place of those that it asked for."""
     asked = {str(key): str(value) for key, value in run.asked.items() if key not in _NAME_THE_RUN}
     on_a_cpu = {"amp": "off"} if asked.get("device") in {"cpu", "mps"} else {}  # where Ultralytics ignores `amp`
-    return asked | on_a_cpu | applied_settings(run, remarks=False)
+    values = asked | on_a_cpu | applied_settings(run, remarks=False)
+    if values.get("device") in {"", "None"}:
+        values["device"] = "auto"
+        if not run.used:  # on a CPU it had none, and only its checkpoint would tell
+            values.pop("workers", None)
+    return values
 
 
 def compared(runs: Mapping[str, PastRun], unreadable: tuple[str, ...], shell: Shell) -> Explanation:
     values = {name: _values(run) for name, run in runs.items()}
     keys = dict.fromkeys(key for each in values.values() for key in each)
     shown = {key for run in runs.values() for key in applied_settings(run)}
-    # An argument that only some releases have is no difference.
-    lacking = {key: {None} if key not in shown else set() for key in keys}
+    # A value that is unknown, or that only some releases have, is no difference. A plan's own settings are one.
+    lacking = {key: set() if key == "also" else {None} for key in keys}
     varying = [key for key in keys if len({each.get(key) for each in values.values()} - lacking[key]) > 1]
     summaries = []
     for name, run in runs.items():

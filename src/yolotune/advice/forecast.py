@@ -5,7 +5,7 @@ from dataclasses import replace
 from yolotune import knobs
 from yolotune.advice.recommend import estimated_rates, recommendation, starting_settings
 from yolotune.domain import objects, records
-from yolotune.domain.errors import YolotuneError
+from yolotune.domain.errors import InputError, YolotuneError
 from yolotune.domain.forecast import JobForecast, Projection
 from yolotune.domain.job import Context
 from yolotune.domain.options import HEADROOM
@@ -26,6 +26,8 @@ def from_arithmetic(context: Context) -> JobForecast:
     baseline, reason = (Projection(own, misfit[0]), misfit[1]) if misfit else (projection(own), "")
     try:
         plan = projection(recommendation(context).settings)
+    except InputError:
+        raise
     except YolotuneError as error:
         plan, reason = Projection(None, misfit[0] if misfit else "crash"), error.cause
     return JobForecast(job.model, job.imgsz, job.epochs, plan.status == "ok", baseline, plan, reason)

@@ -99,9 +99,10 @@ def _on_budget(result: Result) -> Iterator[str]:
     minutes = math.ceil((max(result.budget_seconds, result.elapsed_seconds) + 5 * one_round) / 60)
     lacked_time = result.elapsed_seconds + ENOUGH_ROUNDS * one_round > result.budget_seconds
     speedup = (result.plan if name == "plan" else result.config).speedup
-    if waiting and lacked_time and budget_pays(60 * minutes, result.baseline.job_seconds, speedup):
+    pays = budget_pays(60 * minutes, result.baseline.job_seconds, speedup)
+    if waiting and lacked_time and pays:
         yield f"To confirm the {name}'s gain, run this again with --budget {minutes}m. Its screening is reused."
-    elif waiting:
+    elif waiting and not (pays or result.interrupted):
         yield f"The {name}'s gain saves too little to repay the time that confirming it takes."
 
 

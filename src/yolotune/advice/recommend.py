@@ -18,7 +18,7 @@ from yolotune.knobs.costs import cards, priors, rules
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.predict.rates import Rates, load_seconds
 from yolotune.tuning.search.moves import Obstacle, predicted_best, step_down, with_workers
-from yolotune.tuning.search.space import Space, baseline_settings
+from yolotune.tuning.search.space import Space, baseline_settings, usable_candidates
 
 # Guessed, on the high side: an extra worker costs little, while a missing one leaves the GPU waiting.
 _SPARE_WORKERS, _USUAL_WORKERS = 2, 8  # a multiple of the workers needed; the minimum, if cores allow
@@ -143,9 +143,15 @@ def _on_the_limit(context: Context, settings: Settings, rates: Rates) -> Iterato
     feeds, takes = 1 / rates.per_image(settings), 1 / rates.device(settings)
     if settings.kind == "cuda" and 1 - feeds / takes > loading_threshold(overlaps=True):
         gpus = "GPU" if settings.ranks == 1 else f"{settings.ranks} GPUs"
+        batches = math.ceil(context.data.train_images / settings.batch)
+        cure = (
+            "More cores or memory would help"
+            if settings.workers < batches
+            else "An epoch is too short for more workers"
+        )
         yield (
             f"The loader is the limit: on {context.machine.cpu.usable} cores it feeds an estimated {feeds:.0f} "
-            f"images/s, and the {gpus} could take {takes:.0f}. More cores or memory would help, and a faster GPU not."
+            f"images/s, and the {gpus} could take {takes:.0f}. {cure}; a faster GPU would gain nothing."
         )
 
 
@@ -173,6 +179,7 @@ def estimated_conditions(context: Context, settings: Settings) -> Measured:
 
 def recommendation(context: Context, timing: Timing | None = None) -> Recommendation:
     """Recommend settings for plain Ultralytics. `timing` is the closest earlier measurement on this machine."""
+    usable_candidates(context, Options())  # which raises if the GPUs cannot share the batch
     start, headroom, asked = starting_settings(context), Options.headroom, context
     context = context.for_epochs_of(estimated_rates(context, start, timing).epoch_seconds(start))
     # An estimate alone does not justify writing .npy files into a dataset, or overriding the user's amp=.

@@ -72,7 +72,7 @@ def estimate_jobs(
     if other.is_described:
         contexts = [other.context(job) for job in jobs]
         estimates = tuple(completed(context, from_arithmetic(context), seconds) for context in contexts)
-        return Forecast(contexts[0].machine, estimates, seconds, other.notes, estimate=True)
+        return Forecast(contexts[0].machine, estimates, seconds, other.notes(contexts[0]), estimate=True)
     if data_there:
         raise InputError("--data-there is a path on another machine.", "Describe that one with --gpu or --machine.")
     forecasts: list[JobForecast] = []

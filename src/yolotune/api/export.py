@@ -1,6 +1,7 @@
 """`yolotune export`: turns a config or a plan into a command or a script."""
 
 import contextlib
+import platform
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,32 +11,78 @@ from yolotune.advice.recommend import estimated_conditions, recommendation, star
 from yolotune.api.start.other_machine import OtherMachine
 from yolotune.dataset import archives, layout
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import Context, Job
+from yolotune.domain.options import HEADROOM
 from yolotune.domain.result import Plan
+from yolotune.domain.settings import MAIN_KNOBS
 from yolotune.inputs import paths
 from yolotune.inputs.arguments import job_of
-from yolotune.inputs.resolve import resolve, with_arguments
-from yolotune.report.export import FORMS, Export
+from yolotune.inputs.resolve import Resolved, resolve, with_arguments
+from yolotune.report.export import FORMS, Export, gpus_of
 from yolotune.store.plans import read_stored
+from yolotune.tuning.predict import footprint
+
+_SIZE_OF_THE_JOB = {"model", "data", "imgsz", "batch", "workers", "cache", "amp", "device", "fraction"}
+_FILES = {".yaml", ".yml", ".ndjson", ".zip", ".tar", ".gz"}
 
 
-def _for_other_machine(stored: Plan, given: dict[str, Any], other: OtherMachine) -> Plan:
+def _context_there(job: Job, other: OtherMachine, may_be_missing: bool) -> tuple[Context, list[str]]:
+    try:
+        return other.context(job), []
+    except InputError:  # perhaps only the other machine has the dataset; any other fault is raised again
+        if not may_be_missing:
+            raise
+    context = replace(other, data_there=other.data_there or job.data).context(replace(job, data=None))
+    return context, ["The dataset is not here, so its size is unknown. Give a copy as data=, with --data-there."]
+
+
+def _for_other_machine(stored: Plan, resolved: Resolved, other: OtherMachine) -> Export:
     """Return a config for the other machine.
 
     Settings that a sweep or `recommend` chose hold only for their own machine, so they are estimated anew. Those that
     the user wrote or gave stay.
     """
-    plan, by_hand = resolve(stored, given).plan, stored.measured.cpus is None
-    kept = {key: value for key, value in plan.train.items() if by_hand or key not in knobs.ARGUMENTS}
-    job = job_of(kept | (stored.measured.own or {}) | given)
-    try:
-        context = other.context(job)
-    except InputError:  # perhaps only the other machine has the dataset; any other fault is raised again
-        context = replace(other, data_there=other.data_there or job.data).context(replace(job, data=None))
+    plan, given, by_hand = resolved.plan, resolved.given, stored.measured.cpus is None
+    if gpus_of(plan) and not (other.names_its_gpus or other.described().gpus):
+        raise InputError("The job uses a GPU, and the description names none.", "Add --gpu or --machine, or --gpus 0.")
+    kept = {key: value for key, value in plan.train.items() if by_hand or key not in knobs.ARGUMENTS} | given
+    job = job_of((stored.measured.own or {}) | kept)
+    context, notes = _context_there(job, other, may_be_missing=not (other.data_there and "data" in given))
     settings = starting_settings(context) if by_hand else recommendation(context).settings
-    args = knobs.ultralytics_args(context.job, settings) | {key: given[key] for key in given.keys() - {"data"}}
-    settings = with_arguments(settings, args)
+    args = knobs.ultralytics_args(context.job, settings) | {key: kept[key] for key in kept.keys() & knobs.ARGUMENTS}
+    sized = with_arguments(settings, args | {"device": None})
+    sized = sized if sized.batch > 0 else sized.but(batch=settings.batch)
+    anew = [
+        f"{key}={args[key]} (was {plan.train[key]})"
+        for key in MAIN_KNOBS
+        if plan.train.get(key, args[key]) != args[key]
+    ]
+    notes += [f"Estimated anew: {', '.join(anew)}."] * bool(anew)
+    if misfit := footprint.misfit(context, sized, HEADROOM):
+        notes.append(f"Warning: by estimate this job does not fit there: {misfit[1]}.")
     trainer, unsaved = plan.trainer or plan.measured.trainer, plan.measured.unsaved
-    return Plan(args, measured=replace(estimated_conditions(context, settings), trainer=trainer, unsaved=unsaved))
+    config = Plan(args, measured=replace(estimated_conditions(context, sized), trainer=trainer, unsaved=unsaved))
+    said = (f"Estimated for {context.machine.label}, not measured.", *other.notes(context), *notes)
+    return Export(config, None, notes=said, system=context.machine.system if other.machine else platform.system())
+
+
+def _as_overridden(resolved: Resolved, file: Path) -> Export:
+    """Return the file's own job. Its limits of memory and time do not hold for a job of another size."""
+    plan, notes = resolved.plan, resolved.remarks
+    if (resized := sorted(resolved.overridden.keys() & _SIZE_OF_THE_JOB)) and plan.measured.ram_bytes:
+        plan = replace(plan, measured=replace(plan.measured, ram_bytes=None, shm_bytes=None, job_seconds=None))
+        notes += (
+            f"The file's settings, memory and time were found for another {', '.join(resized)}, so no limits are set.",
+        )
+    return Export(plan, file.absolute(), resolved.given, notes)
+
+
+def _with_data_at(export: Export, data: str) -> Export:
+    """Mount the folder of this dataset, in place of those that were measured."""
+    there = PurePosixPath(data)
+    folder = there.parent if there.suffix.lower() in _FILES and there.parent.name else there
+    measured = replace(export.plan.measured, folders=(str(folder),) * there.is_absolute())
+    return replace(export, plan=replace(export.plan, measured=measured))
 
 
 def _with_its_folders(export: Export) -> Export:
@@ -57,14 +104,11 @@ def export(file: Path, form: str, args: dict[str, Any], other: OtherMachine) -> 
     if form not in FORMS:
         raise InputError(f"{form!r} is not a form to export to.", f"Choose among {', '.join(FORMS)}.")
     resolved = resolve(stored, args)
-    found = Export(resolved.plan, file.absolute(), resolved.given)
-    if other.is_described:
-        plan = _for_other_machine(stored, resolved.given, other)
-        found = Export(plan, None, notes=(f"Estimated for {other.described().label}, not measured.", *other.notes))
-    elif other.data_there:
-        found = found.but({"data": str(other.data_there)})
-    if data := other.data_there or resolved.given.get("data"):  # the measured folders are another dataset's
-        there = PurePosixPath(data)
-        folders = (str(there.parent if there.suffix else there),) * there.is_absolute()
-        found = replace(found, plan=replace(found.plan, measured=replace(found.plan.measured, folders=folders)))
+    if form == "docker" and other.data_there and not PurePosixPath(other.data_there).is_absolute():
+        raise InputError(f"Docker cannot mount {other.data_there}.", "Give --data-there as a path that starts with /.")
+    found = _for_other_machine(stored, resolved, other) if other.is_described else _as_overridden(resolved, file)
+    if other.data_there:
+        found = _with_data_at(found.but({"data": str(other.data_there)}), str(other.data_there))
+    elif data := resolved.given.get("data"):
+        found = _with_data_at(found, str(data))
     return FORMS[form](_with_its_folders(found) if form == "docker" and not other.data_there else found) + "\n"

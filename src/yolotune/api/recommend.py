@@ -41,7 +41,7 @@ def recommend(
     context = other.context(job)
     timing = history.nearest_timing(context, starting_settings(context).kind)
     advice = as_swept(context, timing, history.job_key(context)) or recommendation(context, timing)
-    advice = dataclasses.replace(advice, notes=(*advice.notes, *other.notes))
+    advice = dataclasses.replace(advice, notes=(*advice.notes, *other.notes(context)))
     if out:
         plans.write_recommendation(Path(out), advice, estimated_conditions(advice, advice.settings))
     return advice

@@ -39,6 +39,8 @@ class Options:
     """Try every value of every knob once, even if the rate model expects no gain from it."""
     try_listed: bool = True
     """Try every value that the user listed. If False, the lists only limit the search."""
+    time_alone: bool = True
+    """Time each of workers, batch, cache and AMP alone, even where the user listed no values."""
     max_pairs: int = 6
     """The largest number of confirmation rounds."""
     headroom: float = HEADROOM

@@ -41,7 +41,7 @@ def _chart(epochs: tuple[Epoch, ...]) -> list[tuple[str, str, str]]:
 
 
 def _pairs(values: dict[str, str]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in values.items())
+    return ", ".join(value if key == "also" else f"{key}={value}" for key, value in values.items())
 
 
 def _show_project(screen: Screen, explanation: Explanation) -> None:

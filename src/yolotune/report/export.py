@@ -37,6 +37,8 @@ class Export:
     notes: tuple[str, ...] = ()
     workdir: Path | None = None
     """The folder from which the dataset's relative `path:` is found."""
+    system: str = field(default_factory=lambda: platform.system())
+    """The operating system that is to run it."""
 
     def but(self, args: dict[str, Any]) -> "Export":
         changed = {key: value for key, value in args.items() if value != self.plan.train.get(key)}
@@ -92,7 +94,7 @@ def _command(export: Export) -> str:
     return shlex.join(launched if _needs_launcher(export.plan) else _yolo_words(export))
 
 
-def _gpus(plan: Plan) -> list[str]:
+def gpus_of(plan: Plan) -> list[str]:
     """Return the indices of the GPUs that the job uses.
 
     A file that names no device trains on the first GPU, unless it comes from a machine without one.
@@ -105,12 +107,12 @@ def _gpus(plan: Plan) -> list[str]:
 
 def _on_its_own_gpus(export: Export) -> Export:
     """Name the GPUs as a container or a Slurm job has them, numbered from 0."""
-    count = len(_gpus(export.plan))
+    count = len(gpus_of(export.plan))
     return export.but({"device": ",".join(map(str, range(count)))}) if count else export
 
 
 def _cpus(plan: Plan) -> int:
-    return plan.measured.cpus or max(1, len(_gpus(plan))) * (int(plan.train.get("workers", 8)) + 2)
+    return plan.measured.cpus or max(1, len(gpus_of(plan))) * (int(plan.train.get("workers", 8)) + 2)
 
 
 def _host_gpus(plan: Plan) -> list[str]:
@@ -118,13 +120,13 @@ def _host_gpus(plan: Plan) -> list[str]:
     here = None if plan.measured.estimate else os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = (here or plan.measured.visible_devices or "").replace(" ", "")
     if not visible:
-        return _gpus(plan)
-    if any(int(index) > visible.count(",") for index in _gpus(plan)):
+        return gpus_of(plan)
+    if any(int(index) > visible.count(",") for index in gpus_of(plan)):
         raise InputError(
-            f"The plan's device {','.join(_gpus(plan))} is not among CUDA_VISIBLE_DEVICES={visible}.",
+            f"The plan's device {','.join(gpus_of(plan))} is not among CUDA_VISIBLE_DEVICES={visible}.",
             "Set that variable as it was for the sweep.",
         )
-    return [visible.split(",")[int(index)] for index in _gpus(plan)]
+    return [visible.split(",")[int(index)] for index in gpus_of(plan)]
 
 
 def _memory_gib(measured: Measured) -> int:
@@ -141,7 +143,7 @@ def _job_seconds(plan: Plan) -> float | None:
 
 
 def as_yolo(export: Export) -> str:
-    shell = Shell(platform.system())
+    shell = Shell(export.system)
     return _comments(export, launched=False, shell=shell) + shell.command(_yolo_words(export))
 
 
@@ -168,7 +170,7 @@ def as_docker(export: Export) -> str:
     ]
     if measured.ram_bytes:
         flags.append(f"--memory={_memory_gib(measured)}g")
-    if _gpus(plan):
+    if gpus_of(plan):
         flags.append(f'--gpus="device={",".join(_host_gpus(plan))}"')
     folders = measured.folders or [str(Path(data).parent) for data in [plan.train.get("data")] if data]
     outputs = [plan.stage_dir, *(plan.train.get(key) for key in ("project", "save_dir"))]
@@ -179,7 +181,7 @@ def as_docker(export: Export) -> str:
         flags.append(f'--mount=type=bind,"source={quoted}","target={quoted}"')
     image = '"${IMAGE:?set IMAGE to one with Ultralytics and yolotune}"'
     if not launcher:
-        image = '"${IMAGE:-ultralytics/ultralytics:latest' + ("" if _gpus(plan) else "-cpu") + '}"'
+        image = '"${IMAGE:-ultralytics/ultralytics:latest' + ("" if gpus_of(plan) else "-cpu") + '}"'
     # Recent releases put a relative project under their own runs folder, which is deleted with the container.
     project = str(plan.train.get("project") or "runs")
     inside = export.but({"project": project if os.path.isabs(project) else f"/work/{project}"})
@@ -200,7 +202,7 @@ def _slurm_command(export: Export) -> str:
 
     Older releases of Ultralytics put `device=` in place of CUDA_VISIBLE_DEVICES. `yolotune train` allows for that.
     """
-    count = len(_gpus(export.plan))
+    count = len(gpus_of(export.plan))
     if _needs_launcher(export.plan) or not count or (count > 1 and not features.hides_gpus()):
         return _command(_on_its_own_gpus(export))
     return _command(export.but({"device": None})) + ' device="$CUDA_VISIBLE_DEVICES"' * (count > 1)
@@ -211,8 +213,8 @@ def as_slurm(export: Export) -> str:
     measured, options = plan.measured, ["--job-name=yolo", "--nodes=1", "--ntasks=1", f"--cpus-per-task={_cpus(plan)}"]
     if measured.ram_bytes:
         options.append(f"--mem={_memory_gib(measured)}G")
-    if _gpus(plan):
-        options.append(f"--gres=gpu:{len(_gpus(plan))}")
+    if gpus_of(plan):
+        options.append(f"--gres=gpu:{len(gpus_of(plan))}")
     if seconds := _job_seconds(plan):
         options.append(f"--time={math.ceil(1.3 * seconds / 60) + 10}  # minutes: the projection, 30% more, and 10")
     return "\n".join(
@@ -227,7 +229,7 @@ def as_slurm(export: Export) -> str:
 
 def _as_standalone(repository: str, export: Export) -> str:
     plan, source = export.plan, export.file.name if export.file else "an estimate"
-    args, gpus, task = plan.train, _gpus(plan), job_of(plan.train).task
+    args, gpus, task = plan.train, gpus_of(plan), job_of(plan.train).task
     if not (script := _SCRIPTS[repository].get(task)):
         raise InputError(f"The {repository} repository has no script for the task {task}.", "Export --to yolo.")
     start = [
@@ -241,18 +243,21 @@ def _as_standalone(repository: str, export: Export) -> str:
         "epochs": "epochs",
         "batch": "batch-size",
         "workers": "workers",
-        "device": "device",
     }
     flags = [word for key, flag in names.items() if key in args for word in (f"--{flag}", str(args[key]))]
+    flags += ["--device", ",".join(gpus) or str(args.get("device"))] * (args.get("device") is not None)
     if cache := args.get("cache"):  # these scripts read `--cache False` as a RAM cache
         flags += ["--cache", "disk" if cache == "disk" else "ram"]
+    lost = [key for key in args if key not in {*names, "model", "task", "device", "cache", "amp"}]
     notes = (
         f"Translated from {printable(source)}, not measured: this script has another model and loader, "
         "and no AMP switch.",
         ("Add your own --model." if task == "classify" else "Add your own --weights and --cfg.")
         + f" For a GELAN model, use {script.replace('_dual', '')}." * ("dual" in script),
+        *[printable(f"These arguments have no flag here: {', '.join(map(str, lost))}.")] * bool(lost),
+        *map(printable, export.notes),
     )
-    shell = Shell(platform.system())
+    shell = Shell(export.system)
     return "\n".join([*map(shell.comment, notes), shell.command(start + flags)])
 
 

@@ -7,6 +7,7 @@ from yolotune.domain.settings import MAIN_KNOBS
 
 COLUMNS = ("", "yours", "config", "plan", "timed alone, against yours")
 DETAIL_COLUMNS = ("knob", "value", "speed-up", "against, or why not")
+_MOST_NAMED = 3
 _BASES = {"ruled_out": "ruled out", "not_tried": "not tried"}
 
 
@@ -41,12 +42,14 @@ def _row(result: Result, name: str) -> Row:
     cells = (name, *(str(answer.settings.get(name)) for answer in answers if answer))
     others = alternatives(result, name)
     timed = ", ".join(f"{row.value}: {timing(result, row)}" for row in others if row.speedup and row.against)
-    missed = [row for row in others if row.missed] or ([] if timed else others[-1:])
+    others.sort(key=lambda row: row.basis == "ruled_out" and not row.missed)  # what could run comes first
+    missed = [row for row in others if row.missed] or ([] if timed else others)
     if not missed:
         own = next((row.reason for row in result.knobs if row.name == name and not others), "")
         return Row(cells, timed, "no other value" * bool(own), own)
     alike = [row for row in missed if row.basis == missed[0].basis]
-    return Row(cells, timed, f"{','.join(str(row.value) for row in alike)} {_BASES[alike[0].basis]}", alike[0].reason)
+    values = ",".join(str(row.value) for row in alike) if len(alike) <= _MOST_NAMED else f"{len(alike)} others"
+    return Row(cells, timed, f"{values} {_BASES[alike[0].basis]}", alike[0].reason)
 
 
 def rows(result: Result) -> tuple[Row, ...]:

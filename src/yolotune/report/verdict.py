@@ -172,5 +172,6 @@ def on_one_screen(verdict: Verdict, more: str) -> list[Line]:
     for count in range(len(cautions) - 1, 0, -1):
         verdict = replace(verdict, cautions=(*cautions[:count], "The report has more to note."))
         forms.append(_lines(verdict, more, with_reasons=False))
-    forms.append(_lines(verdict, more, with_reasons=False, with_changes=False))
+    for least in (verdict, replace(verdict, worth="", cautions=cautions[:1])):
+        forms.append(_lines(least, more, with_reasons=False, with_changes=False))
     return next((lines for lines in forms if _height(lines) <= _ROWS), forms[-1])

@@ -164,7 +164,8 @@ def _cached_or_tuned(call: Call, context: Context, code: str, options: RunOption
     say(f"Timing this job for at most {duration(budget)}. Training starts after that.")
     left_alone = (STAGED.name, *["ranks"] * (not options.cpu_ranks))
     limits = Limits(options.fresh, left_alone=left_alone, share=None if options.budget else runs * SHARE / GRACE)
-    cache.put(result := _tuned(call, context, dataclasses.replace(preset, budget=budget, allow=allowed), limits))
+    preset = dataclasses.replace(preset, budget=budget, allow=allowed, time_alone=False)  # only the plan is wanted
+    cache.put(result := _tuned(call, context, preset, limits))
     return _from_result(result, context, allowed, say)
 
 

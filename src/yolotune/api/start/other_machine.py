@@ -45,7 +45,8 @@ def _probed(file: Path) -> Machine:
     records.check_schema(data, str(file))
     if place := next(out_of_range(machine := records.load(Machine, data, str(file)), ""), None):
         raise InputError(f"In {file}, {place} is out of range.", fix)
-    return machine
+    idle = (dataclasses.replace(gpu, free_bytes=gpu.total_bytes, other_processes=None) for gpu in machine.gpus)
+    return dataclasses.replace(machine, gpus=tuple(idle))  # what ran there at that moment may have ended
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,20 @@ class OtherMachine:
         return dataclasses.replace(self, data_there=None) != OtherMachine()
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def names_its_gpus(self) -> bool:
+        return bool(self.machine or self.gpu or self.gpu_memory) or self.gpus is not None
+
+    def notes(self, context: Context) -> tuple[str, ...]:
+        """Say what the estimate assumes, where the description leaves it open."""
+        notes, count = [], len(context.machine.gpus)
         borrowed = {"cores": (self.cpus, "--cpus"), "RAM": (self.ram, "--ram")}
         lacking = {name: option for name, (value, option) in borrowed.items() if not value}
-        if self.machine or not (self.is_described and lacking):
-            return ()
-        return (
-            f"It assumes this machine's {' and '.join(lacking)}: give {' and '.join(lacking.values())}, or --machine.",
-        )
+        if self.is_described and lacking and not self.machine:
+            options = " and ".join(lacking.values())
+            notes.append(f"It assumes this machine's {' and '.join(lacking)}: give {options}, or --machine.")
+        if self.machine and count > 1 and context.job.device is None:
+            notes.append(f"The job gets one of the {count} GPUs; --gpus {count} gives it all.")
+        return tuple(notes)
 
     def described(self) -> Machine:
         machine, cpus, gpus = (

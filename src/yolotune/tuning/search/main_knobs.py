@@ -41,10 +41,10 @@ class MainKnobs:
         return [each for each in ((config, own, plan) if self._is_stock(name, value) else (plan, config, own)) if each]
 
     def _references(self, name: str, value: Any, beside: Settings) -> list[Any]:
-        """Return the values to compare with: the user's own, unless their list leaves it out, or else the leader's."""
+        """Return the values to compare with: the user's own, unless their list leaves it out, and then others."""
         own, candidates = self._screening.baseline.get(name), self._ledger.options.candidates.get(name)
         keeps_own = not candidates or own in candidates or len(self._listed(name)) == 1
-        others = [*[own] * keeps_own, beside.get(name), *self._listed(name)]
+        others = [*[own] * keeps_own, beside.get(name), *self._listed(name), *self._offered(name)]
         return [other for other in dict.fromkeys(others) if other != value]
 
     def _pairs(self, name: str, value: Any) -> Iterator[Pair]:
@@ -62,15 +62,28 @@ class MainKnobs:
         pairs = (pair for pair in self._pairs(name, value) if pair not in self._given_up)
         return next((pair for pair in pairs if not any(map(self._ledger.obstacle, pair))), None)
 
-    def _measured(self, name: str, value: Any) -> KnobRow | None:
-        """Return the most telling comparison that the trials hold: against the user's value, and near the leader."""
-        ledger, own, beside = self._ledger, self._screening.baseline.get(name), self._surroundings(name, value)[0]
-        screened = dict.fromkeys(trial.requested for trial in ledger.timings)
+    def _timed_against(self, name: str, value: Any) -> list[Settings]:
+        """Return all the settings that this value was timed alone against."""
+        screened = dict.fromkeys(trial.requested for trial in self._ledger.timings)
         others = (each for each in screened if each.get(name) != value and each.but(**{name: value}) in screened)
-        for against in sorted(others, key=lambda s: (s.get(name) != own, len(s.differences(beside).keys() - {name}))):
-            if speedups := ledger.speedups(against.but(**{name: value}), against):
-                return KnobRow(name, value, "measured", speedups[0], against)
-        return None
+        return [each for each in others if self._ledger.speedups(each.but(**{name: value}), each)]
+
+    def _measured(self, name: str, value: Any) -> KnobRow | None:
+        """Return the most telling comparison: against the user's value, and near the answer that has the value."""
+        if not (timed := self._timed_against(name, value)):
+            return None
+        answers = filter(None, map(self._screening.advisable, (self._config, self._plan)))
+        beside = next((each for each in answers if each.get(name) == value), self._surroundings(name, value)[0])
+        own = self._screening.baseline.get(name)
+        against = min(timed, key=lambda each: (each.get(name) != own, len(each.differences(beside).keys() - {name})))
+        speedups = self._ledger.speedups(against.but(**{name: value}), against)
+        return KnobRow(name, value, "measured", speedups[0] if speedups else None, against)
+
+    def _is_done(self, name: str, pair: Pair) -> bool:
+        """A listed value that the config could have must be timed without the plan's settings."""
+        context, timed = self._ledger.context, self._timed_against(name, pair[0].get(name))
+        for_the_config = self._listed(name) and all(knobs.is_stock(context, each) for each in pair)
+        return any(knobs.is_stock(context, each) or not for_the_config for each in timed)
 
     def _offered(self, name: str) -> list[Any]:
         own = self._screening.baseline
@@ -81,12 +94,12 @@ class MainKnobs:
         offered, own = self._offered(name), self._screening.baseline.get(name)
         if self._listed(name) or self._ledger.options.exhaustive:
             return [value for value in self._listed(name) or offered if value != own]
-        if len(self._ledger.options.candidates.get(name, ())) == 1:
+        if not self._ledger.options.time_alone or len(self._ledger.options.candidates.get(name, ())) == 1:
             return []
         leaders = filter(None, map(self._screening.best, (self._config, self._plan)))
         if chosen := [value for value in dict.fromkeys(each.get(name) for each in leaders) if value in offered]:
             return chosen
-        if measured := [value for value in offered if self._measured(name, value)]:
+        if measured := [value for value in offered if self._timed_against(name, value)]:
             return measured
         pairs, time = (self._feasible_pair(name, value) for value in offered), self._screening.belief().log_time
         quick = [pair for pair in pairs if pair and not self._ledger.is_too_long(pair[0])]
@@ -97,7 +110,7 @@ class MainKnobs:
         due = []
         for name in (name for name in MAIN_KNOBS if knobs.BY_NAME[name].may_change(self._ledger.options)):
             for turn, value in enumerate(self._wanted(name)):
-                if not self._measured(name, value) and (pair := self._feasible_pair(name, value)):
+                if (pair := self._feasible_pair(name, value)) and not self._is_done(name, pair):
                     due.append((not self._listed(name), turn, self._ledger.pair_cost(*pair), pair))
         return [(pair, not unlisted) for unlisted, _, _, pair in sorted(due, key=lambda each: each[:3])]
 
@@ -130,24 +143,30 @@ class MainKnobs:
             return "Your own code would not reach the added processes."
         if name in self._ledger.options.candidates:
             return "It is not among the values that were given."
+        if any(trial.requested.get(name) == value for trial in self._ledger.timings):
+            return f"It was timed only together with other changes; {self._how_to_time(name, value)}"
         cause = {"cache": "It writes .npy files into your dataset", "amp": "You set amp=False"}
-        return f"{cause.get(name, 'It does not suit your settings')}; {self._how_to_time(name, value)}"
+        return f"{cause.get(name, 'It was not on offer')}; {self._how_to_time(name, value)}"
 
     def _how_to_time(self, name: str, value: Any) -> str:
         return f"--{name} {self._screening.baseline.get(name)},{value} times it."
 
-    def _offered_row(self, name: str, value: Any) -> KnobRow:
+    def _offered_row(self, name: str, value: Any, interrupted: bool) -> KnobRow:
         ledger = self._ledger
         obstacles = [ledger.obstacle(each.but(**{name: value})) for each in self._surroundings(name, value)]
         if obstacles[0] and all(obstacles):
-            return KnobRow(name, value, "ruled_out", reason=f"{obstacles[0][1].rstrip('.')}.", missed=True)
+            status, message = obstacles[0]
+            reason = f"{message.rstrip('.') or f'A trial like it failed with {status}'}."
+            return KnobRow(name, value, "ruled_out", reason=reason, missed=True)
         if not (pair := self._feasible_pair(name, value)):
-            reason = "No settings that differ in this knob alone ran to their end."
-        elif value in self._wanted(name) or ledger.is_too_long(pair[0]):
-            reason = f"The budget lacked the estimated {duration(ledger.pair_cost(*pair))} that it takes."
+            reason = "No other value ran beside the same settings, so there is nothing to compare it with."
+        elif value not in self._wanted(name) and not ledger.is_too_long(pair[0]):
+            cause = "Another value looked more promising" if ledger.options.time_alone else "It was not listed"
+            return KnobRow(name, value, "not_tried", reason=f"{cause}; {self._how_to_time(name, value)}")
+        elif interrupted:
+            reason = "The sweep was interrupted first."
         else:
-            reason = f"Another value looked more promising; {self._how_to_time(name, value)}"
-            return KnobRow(name, value, "not_tried", reason=reason)
+            reason = f"The budget lacked the estimated {duration(ledger.pair_cost(*pair))} that it takes."
         return KnobRow(name, value, "not_tried", reason=reason, missed=True)
 
     def _own_row(self, name: str) -> KnobRow:
@@ -162,7 +181,7 @@ class MainKnobs:
         reason = "No other batch keeps your training the same; --batch times others." if alone else "Your own value."
         return KnobRow(name, own.get(name), "measured", 1.0, own, reason)
 
-    def _row(self, name: str, value: Any) -> KnobRow:
+    def _row(self, name: str, value: Any, interrupted: bool) -> KnobRow:
         if value == self._screening.baseline.get(name):
             return self._own_row(name)
         if measured := self._measured(name, value):
@@ -171,9 +190,9 @@ class MainKnobs:
             return KnobRow(name, value, "ruled_out", reason=reason)
         if value not in self._offered(name):
             return KnobRow(name, value, "not_tried", reason=self._why_not_offered(name, value))
-        return self._offered_row(name, value)
+        return self._offered_row(name, value, interrupted)
 
-    def rows(self) -> tuple[KnobRow, ...]:
+    def rows(self, interrupted: bool = False) -> tuple[KnobRow, ...]:
         """Return a row for each value that is the user's, on offer or was tried. There are none if nothing ran."""
         rows, own = [], self._screening.baseline
         for name in MAIN_KNOBS if self._ledger.timings else ():
@@ -181,5 +200,5 @@ class MainKnobs:
             tried = (trial.requested.get(name) for trial in self._ledger.timings)
             values = {own.get(name), *self._ledger.options.candidates.get(name, offered), *tried}
             values |= set(self._asked.get(name, ()))
-            rows += [self._row(name, value) for value in _ALWAYS_SHOWN.get(name) or sorted(values)]
+            rows += [self._row(name, value, interrupted) for value in _ALWAYS_SHOWN.get(name) or sorted(values)]
         return tuple(rows)

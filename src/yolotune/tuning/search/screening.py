@@ -54,6 +54,12 @@ class Screening:
             )
         return self._belief[1]
 
+    @property
+    def can_confirm(self) -> bool:
+        """Whether the baseline runs, so that there is something to confirm a gain against."""
+        own = [trial for trial in self.ledger.trials if trial.requested == self.baseline]
+        return bool(own) and all(trial.ok for trial in own)
+
     def changes(self, space: Space) -> Changes:
         return Changes(self.ledger, space, self.baseline, self.belief)
 
@@ -137,7 +143,7 @@ class Screening:
     def _confirmation_reserve(self, finalists: Sequence[Settings], belief: TimeModel, room: float) -> float:
         """Return the seconds to reserve for confirming all finalists, or else only the last. 0 if neither fits."""
         ledger = self.ledger
-        if not finalists or ledger.options.max_pairs < ENOUGH_ROUNDS:
+        if not (finalists and self.can_confirm) or ledger.options.max_pairs < ENOUGH_ROUNDS:
             return 0.0
 
         gains = {s: math.exp(belief.log_time(self.baseline) - belief.log_time(s)) for s in reversed(finalists)}

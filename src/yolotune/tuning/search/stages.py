@@ -185,7 +185,9 @@ class Search:
             answers = stock, stock if self._config_is_better(launched, stock) else launched
         error = None if all(answers) or interrupted else self._failure(self.plan if config else self.config)
         baseline = summarise(self.ledger, self.baseline, "baseline")
-        return Outcome(tuple(self.ledger.trials), baseline, *answers, error, interrupted, self._main_knobs.rows())
+        return Outcome(
+            tuple(self.ledger.trials), baseline, *answers, error, interrupted, self._main_knobs.rows(interrupted)
+        )
 
     def _screen(self) -> None:
         """Look for the fastest settings, time the main knobs one by one, and then each of the leaders' changes."""
@@ -221,9 +223,7 @@ class Search:
             if self.plan.allows(config) and self._gain(plan, config) < LEAST_GAIN:
                 plan = config
             finalists = [s for s in dict.fromkeys((plan, config)) if s != self.baseline and s not in self.judged]
-            if ledger.timed(self.baseline) and not any(
-                t.requested == self.baseline and not t.ok for t in ledger.trials
-            ):
+            if screening.can_confirm:
                 confirmation = Confirmation(ledger, self.baseline, {s: self._gain(s, self.baseline) for s in finalists})
                 self.judged |= confirmation.run(screening.belief().noise, ledger.stress_test_cost([self.baseline]))
             if not (ledger.obstacle(plan) or ledger.obstacle(config)):  # one may have failed while being confirmed
