@@ -20,11 +20,6 @@ def alters_training(name: str) -> bool:
     return knobs.BY_NAME[name].level == "settings"
 
 
-def least_gain(name: str) -> float:
-    """Return the gain with which a change earns its place. One that alters the training must gain more."""
-    return LEAST_GAIN if alters_training(name) else math.exp(TIE)
-
-
 class Changes:
     def __init__(self, ledger: Ledger, space: Space, baseline: Settings, belief: Callable[[], TimeModel]) -> None:
         self._ledger, self._space, self._baseline, self._belief = ledger, space, baseline, belief
@@ -43,14 +38,24 @@ class Changes:
             if name not in follow and each != settings and self._space.allows(each) and not self._ledger.obstacle(each)
         }
 
+    def least_gain(self, settings: Settings, name: str, without: Settings) -> float:
+        """Return the gain with which a change earns its place.
+
+        One that alters the training must gain more, unless undoing it only brings another change in its place.
+        """
+        is_a_swap = without.differences(settings).keys() & without.differences(self._baseline).keys()
+        return LEAST_GAIN if alters_training(name) and not is_a_swap else math.exp(TIE)
+
     def _falls_short(self, settings: Settings, name: str, without: Settings) -> bool:
         speedups = self._ledger.speedups(settings, without)
-        return speedups is not None and speedups[1] < least_gain(name)
+        return speedups is not None and speedups[1] < self.least_gain(settings, name, without)
 
     def is_disputed(self, settings: Settings, name: str, without: Settings) -> bool:
         """Return whether the change's own timing falls short, although the other trials speak for it."""
         believed = self._belief().log_time(without) - self._belief().log_time(settings)
-        return self._falls_short(settings, name, without) and believed > math.log(least_gain(name))
+        return self._falls_short(settings, name, without) and believed > math.log(
+            self.least_gain(settings, name, without)
+        )
 
     def _has_lost(self, settings: Settings, name: str, without: Settings) -> bool:
         """Return whether the change has not earned its place. A close dispute takes several timings to settle."""

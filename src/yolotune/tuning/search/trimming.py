@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from yolotune.domain.settings import Settings
-from yolotune.tuning.search.changes import MOST_TIMINGS, alters_training, least_gain
+from yolotune.tuning.search.changes import MOST_TIMINGS, alters_training
 from yolotune.tuning.search.ledger import REPAID
 from yolotune.tuning.search.screening import Screening
 from yolotune.tuning.search.space import Space
@@ -48,7 +48,7 @@ class Trimming:
         if not (speedups := ledger.speedups(leader, without)) or len(ledger.timed(without)) >= MOST_TIMINGS:
             return False
         noise = belief.noise / len(ledger.timed(without))
-        is_close = abs(math.log(speedups[1] / least_gain(name))) < noise
+        is_close = abs(math.log(speedups[1] / self._changes.least_gain(leader, name, without))) < noise
         repaid = self._repays(leader, noise, ledger.cost(leader) + ledger.cost(without))
         return self._changes.is_disputed(leader, name, without) or (is_close and repaid)
 
