@@ -4,5 +4,6 @@ budget: 52s
 window: 0.6s
 screen_share: 0.3
 patience: 0.02
+time_alone: false
 max_pairs: 0
 stall: 30s

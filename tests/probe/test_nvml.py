@@ -12,6 +12,7 @@ from yolotune.domain.machine import Gpu
 from yolotune.domain.placement import choose_device
 from yolotune.domain.settings import Settings
 from yolotune.domain.units import GIB
+from yolotune.probe import nvml
 from yolotune.probe.gpu import in_cuda_order, probe_gpus
 from yolotune.probe.telemetry import Sampler
 from yolotune.tuning.predict import footprint
@@ -152,3 +153,11 @@ def test_desktop_programs_are_no_compute_jobs(driver):
         )
     )
     assert [gpu.other_processes for gpu in found().gpus] == [0, 1]
+
+
+def test_a_function_that_an_old_driver_lacks_is_unknown(monkeypatch):
+    def lacking(handle):
+        raise pynvml.NVMLLibraryMismatchError("Unversioned function called and the pyNVML version does not match")
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lacking)
+    assert nvml.query("nvmlDeviceGetComputeRunningProcesses", None) is None

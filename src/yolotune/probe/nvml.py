@@ -8,12 +8,14 @@ import pynvml
 
 # nvmlClocksEventReasons bits. A power cap (0x4) is how a busy GPU normally runs, and is left out.
 _SLOWDOWNS = {0x8: "hardware slowdown", 0x20: "thermal (software)", 0x40: "thermal (hardware)", 0x80: "power brake"}
+# What recent pynvml raises where an old driver lacks a function. It is no `NVMLError`.
+_OLD_DRIVER = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError)
 
 
 def query(name: str, *args: Any) -> Any:
     try:
         value = getattr(pynvml, name)(*args)
-    except (pynvml.NVMLError, AttributeError, UnicodeDecodeError):  # some WSL drivers return names that are not text
+    except (pynvml.NVMLError, _OLD_DRIVER, AttributeError, UnicodeDecodeError):  # WSL may give names that are no text
         return None
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
