@@ -27,10 +27,10 @@ def copies_of(coco, folder):
     return folder / "images"
 
 
-def loader_of(images, names, imgsz, workers):
+def loader_of(images, names, imgsz, workers, **args):
     import torch
     from ultralytics.cfg import get_cfg
-    from ultralytics.data import build_dataloader, build_yolo_dataset
+    from ultralytics.data import ClassificationDataset, build_dataloader, build_yolo_dataset
 
     from yolotune import knobs
     from yolotune.training.accelerations.augment import Augment
@@ -38,7 +38,11 @@ def loader_of(images, names, imgsz, workers):
     from yolotune.training.trainer import load_class
 
     facts = {"names": dict(enumerate(map(str, range(80)))), "nc": 80, "channels": 3}
-    dataset = build_yolo_dataset(get_cfg(overrides={"imgsz": imgsz}), str(images), BATCH, facts)
+    args = get_cfg(overrides={"imgsz": imgsz} | args)
+    if args.task == "classify":
+        dataset = ClassificationDataset(images, args, augment=True)
+    else:
+        dataset = build_yolo_dataset(args, str(images), BATCH, facts)
     for name in knobs.ACCELERATIONS.keys() & names:
         load_class(knobs.ACCELERATIONS[name].code).attach(dataset, "train").turn(True)
     if loading := decoding.loading_of(dataset):
@@ -46,13 +50,13 @@ def loader_of(images, names, imgsz, workers):
     return build_dataloader(dataset, BATCH, workers), Augment(SimpleNamespace(device=torch.device("cpu")))
 
 
-def host_seconds(images, names, imgsz):
+def host_seconds(images, names, imgsz, **args):
     from yolotune.training.compat import loaders
 
     def spent():
         return time.process_time() + sum(sum(psutil.Process(w.pid).cpu_times()[:2]) for w in loaders.workers(loader))
 
-    loader, _ = loader_of(images, names, imgsz, 1)
+    loader, _ = loader_of(images, names, imgsz, 1, **args)
     for _ in loader:
         pass
     start = spent()

@@ -1,4 +1,4 @@
-"""Datasets for every task, from the coco images. Polygons, keypoints and rotations are made up inside the real boxes."""
+"""Datasets for every task, from coco's images. Polygons, keypoints and rotations are made up inside its boxes."""
 
 import os
 import shutil
@@ -52,7 +52,9 @@ def dataset(coco, work, labels, count):
             originals, rng, made = sorted((coco / "images" / split).glob("*.jpg")), np.random.default_rng(0), {}
             for index in range(wanted):
                 original = originals[number := index % len(originals)]
-                home = folder / split / f"kind{number % _CLASSES}" if labels == "classify" else folder / "images" / split
+                home = (
+                    folder / split / f"kind{number % _CLASSES}" if labels == "classify" else folder / "images" / split
+                )
                 image = home / f"{index:06}.jpg"
                 if number in made:
                     os.link(made[number][0], image)

@@ -13,9 +13,10 @@ from ultralytics.data.utils import check_det_dataset
 from yolotune.dataset.demo import generate
 from yolotune.training.accelerations.augment import Augment
 from yolotune.training.accelerations.image_cache import ImageCache
+from yolotune.training.accelerations.polygons import Polygons
 from yolotune.training.compat import datasets, state
 
-ATTACH = {"augment": Augment.attach, "image_cache": ImageCache.attach}
+ATTACH = {"augment": Augment.attach, "image_cache": ImageCache.attach, "polygons": Polygons.attach}
 
 
 def textured(folder, task="detect", count=24):

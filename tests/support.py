@@ -143,6 +143,8 @@ def tiny(task, folder):
     head, more = heads.get(task, ("Detect", []))
     layers = [[-1, 1, "Conv", [width, 3, 2]] for width in (8, 16, 16, 16)]
     model = {"nc": 3, "kpt_shape": [4, 3], "backbone": layers, "head": [[[2, 3], 1, head, ["nc", *more]]]}
+    if task == "classify":
+        model["head"] = [[-1, 1, "Classify", ["nc"]]]
     if task in {"semantic", "depth"}:
         model["head"] = [[[2, 3], 1, "SemanticSegment", ["nc"]] if task == "semantic" else [[1, 2, 3], 1, "Depth", [8]]]
     (file := Path(folder) / f"tiny-{task}.yaml").write_text(yaml.safe_dump(model))

@@ -13,7 +13,7 @@ def cache(
         list[str] | None,
         Argument(
             metavar="[KIND]...",
-            help="Any of images, staged, unpacked, sweeps, plans, winners, timings and demo; all by default.",
+            help="Any of images, scans, staged, unpacked, sweeps, plans, winners, timings and demo; all by default.",
         ),
     ] = None,
     clear: Annotated[bool, Option("--clear", help="Delete them, except what a job is using.")] = False,

@@ -187,5 +187,6 @@ def describe(layout: Layout, job: Job, seconds: float | None = 2.0) -> Sample:
         decode_seconds=decode * pixels,
         channels=layout.channels,
         shrunk_to=staged_copies.shrunk_to(layout.places),
+        has_polygons=any(item.polygons for item in train),
     )
     return Sample(layout, dataset, train, val, densest, split)

@@ -179,6 +179,7 @@ class Dataset:
     channels: int = 3
     shrunk_to: Sizing | None = None
     """The size that its images were shrunk to, if this is a staged copy."""
+    has_polygons: bool = False
 
     @property
     def has_npy_files(self) -> bool:

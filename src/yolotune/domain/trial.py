@@ -118,7 +118,7 @@ class Usage:
     """Why it fell back."""
     check: Check | None = None
     counted: str = "steps"
-    """The unit of the counts: "steps", "validations" or "checkpoints"."""
+    """The unit of the counts, such as "steps" or "validations"."""
 
     def __str__(self) -> str:
         return f"{self.name} ran for {self.ran} {self.counted} and fell back for {self.fell_back}"

@@ -54,6 +54,7 @@ def names() -> tuple[str, ...]:
         "channels_last_on_request": has_channels_last() and default_args()["channels_last"] is False,
         "hides_gpus": hides_gpus(),
         "musgd": "MuSGD" in _source("engine/trainer.py"),
+        "reads_by_a_method": "self.imread(" in _source("data/dataset.py"),
         "separate_pixels": bool(
             re.search(
                 r"^class RandomPerspective\b(?:(?!^class ).)*def apply_image", _source("data/augment.py"), re.M | re.S

@@ -19,6 +19,8 @@ _LAUNCHING_LEFT = 0.15  # the share of Python's time for a step that remains whe
 _GRAPH_OVERHEAD = 0.15  # of the activations: inputs, outputs and the loss. From `benchmarks/simulated_gpu.py`.
 _GRADIENT_BYTES = 4  # per weight: a permanent gradient, in addition to the one that a backward pass computes
 _AUGMENTING_LEFT = 0.3  # the share of augmentation that stays in the worker (the labels); from `benchmarks/loading.py`
+_WITH_POLYGONS, _WITH_CLASSES = 0.8, 0.6  # the same for `polygons` and `classification`; `benchmarks/samples.py`
+MANY_IMAGES = 1000  # for fewer, Ultralytics' own scan takes under a second, and its lists a few megabytes
 _MUSGD_STEPS = 10_000  # `optimizer=auto` takes MuSGD for a job with more steps
 _COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
 # The cost of augmenting on the GPU, estimated from the bytes that the operators move.
@@ -63,7 +65,14 @@ def _decoded_once(context: Context, settings: Settings, files: ImageCosts) -> Im
 
 
 def _can_cache(context: Context, settings: Settings) -> bool:
-    return context.job.task != "classify" and context.image_cache_bytes > 0 and not context.data.has_npy_files
+    if context.job.task == "classify":  # its images are kept whole, which pays only if most of them fit and come again
+        fits = _cached_share(context, source_image_costs(context)) > 0.5
+        return fits and context.job.epochs > 1 and "reads_by_a_method" in context.software.features
+    return context.image_cache_bytes > 0 and not context.data.has_npy_files
+
+
+def _augments_for(share: float) -> Cost:
+    return Cost(images=lambda c, s, images: replace(images, augmenting=share * images.augmenting))
 
 
 def _cache_note(context: Context, settings: Settings) -> str:
@@ -121,7 +130,7 @@ AUGMENT = Acceleration(
     moves_work=True,
     cost=Cost(
         device=lambda c, s: 1 / (1 + _RENDERING * (2.6e6 / c.parameters) ** 0.8),
-        images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT),
+        images=lambda c, s, images: replace(images, augmenting=_AUGMENTING_LEFT * images.augmenting),
         device_bytes=lambda c, s: _RENDERING_BYTES * s.rank_batch * c.job.imgsz**2,
     ),
     learning="With augment, a few pixel values differ from OpenCV's by a level; labels and random draws are the same.",
@@ -134,6 +143,44 @@ IMAGE_CACHE = Acceleration(
     needs={"cache": "none"},
     cost=Cost(images=_decoded_once),
     note=_cache_note,
+    in_step=False,
+)
+POLYGONS = Acceleration(
+    "polygons",
+    f"{_CODE}.polygons:Polygons",
+    level="nothing",
+    offered=lambda c, s: c.data.has_polygons and _has_boxes(c, s),
+    cost=_augments_for(_WITH_POLYGONS),
+    in_step=False,
+)
+CLASSIFICATION = Acceleration(
+    "classification",
+    f"{_CODE}.classification:Classification",
+    level="nothing",
+    offered=lambda c, s: c.job.task == "classify" and "reads_by_a_method" in c.software.features,
+    cost=_augments_for(_WITH_CLASSES),
+    in_step=False,
+)
+SCAN = Acceleration(
+    "scan",
+    f"{_CODE}.scan:Scan",
+    level="nothing",
+    offered=lambda c, s: c.data.train_images >= MANY_IMAGES and c.job.task not in DENSE_TASKS,
+    in_step=False,
+)
+LABELS = Acceleration(
+    "labels",
+    f"{_CODE}.labels:Labels",
+    level="nothing",
+    offered=lambda c, s: c.data.train_images >= 10 * MANY_IMAGES and s.workers > 0 and c.job.task not in DENSE_TASKS,
+    in_step=False,
+)
+FOLDING = Acceleration(
+    "folding",
+    f"{_CODE}.folding:Folding",
+    offered=lambda c, s: s.kind == "cpu" and not s.compile,
+    cost=Cost(validation=lambda c, s: 1.1),
+    learning=ROUNDED,
     in_step=False,
 )
 VALIDATION = Acceleration(

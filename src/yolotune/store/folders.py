@@ -9,6 +9,7 @@ from yolotune.domain.units import parse_size
 IMAGE_CACHE_SIZE = "YOLOTUNE_IMAGE_CACHE_SIZE"
 KINDS = {
     "images": "images/{}",
+    "scans": "scans/{}.sqlite",
     "staged": "staged/{}",
     "unpacked": "unpacked/{}",
     "sweeps": "sweeps/{}",

@@ -93,6 +93,14 @@ def nearest_winner(context: Context) -> Settings | None:
     return found.settings if found else None
 
 
+def winner_of_the_model(context: Context) -> Settings | None:
+    """Return the settings of the newest winner for this task and a model of this size."""
+    same = (each for each in WINNERS.newest_first(context) if each.task == context.job.task)
+    return next(
+        (each.settings for each in same if math.isclose(each.parameters, context.parameters, rel_tol=0.1)), None
+    )
+
+
 def remember_winner(context: Context, settings: Settings) -> None:
     WINNERS.add(context, Winner(context.job.task, context.parameters, context.job.imgsz, settings))
 

@@ -27,7 +27,7 @@ from yolotune.domain.settings import Settings
 from yolotune.store import folders, packs
 from yolotune.store.image_pack import Pack, Source
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.compat import decoding
+from yolotune.training.compat import decoding, open_pack
 
 pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 INF = float("inf")
@@ -48,7 +48,7 @@ def decodes():
 
 
 def next_run(data, *more, **args):
-    decoding.OpenPack.by_folder.clear()
+    open_pack.OpenPack.by_folder.clear()
     return dataset(data, "image_cache", *more, **args)
 
 
@@ -237,7 +237,7 @@ def test_packs_of_the_first_version_are_deleted_when_a_run_starts(data):
 def test_a_switch_of_a_decoder_is_part_of_an_images_key(data, decodes, monkeypatch, request, switch):
     next_run(data).load_image(0)
     request.addfinalizer(lambda: base.cv2.setUseOptimized(True))
-    base.cv2.setUseOptimized(False) if switch[0] == "s" else monkeypatch.setattr(decoding.ImageFile, switch, True)
+    base.cv2.setUseOptimized(False) if switch[0] == "s" else monkeypatch.setattr(open_pack.ImageFile, switch, True)
     next_run(data).load_image(0)
     assert len(decodes) == 2
 

@@ -29,7 +29,7 @@ from yolotune.knobs import added_processes
 from yolotune.knobs.image_source import STAGED
 from yolotune.report import changes, words
 from yolotune.report.notebook import brief_progress
-from yolotune.store import plans
+from yolotune.store import history, plans
 from yolotune.training.usercode import carry, processes
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.ledger import GRACE, budget_pays
@@ -106,7 +106,7 @@ def _from_first_plan(context: Context, first: FirstPlan, allowed: Level, say: Sa
 
 def _untimed(context: Context, allowed: Level, reason: str, say: Say) -> Choice:
     say(f"Not tuned: {reason}")
-    return Choice(context, untimed.settings(context, allowed))
+    return Choice(context, untimed.settings(context, allowed, history.winner_of_the_model(context)))
 
 
 def _estimated_seconds(context: Context) -> float:

@@ -1,5 +1,6 @@
 """Accelerations: faster ways to do the same training. This module defines their base class, `Accelerator`."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +46,9 @@ class Accelerator(Hook):
     """Whether it is checked on made-up steps before the run. If not, it has an `own_check` or audits real steps."""
     changes_pixels = False
     counted = "steps"
-    """The unit in which its use is counted: "steps", "validations" or "checkpoints"."""
+    """The unit in which its use is counted: "steps", "validations", "checkpoints", or that of its `own_counts`."""
+    speeds_up_rehearsals = False
+    """Whether both sides of the others' rehearsals use it, because they would take too long otherwise."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
@@ -60,6 +63,11 @@ class Accelerator(Hook):
         The acceleration is turned off as soon as any of that code is the user's.
         """
         return []
+
+    @staticmethod
+    def building(trainer: Any) -> contextlib.AbstractContextManager[None]:
+        """Return a block for the trainer to build each dataset in."""
+        return contextlib.nullcontext()
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
@@ -98,6 +106,10 @@ class Accelerator(Hook):
 
     def finish(self) -> None:
         """Complete pending work and free resources. This is called however training ends."""
+
+    def own_counts(self) -> tuple[int, int] | None:
+        """Return how often it ran and fell back, if it counts that itself."""
+        return None
 
     def in_effect(self) -> bool:
         return True

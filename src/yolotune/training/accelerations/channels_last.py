@@ -10,7 +10,7 @@ from yolotune.inputs import features
 from yolotune.knobs.declaration import FP16, FP32
 from yolotune.training.accelerations import Accelerator
 from yolotune.training.accelerations.state import snapshot
-from yolotune.training.compat import state
+from yolotune.training.compat import optimizers, state
 from yolotune.training.seams import replaced
 from yolotune.training.trainer import Plain
 
@@ -44,7 +44,7 @@ class ChannelsLast(Accelerator):
 
     def wraps(self, point: str) -> bool:
         if point == "optimizer_step":  # on releases without channels-last, MuSGD calls `view` on each gradient
-            return not features.has_channels_last() and type(self.trainer.optimizer).__name__ == "MuSGD"
+            return not features.has_channels_last() and optimizers.is_musgd(self.trainer.optimizer)
         return super().wraps(point)
 
     def optimizer_step(self, trainer: Any, plain: Plain) -> Any:

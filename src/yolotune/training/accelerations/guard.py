@@ -74,7 +74,8 @@ class _Entry:
         audited = self.accelerator.audit.worst
         checks = filter(None, (self.check, audited and replace(audited, name=self.name)))
         check = max(checks, key=lambda each: (not each.passed, severity(each)), default=None)
-        return Usage(self.name, self.ran, self.fell_back, self.reason, check, self.accelerator.counted)
+        ran, fell_back = self.accelerator.own_counts() or (self.ran, self.fell_back)
+        return Usage(self.name, ran, fell_back, self.reason, check, self.accelerator.counted)
 
 
 class Guard(Hook):
@@ -181,7 +182,10 @@ class Guard(Hook):
             accelerator.finish()
 
     def build_dataset(self, trainer: Any, plain: Plain, path: Any, mode: str, batch: int | None) -> Any:
-        dataset, attached = plain(path, mode, batch), {}
+        with contextlib.ExitStack() as blocks:
+            for each in self._declared:
+                blocks.enter_context(load_class(each.code).building(trainer))
+            dataset, attached = plain(path, mode, batch), {}
         for each in self._declared:
             try:
                 attached[each.name] = load_class(each.code).attach(dataset, mode)

@@ -24,18 +24,18 @@ def packed(dataset: Any, user: str) -> Switch:
     if reason := decoding.why_not_packed(dataset):
         raise Unavailable(reason)
     try:
-        return decoding.PackedLoading.attached_to(dataset).switches.setdefault(user, Switch())
+        return decoding.attached_to(dataset).switches.setdefault(user, Switch())
     except OSError as error:
         raise Unavailable(f"its file cannot be opened ({error}). YOLOTUNE_CACHE names another folder.") from None
 
 
-def _loadings(trainer: Any) -> list[decoding.PackedLoading]:
+def _loadings(trainer: Any) -> list[decoding.Packed]:
     return [found for loader in loaders.of(trainer) if (found := decoding.loading_of(loader.dataset))]
 
 
 def code_of_loading(loader: Any) -> list[Code]:
     dataset = datasets.innermost(loader.dataset)
-    return decoding.code_of_loading(dataset) if hasattr(dataset, "load_image") else []
+    return decoding.code_of_loading(dataset)
 
 
 def loads_the_same(loader: Any, draws: random.Random) -> bool:
@@ -73,7 +73,8 @@ class ImageCache(Accelerator):
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
-        return packed(dataset, "image_cache")
+        is_cropped_once = mode != "train" and hasattr(dataset, "samples")  # by `classification`
+        return None if is_cropped_once else packed(dataset, "image_cache")
 
     def depends_on(self) -> list[Code]:
         return [code for loader in loaders.of(self.trainer) for code in code_of_loading(loader)]

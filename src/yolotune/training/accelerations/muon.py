@@ -41,13 +41,13 @@ class _Products(TorchFunctionMode):  # type: ignore[misc]
 
 
 class Muon(Accelerator):
-    rehearsed = False
+    rehearsed, speeds_up_rehearsals = False, True
 
     def depends_on(self) -> list[Code]:
         return optimizers.code_of_a_step(self.trainer)
 
     def is_stock(self) -> bool:
-        return type(self.trainer.optimizer).__name__ != "MuSGD"
+        return not optimizers.is_musgd(self.trainer.optimizer)
 
     def unavailable(self) -> str | None:
         if optimizers.is_watched(self.trainer.optimizer):

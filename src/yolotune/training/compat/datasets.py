@@ -105,6 +105,14 @@ def _repeat_lists(dataset: Any, order: list[int], batch: int) -> None:
                 dataset.buffer[:] = held[: max(1, dataset.max_buffer_length - 1)]
 
 
+def lists_that_workers_read(dataset: Any) -> dict[str, list[Any]]:
+    """Return, by name, the per-image lists that loading a sample reads and never changes."""
+    names = ["labels", "im_files", "npy_files"]
+    if hasattr(dataset, "cache_ram") and (hasattr(dataset, "img_cache") or not dataset.cache_ram):
+        names = ["samples"]  # older releases keep their RAM cache in this list
+    return {name: values for name in names if type(values := vars(dataset).get(name)) is list}
+
+
 def forget_images(dataset: Any) -> None:
     """Empty the mosaic buffer. Ultralytics' cache size check leaves it filled when it decides not to cache."""
     for index in getattr(dataset, "buffer", ()):

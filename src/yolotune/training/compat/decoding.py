@@ -1,67 +1,41 @@
-"""Serves a dataset's `load_image` from a pack of decoded images, and updates the mosaic buffer as Ultralytics does."""
+"""Serves a dataset's images from a pack of decoded ones, and updates the mosaic buffer as Ultralytics does."""
 
+import abc
 import contextlib
 import functools
+import math
 import os
-import platform
-import sys
-import threading
 import time
-import weakref
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
-import cv2
 import numpy as np
-import PIL
-import ultralytics
-from PIL import ImageFile
 from ultralytics.data import base
 
-from yolotune.domain import records
-from yolotune.inputs import upstream
-from yolotune.probe.cgroup import Cgroups
-from yolotune.probe.memory import probe_memory
-from yolotune.probe.storage import probe_storage
-from yolotune.store import packs
-from yolotune.store.image_pack import Pack, Source
-from yolotune.training.compat import datasets
+from yolotune.dataset.inspection import image_size
+from yolotune.store.image_pack import Found
+from yolotune.training.compat import classification, datasets
+from yolotune.training.compat.open_pack import OpenPack, some_of
 from yolotune.training.seams import diverted, replaced
-from yolotune.training.switch import SharedBytes, Switch
+from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
 _GOLDEN = 0.6180339887  # its multiples spread evenly over any run of indices
-_OPENING = threading.Lock()
-_PLUGINS = ("pi_heif", "pillow_heif", "pillow_avif")
-_real_folder = functools.lru_cache(4096)(os.path.realpath)
-
-
-def _real_path(file: str) -> str:
-    folder, name = os.path.split(file)
-    return os.path.realpath(file) if os.path.islink(file) else os.path.join(_real_folder(folder), name)
 
 
 def code_of_loading(dataset: Any) -> list[Code]:
+    if hasattr(dataset, "samples"):
+        return [Code(dataset, ["imread"]), Code(dataset, ["__getitem__"], alone=True)]
     return [Code(dataset, ["load_image"])]
 
 
-def _decoders() -> str:
-    """Return a hash of the versions and builds of the code that decodes images."""
-    plugins = sorted(
-        f"{name} {getattr(sys.modules[name], '__version__', '')}" for name in _PLUGINS if name in sys.modules
-    )
-    builds = ultralytics.__version__, cv2.getBuildInformation(), PIL.__version__, platform.machine()
-    return records.digest(builds, plugins, upstream.unrecorded_files())
-
-
-def _decoding(dataset: Any) -> str:
-    """Describe the options that affect the decoded pixels. A script may change any of them during a run."""
+def _decoding(dataset: Any) -> tuple[Any, ...]:
+    """Return the options that affect the decoded pixels. A script may change any of them during a run."""
     load = type(dataset).load_image
     by_split = load is not base.BaseDataset.load_image and dataset.augment  # the semantic task resizes by split
-    switches = cv2.useOptimized(), cv2.ipp.useIPP(), ImageFile.LOAD_TRUNCATED_IMAGES
-    return repr((load.__qualname__, load.__defaults__, dataset.imgsz, dataset.cv2_flag, by_split, switches))
+    return load.__qualname__, load.__defaults__, dataset.imgsz, dataset.cv2_flag, by_split
 
 
 def _keep_for_mosaic(dataset: Any, index: int, loaded: tuple[Any, ...]) -> None:
@@ -75,99 +49,116 @@ def _keep_for_mosaic(dataset: Any, index: int, loaded: tuple[Any, ...]) -> None:
 
 
 def why_not_packed(dataset: Any) -> str | None:
-    if not isinstance(dataset, base.BaseDataset):
-        return f"{type(dataset).__name__} does not resize its images as it loads them."
+    if not (isinstance(dataset, base.BaseDataset) or classification.reads_by_a_method(dataset)):
+        return f"{type(dataset).__name__} loads its images in its own way."
     if reason := Dependencies(lambda: code_of_loading(dataset)).reason():
         return reason
-    return f"cache={dataset.cache} already holds the images." if dataset.cache in {"ram", "disk"} else None
+    cache = datasets.cache_in_effect(dataset)
+    return None if cache == "none" else f"cache={cache} already holds the images."
 
 
-class OpenPack:
-    """An open pack and this run's state for it. Both splits, and batches from workers, find it through `by_folder`."""
+class Packed(abc.ABC):
+    """Replaces the method that loads one dataset's images, and reads from the pack while any of its switches is on."""
 
-    by_folder: ClassVar["weakref.WeakValueDictionary[Path, OpenPack]"] = weakref.WeakValueDictionary()
-
-    def __init__(self, dataset: Any, folder: Path) -> None:
-        if (disk := probe_storage(folder)).remote:
-            raise OSError(f"{folder} is on {disk.kind} storage, where another machine may write to it unseen")
-        files = dataset.im_files[:: max(1, len(dataset.im_files) // 32)]
-        wanted = len(dataset) * dataset.channels * max(np.ravel(dataset.imgsz)) ** 2
-        self.ram = probe_memory(Cgroups(), os.environ).available_bytes
-        self.pack: Pack = packs.open_pack(folder, wanted, len(dataset) * fmean(map(os.path.getsize, files)), self.ram)
-        self.checked = SharedBytes(self.pack.checked_bytes)
-        self.is_read_ahead = False
-        self.is_given_up = Switch()
-
-    def give_up(self) -> None:
-        """Delete the pack's file.
-
-        The space is freed once each process closes it, which a worker does at its next image.
-        """
-        self.is_given_up.turn(True)
-        self.pack.delete()
-
-    @classmethod
-    def of(cls, dataset: Any) -> "OpenPack":
-        _real_folder.cache_clear()  # a link may have been moved since this process's last run
-        folder = packs.folder_for(Path(_real_path(dataset.im_files[0])), dataset.imgsz, _decoders())
-        with _OPENING:
-            if not (opened := cls.by_folder.get(folder)):
-                opened = cls.by_folder[folder] = cls(dataset, folder)
-        return opened
-
-
-class PackedLoading:
-    """Replaces one dataset's `load_image`, and reads from the pack while any of its switches is on."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self.opened = dataset, OpenPack.of(dataset)
+    def __init__(self, dataset: Any, opened: OpenPack) -> None:
+        self._dataset, self.opened = dataset, opened
         self.switches: dict[str, Switch] = {}
         self.share = 1.0
         """The share of the images to pack. A trial's sample would all fit, even where the real dataset does not."""
         self._lending = False
 
-    @classmethod
-    def attached_to(cls, dataset: Any) -> "PackedLoading":
-        if not isinstance(dataset.load_image, cls):
-            dataset.load_image = cls(dataset)
-        loading: PackedLoading = dataset.load_image
-        return loading
+    def _is_held(self, number: int) -> bool:
+        return number * _GOLDEN % 1 < self.share
+
+    def _is_wanted(self, number: int) -> bool:
+        if self.opened.is_given_up.on:
+            self.opened.pack.close()
+        return any(switch.on for switch in self.switches.values()) and self._is_held(number)
+
+    def _must_be_copied(self, image: Any) -> bool:
+        return not (image.flags.writeable or (self._lending and not self.opened.is_given_up.on))
+
+    @abc.abstractmethod
+    def both_ways(self, index: int) -> tuple[Any, Any]:
+        """Load an image from its file and from the pack. Return both results, each with any state that it changes."""
+
+    @abc.abstractmethod
+    def fill(self, share: float) -> None:
+        """Put this share of the images in the pack, as the real job's first epoch does."""
+
+
+class PackedReading(Packed):
+    """A classification dataset's `imread`. Its images are kept whole, as each epoch crops them anew."""
+
+    def __init__(self, dataset: Any) -> None:
+        files = classification.files_of(dataset)
+        sizes = (math.prod(image_size(file)) for file in some_of(files))
+        super().__init__(dataset, OpenPack.of(files, "whole", 3 * fmean(sizes)))
+
+    def __call__(self, f: str) -> Any:
+        if not self._is_wanted(_number_of(f)):
+            return type(self._dataset).imread(f)
+        return np.array(image) if self._must_be_copied(image := self._read(f)) else image
+
+    def _read(self, file: str) -> Any:
+        def make() -> Found:
+            if (image := type(self._dataset).imread(file)) is None:
+                raise FileNotFoundError(f"{file} cannot be read as an image")
+            return Found(image, image.shape[:2])
+
+        return self.opened.get_or_make(file, "whole", make).image
+
+    def both_ways(self, index: int) -> tuple[Any, Any]:
+        self._read(file := datasets.image_files(self._dataset, index)[0])
+        return type(self._dataset).imread(file), self._read(file)
+
+    def fill(self, share: float) -> None:
+        self.share = share
+        for file in classification.files_of(self._dataset):
+            if self._is_held(_number_of(file)):
+                self._read(file)
+
+
+def _number_of(file: str) -> int:
+    return zlib.crc32(os.fsencode(file))
+
+
+class PackedLoading(Packed):
+    """Any other dataset's `load_image`, which also resizes the image and keeps it for mosaic."""
+
+    def __init__(self, dataset: Any) -> None:
+        image_bytes = dataset.channels * max(np.ravel(dataset.imgsz)) ** 2
+        super().__init__(dataset, OpenPack.of(dataset.im_files, dataset.imgsz, image_bytes))
 
     def __call__(self, i: int, *args: Any, **options: Any) -> Any:
         dataset, index = self._dataset, i  # callers may pass it by Ultralytics' name
-        if self.opened.is_given_up.on:
-            self.opened.pack.close()
-        wanted = any(switch.on for switch in self.switches.values()) and self._is_held(index)
-        if wanted and not (args or options) and dataset.ims[index] is None and dataset.cache != "ram":
+        if self._is_wanted(index) and not (args or options) and dataset.ims[index] is None and dataset.cache != "ram":
             image, *shapes = self.load(index)
         else:
             image, *shapes = type(dataset).load_image(dataset, index, *args, **options)
-        if not (image.flags.writeable or (self._lending and not self.opened.is_given_up.on)):
+        if self._must_be_copied(image):
             image = np.array(image)
             if dataset.ims[index] is not None:
                 dataset.ims[index] = image
         return image, *shapes
 
     def load(self, index: int) -> Any:
-        dataset, pack, checked = self._dataset, self.opened.pack, self.opened.checked.values
-        plain = functools.partial(type(dataset).load_image, dataset, index)
-        if self.opened.is_given_up.on:
-            return plain()
+        dataset, decoded = self._dataset, []
+
+        def plain() -> Found:
+            decoded.extend(type(dataset).load_image(dataset, index))
+            return Found(*decoded[:2])
+
         if os.path.exists(dataset.npy_files[index]):  # Ultralytics may read this in place of the image
-            return plain()
-        try:
-            source = Source.of(_real_path(dataset.im_files[index]), _decoding(dataset))
-        except OSError:
-            return plain()
-        if not (found := pack.get(source, checked)):
-            image, source_shape, _ = loaded = plain()
-            pack.put(source, image, source_shape, checked)
-            return loaded
-        _keep_for_mosaic(dataset, index, loaded := (found.image, found.source_shape, found.image.shape[:2]))
+            found = plain()
+        else:
+            found = self.opened.get_or_make(dataset.im_files[index], _decoding(dataset), plain)
+        loaded = *found, found.image.shape[:2]
+        if not decoded:
+            _keep_for_mosaic(dataset, index, loaded)
         return loaded
 
     def both_ways(self, index: int) -> tuple[Any, Any]:
-        """Load an image from its file and from the pack. Return both results, each with the mosaic buffer's state."""
         dataset, outcomes = self._dataset, []
         for load in (functools.partial(type(dataset).load_image, dataset), self.load, self.load):
             with datasets.buffer_kept(dataset):
@@ -176,19 +167,26 @@ class PackedLoading:
         return outcomes[0], outcomes[-1]
 
     def fill(self, share: float) -> None:
-        """Put this share of the images in the pack, as the real job's first epoch does."""
         self.share = share
         with datasets.buffer_kept(self._dataset):
             for index in filter(self._is_held, range(len(self._dataset))):
                 self._dataset.ims[index] = None
                 self.load(index)
 
-    def _is_held(self, index: int) -> bool:
-        return index * _GOLDEN % 1 < self.share
+
+def _method_of(dataset: Any) -> str:
+    return "imread" if hasattr(dataset, "samples") else "load_image"
 
 
-def loading_of(dataset: Any) -> PackedLoading | None:
-    return found if isinstance(found := getattr(dataset, "load_image", None), PackedLoading) else None
+def loading_of(dataset: Any) -> Packed | None:
+    return found if isinstance(found := getattr(dataset, _method_of(dataset), None), Packed) else None
+
+
+def attached_to(dataset: Any) -> Packed:
+    if not (loading := loading_of(dataset)):
+        loading = PackedReading(dataset) if _method_of(dataset) == "imread" else PackedLoading(dataset)
+        setattr(dataset, _method_of(dataset), loading)
+    return loading
 
 
 @contextlib.contextmanager

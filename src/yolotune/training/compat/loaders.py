@@ -1,6 +1,7 @@
 """Ultralytics' data loaders and their workers."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,13 @@ def built_with(trainer: Any, build: Callable[[], Any], mode: str, options: dict[
             close(loader)
             raise NotStarted(repr(error)) from error
     return loader
+
+
+def around_each_start(loader: Any, name: str, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Have the loader start its workers through `around`, which gets the function that does so. Each name once."""
+    if name not in (added := vars(loader).setdefault("_yolotune_around", set())):
+        added.add(name)
+        loader._get_iterator = functools.partial(around, loader._get_iterator)
 
 
 def of(trainer: Any) -> list[Any]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from ultralytics.models.yolo.detect import DetectionValidator
 from ultralytics.models.yolo.segment import val as segment
+from ultralytics.nn.modules.conv import Conv, DWConv
 from ultralytics.utils import nms, ops
 
 from yolotune.training.seams import Overlay, replaced, shadowed, with_globals
@@ -174,6 +175,38 @@ def each_batch_inside(validator: Any, block: Callable[[], contextlib.AbstractCon
         shadowed(validator, "update_metrics", end),
     ):
         yield
+
+
+def unreported_loss(trainer: Any) -> Any:
+    """Return the loss of the validated model's one-to-many head, where only the one-to-one head's is reported."""
+    criterion: Any = getattr(trainer.ema and trainer.ema.ema, "criterion", None)
+    return criterion.one2many if type(criterion).__name__ == "E2ELoss" else None
+
+
+def code_of_a_block() -> list[Code]:
+    return [Code(Conv, ["forward"]), Code(torch.nn.Conv2d, ["forward"]), Code(torch.nn.BatchNorm2d, ["forward"])]
+
+
+def has_its_own_network(trainer: Any) -> bool:
+    return bool(trainer.args.compile or getattr(trainer.args, "quantize", None) == 8)
+
+
+def _is_untouched(module: Any) -> bool:
+    return not (module.training or module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def foldable_blocks(trainer: Any) -> list[Any]:
+    """Return the validated model's blocks of a convolution, a BatchNorm and an activation that nothing else watches."""
+    return [
+        block
+        for block in (trainer.ema.ema.modules() if trainer.ema else ())
+        if type(block) in (Conv, DWConv)
+        and (type(block.conv), type(getattr(block, "bn", None))) == (torch.nn.Conv2d, torch.nn.BatchNorm2d)
+        and block.bn.running_var is not None
+        and "forward" not in vars(block)
+        and _is_untouched(block.conv)
+        and _is_untouched(block.bn)
+    ]
 
 
 def can_match_on_the_host(validator: Any) -> bool:

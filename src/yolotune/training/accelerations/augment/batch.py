@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from yolotune.training.accelerations.augment.drawing import drawings
 from yolotune.training.compat import transforms
-from yolotune.training.compat.decoding import OpenPack
+from yolotune.training.compat.open_pack import OpenPack
 from yolotune.training.compat.pixel_recipe import Recipe, Tile
 
 

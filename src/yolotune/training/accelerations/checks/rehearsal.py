@@ -49,7 +49,8 @@ def _made_up_loss(outputs: Any) -> Any:
 class _Rehearsal:
     """Runs training steps on made-up images with a made-up loss, so that the user's dataset and loss never run."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, beneath: Sequence[type[Accelerator]]) -> None:
+        self._beneath = beneath
         self._trainer, self._start = trainer, snapshot.Snapshot(trainer, everything=True)
         network = models.network(trainer)
         self._layers = LayerCode(network, lambda: list(network.modules())).state(trainer.device)
@@ -81,7 +82,7 @@ class _Rehearsal:
             chain(accelerators, "optimizer_step", trainer, self._optimizer_step)()
 
     def run(self, kinds: Sequence[type[Accelerator]], recorder: compare.StepTrace) -> compare.StepTrace:
-        accelerators = [kind(self._trainer) for kind in kinds]
+        accelerators = [kind(self._trainer) for kind in (*kinds, *self._beneath)]
         with contextlib.ExitStack() as after:
             after.callback(self._layers.restore)
             after.callback(self._start.restore)
@@ -113,13 +114,16 @@ def checked(trainer: Any, accelerators: Mapping[str, Accelerator]) -> dict[str, 
         except Exception as error:
             checks[name] = failed(name, error)
     rehearsed = {name: type(each) for name, each in accelerators.items() if each.rehearsed and name not in checks}
-    return checks | (_rehearse(trainer, rehearsed) if rehearsed else {})
+    beneath = [type(each) for each in accelerators.values() if each.speeds_up_rehearsals]
+    return checks | (_rehearse(trainer, rehearsed, beneath) if rehearsed else {})
 
 
-def _rehearse(trainer: Any, kinds: Mapping[str, type[Accelerator]]) -> dict[str, Check]:
+def _rehearse(
+    trainer: Any, kinds: Mapping[str, type[Accelerator]], beneath: Sequence[type[Accelerator]]
+) -> dict[str, Check]:
     with snapshot.restored_afterwards(trainer):
         try:
-            rehearsal = _Rehearsal(trainer)
+            rehearsal = _Rehearsal(trainer, beneath)
             plain = rehearsal.run([], compare.StepTrace(trainer))
         except Exception as error:
             reason = f"it cannot be checked without a trace: {described(error)}"

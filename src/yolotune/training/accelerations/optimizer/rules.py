@@ -13,6 +13,7 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
 from yolotune.training.compat import optimizers
+from yolotune.training.usercode.origin import is_upstream
 
 _UNUSED_OPTIONS = ("maximize", "dampening", "amsgrad", "differentiable")  # Ultralytics never sets them
 
@@ -141,7 +142,8 @@ def _is_adam(optimizer: Any) -> bool:
 
 
 def why_unknown(optimizer: Any) -> str | None:
-    if not (_is_adam(optimizer) or type(optimizer) is torch.optim.SGD or optimizers.is_musgd(optimizer)):
+    is_musgd = optimizers.is_musgd(optimizer) and is_upstream(type(optimizer).step)
+    if not (_is_adam(optimizer) or type(optimizer) is torch.optim.SGD or is_musgd):
         return f"the optimizer is {type(optimizer).__name__}, and not SGD, MuSGD, Adam or AdamW."
     if option := next((o for o in _UNUSED_OPTIONS for group in optimizer.param_groups if group.get(o)), None):
         return f"the optimizer has {option} set."

@@ -18,6 +18,7 @@ from yolotune.training.accelerations.image_cache import (
     packed,
 )
 from yolotune.training.accelerations.validation import made_up_boxes, matching, nms
+from yolotune.training.accelerations.validation.unused_loss import UnusedLoss
 from yolotune.training.compat import datasets, decoding, loaders, samples, transforms, validation
 from yolotune.training.seams import shadowed
 from yolotune.training.switch import Switch
@@ -32,7 +33,7 @@ class Validation(Accelerator):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._waits_cost = trainer.device.type != "cpu"
-        self._draws = random.Random()
+        self._draws, self._unused_loss = random.Random(), UnusedLoss(trainer)
         self._loading = Dependencies(
             lambda: [code for each in loaders.of(trainer)[1:] for code in code_of_loading(each)]
         )
@@ -128,7 +129,10 @@ class Validation(Accelerator):
         self._review_loading()
         if not is_trial(trainer):
             free_disk_for_checkpoints(trainer)
-        with self._batched(trainer.validator):
+        with (
+            self._batched(trainer.validator),
+            validation.each_batch_inside(trainer.validator, self._unused_loss.skipped),
+        ):
             return plain()
 
     def _suppresses_the_same(self) -> bool:
