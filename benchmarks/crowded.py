@@ -1,20 +1,16 @@
-"""A plan with a thread on every core against plain Ultralytics, alone and beside a second training."""
+"""An untimed `yolotune train` against plain Ultralytics, alone and beside a second training."""
 
 import subprocess
 from dataclasses import replace
 from statistics import geometric_mean
 
-import psutil
-
 from benchmarks import jobs, real
-from yolotune.domain.settings import Settings
 
 
 def compare(job, work, label):
-    threads = Settings(threads=len(psutil.Process().cpu_affinity()))
-    sides = {"plain": real.plain(job), "threads": real.write_plan(work / "threads.plan.yaml", job, threads)}
+    sides = {"plain": real.plain(job), "ours": [*real.YOLOTUNE, *real.plain(job)[1:]]}
     runs = real.train_in_turns(sides, work, rounds=2, epochs=job.epochs)
-    ratio = 1 / geometric_mean(real.speedups(runs["plain"], runs["threads"]))
+    ratio = 1 / geometric_mean(real.speedups(runs["plain"], runs["ours"]))
     print(f"{label}: an epoch takes {ratio:.2f} times as long as plain Ultralytics'")
 
 

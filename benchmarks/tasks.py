@@ -40,10 +40,10 @@ def _labels(original, labels, rng):
     return "".join(_row(rng, labels, kind, box) for kind, *box in rows)
 
 
-def dataset(coco, work, labels, count):
+def dataset(coco, work, labels, count, write=shutil.copyfile):
     """Return `data=` for `count` training images, and an eighth as many to validate, with the labels of that task.
 
-    Beyond coco's own images they repeat, as hard links.
+    Beyond coco's own images they repeat, as hard links. `write` copies an image, and returns the new path.
     """
     folder = work.absolute() / f"{labels}-{count}"
     if not (folder / "complete").exists():
@@ -60,7 +60,7 @@ def dataset(coco, work, labels, count):
                     os.link(made[number][0], image)
                 else:
                     home.mkdir(parents=True, exist_ok=True)
-                    made[number] = shutil.copyfile(original, image), _labels(original, labels, rng)
+                    made[number] = write(original, image), _labels(original, labels, rng)
                 if labels != "classify":
                     (folder / "labels" / split).mkdir(parents=True, exist_ok=True)
                     (folder / "labels" / split / f"{index:06}.txt").write_text(made[number][1])

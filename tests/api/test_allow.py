@@ -277,3 +277,21 @@ def test_a_staged_run_is_validated_on_the_source_and_in_its_coordinates(plan, tm
     boxes = [each["bbox"] for each in json.loads((tmp_path / "runs/a/predictions.json").read_text())]
     assert [Path(seen[split]).is_relative_to(data.parent) for split in ("train", "val")] == [False, True]
     assert max(left + width for left, _, width, _ in boxes) > 200
+
+
+def test_without_a_sweep_a_job_gets_what_has_won_on_its_kind_of_hardware():
+    def chosen(level="rounding", **changes):
+        found = untimed.settings(healthy(machine__gpus=(), **changes), level)
+        return found.channels_last, found.allocator
+
+    assert chosen() == (True, "glibc") and chosen("nothing") == (None, "glibc")
+    assert chosen(machine__arch="aarch64") == (None, "default")
+    assert chosen(machine__memory__available_bytes=2 << 30) == (True, "default")  # which changes no weight
+
+
+def test_without_a_sweep_a_job_gets_what_only_rounds_from_its_models_last_winner():
+    winner = Settings(batch=64, workers=3, device="0", amp="bf16", accelerations=("graph", "loss", "augment"))
+    alone, after = (untimed.settings(healthy(), "rounding", each) for each in (None, winner))
+    assert after == alone.but(accelerations=("graph", "loss", *alone.accelerations))
+    assert untimed.settings(healthy(), "rounding", winner.but(device="cpu")) == alone
+    assert "graph" not in untimed.settings(healthy(), "nothing", winner).accelerations

@@ -134,3 +134,7 @@ def test_this_machines_timings_and_a_torn_file_of_them(tmp_path):
     assert (timing.model, timing.device, timing.loader) == ("yolo11n.pt", 1.5, 0.8)
     (torn := tmp_path / "torn.json").write_bytes((STORED / "timings.json").read_bytes()[:50])
     assert history.TIMINGS.read(torn) == []
+
+
+def test_the_accelerations_that_a_cached_plan_has_lost():
+    assert history.LEFT_OUT.read(STORED / "left-out.json") == ["graph"]

@@ -11,6 +11,7 @@ from yolotune.domain.job import Context
 from yolotune.domain.machine import Cpu, Machine
 from yolotune.domain.protocol import Survey
 from yolotune.domain.result import Result
+from yolotune.domain.script import FAILS_LATER
 from yolotune.domain.trial import STRESS_TEST
 from yolotune.domain.units import size
 from yolotune.knobs.costs import rules
@@ -163,7 +164,7 @@ def cautions(result: Result) -> Iterator[str]:
         yield "Not stress-tested: the time ran out. Raise --budget."
     yield from _on_unsafe_settings(result)
     yield from (finding.message for finding in result.findings if finding.severity == "error")
-    yield from (note for note in result.notes if "will fail" in note)
+    yield from (note for note in result.notes if FAILS_LATER in note)
     if result.baseline and result.config and result.plan:
         yield from dict.fromkeys(filter(None, (knob.note(result, result.plan.settings) for knob in knobs.KNOBS)))
         if result.plan.verdict == "unconfirmed":

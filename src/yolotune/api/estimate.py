@@ -8,7 +8,7 @@ from typing import Any
 from yolotune.advice.forecast import completed, from_arithmetic
 from yolotune.api.start.other_machine import OtherMachine
 from yolotune.api.start.prepare import job_arguments
-from yolotune.api.start.trials import remember_timing, set_up_trials, trial_pool
+from yolotune.api.start.trials import remember_timing, set_up_trials
 from yolotune.domain.errors import InputError
 from yolotune.domain.forecast import Forecast, JobForecast
 from yolotune.domain.job import Job
@@ -18,6 +18,7 @@ from yolotune.inputs.arguments import build_job
 from yolotune.inputs.checks import parse_value
 from yolotune.report.notebook import default_progress
 from yolotune.report.progress import Progress, reported
+from yolotune.tuning.measure.children import trial_pool
 from yolotune.tuning.search.quick_estimate import quick_estimate
 
 # The budget is per job. It is only a timeout, for a job that has gone wrong.

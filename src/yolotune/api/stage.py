@@ -1,7 +1,6 @@
 """`yolotune stage`: writes a copy of a dataset, resized to what a job can use."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from yolotune.api.start.script import job_and_size
 from yolotune.dataset.layout import of_job, resolve
 from yolotune.dataset.staging import stage as staging
 from yolotune.dataset.view import write_for_a_script
-from yolotune.domain.job import Job
+from yolotune.domain.job import Job, trained_size
 from yolotune.probe import probe_machine
 from yolotune.report.staging import staging_progress
 
@@ -25,7 +24,7 @@ def stage(
     flags: Sequence[str] = (),
 ) -> tuple[Job, staging.Staged]:
     named = {"model": model} | ({} if script else {"imgsz": imgsz})
-    job = dataclasses.replace(job_and_size(data, {}, named, script, flags)[0], imgsz=32 * math.ceil(imgsz / 32))
+    job = dataclasses.replace(job_and_size(data, {}, named, script, flags)[0], imgsz=trained_size(imgsz))
     downloads.dataset(job, download=False)
     layout = of_job(job) if script else resolve(data, job.task)
     with staging_progress() as progress:

@@ -41,6 +41,11 @@ DEFAULTS: dict[str, Any] = {
 IMAGE_CACHE_BOUND = 32 << 30  # bytes, for all datasets together: 35,000 images at 640 px
 
 
+def trained_size(imgsz: float) -> int:
+    """Return the size that YOLO trains at when asked for this one: the next multiple of its stride."""
+    return 32 * math.ceil(imgsz / 32)
+
+
 def buffer_length(images: int, batch: int) -> int:
     """Return how many decoded images each loader process keeps for mosaic."""
     return min(images, 8 * batch, 1000)

@@ -47,3 +47,7 @@ class Script:
     def command(self, data: str, settings: Settings) -> tuple[str, ...]:
         launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={settings.ranks}"] * (settings.ranks > 1)
         return "python", *launcher, self.path, *self.arguments(data, settings)
+
+
+FAILS_LATER = "The script fails"
+"""The start of a sentence that says so. A note with one is repeated in the verdict."""

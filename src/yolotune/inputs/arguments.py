@@ -1,12 +1,11 @@
 """Turns options, `key=value` words and `cfg=` files into a Job."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import DEFAULTS, Job
+from yolotune.domain.job import DEFAULTS, Job, trained_size
 from yolotune.domain.placement import parse_device
 from yolotune.inputs import installed, models, paths
 from yolotune.inputs.cfg import read_cfg
@@ -37,7 +36,7 @@ def job_of(args: Mapping[str, Any], trainer: str | None = None) -> Job:
         model=model,
         data=data,
         task=task,
-        imgsz=32 * math.ceil(rest.pop("imgsz", DEFAULTS["imgsz"]) / 32),
+        imgsz=trained_size(rest.pop("imgsz", DEFAULTS["imgsz"])),
         epochs=rest.pop("epochs", DEFAULTS["epochs"]),
         device=parse_device(rest.pop("device", None)),
         args=rest,

@@ -77,7 +77,7 @@ class TerminalProgress(Progress):
             )
 
     def finished(self, trial: Trial) -> None:
-        outcome = "passed" if trial.purpose == STRESS_TEST else f"{duration(trial.epoch_seconds)} an epoch"
+        outcome = "passed" if trial.purpose == STRESS_TEST else f"a projected {duration(trial.epoch_seconds)} an epoch"
         purpose = f"{words.plain_word(trial.purpose)}: " * (trial.purpose != "screen")
         line = f"{outcome if trial.ok else trial.status:>17}  {purpose}{self._named(trial.requested)}"
         self._screen.paragraph(line + " (from the journal)" * trial.reused, "dim" if trial.ok else "red", hanging=19)

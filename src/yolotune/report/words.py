@@ -110,7 +110,7 @@ def best_so_far(trials: Sequence[Trial]) -> str:
         return ""
     best = min(trial.epoch_seconds or math.inf for trial in timed)
     own = f"; your settings take {duration(trials[0].epoch_seconds)}" if trials[0].timed else ""
-    return f"Best so far: {duration(best)} an epoch{own}."
+    return f"Best so far: a projected {duration(best)} an epoch{own}."
 
 
 def ratio(answer: Answer) -> str:

@@ -66,7 +66,10 @@ class History(Generic[T]):
 
     def add(self, context: Context, record: T) -> None:
         file = self._file(context)
-        content = {"schema": SCHEMA, self.name: [*self.read(file), record][-self.most :]}
+        self.write(file, [*self.read(file), record])
+
+    def write(self, file: Path, records: list[T]) -> None:
+        content = {"schema": SCHEMA, self.name: records[-self.most :]}
         with contextlib.suppress(YolotuneError):  # a sweep is still worth having where the cache is read-only
             writing.write_atomically(file, json.dumps(plain(content)))
 
@@ -80,6 +83,8 @@ class Winner:
 
 
 WINNERS = History("winners", Winner, most=20)
+LEFT_OUT = History("left_out", str, most=50)
+"""The accelerations of a cached plan that a real run had to give up. Its file lies beside that plan."""
 
 
 def nearest_winner(context: Context) -> Settings | None:

@@ -11,7 +11,7 @@ from yolotune.domain.options import Level
 from yolotune.domain.result import Result
 from yolotune.inputs import upstream
 from yolotune.report.files import Outputs
-from yolotune.store import folders, history, writing
+from yolotune.store import folders, history
 from yolotune.store.journal import machine_key
 from yolotune.store.results import read_result
 
@@ -27,7 +27,7 @@ class PlanCache:
         )
         self._context = context
         self.files = Outputs.beside(folders.place("plans", key) / "yolotune.yaml")
-        self._left_out = self.files.config.with_name("left-out.txt")
+        self._left_out = self.files.config.with_name("left-out.json")
 
     def _still_fits(self, result: Result) -> bool:
         """Return whether the plan fits in the memory that is free now. Other jobs may have taken some since."""
@@ -51,16 +51,13 @@ class PlanCache:
         return None
 
     def put(self, result: Result) -> None:
-        with contextlib.suppress(YolotuneError):  # the plan is still used if the cache is read-only
+        with contextlib.suppress(YolotuneError, OSError):  # the plan is still used if the cache is read-only
             self.files.write(result)
-            writing.write_atomically(self._left_out, "")
+            self._left_out.unlink(missing_ok=True)
 
     def left_out(self) -> list[str]:
         """Return the plan's accelerations that a real run could not keep up."""
-        with contextlib.suppress(OSError):
-            return self._left_out.read_text(encoding="utf-8").split()
-        return []
+        return history.LEFT_OUT.read(self._left_out)
 
     def leave_out(self, names: Iterable[str]) -> None:
-        with contextlib.suppress(YolotuneError):
-            writing.write_atomically(self._left_out, " ".join(sorted({*self.left_out(), *names})))
+        history.LEFT_OUT.write(self._left_out, sorted({*self.left_out(), *names}))

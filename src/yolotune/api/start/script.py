@@ -1,6 +1,5 @@
 """Learns the job of a standalone script, by running it up to its first dataset."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -17,8 +16,7 @@ from yolotune.domain.protocol import FENCED, Survey
 from yolotune.domain.script import Script
 from yolotune.inputs.arguments import build_job
 from yolotune.probe import probe_machine
-from yolotune.store.scratch import scratch_folder
-from yolotune.tuning.measure.children import Children
+from yolotune.tuning.measure.children import Children, trial_pool
 from yolotune.tuning.measure.supervisor import ChildTaskFailed, child_task
 
 _PATIENCE = 120  # seconds for a script to reach its dataset; it takes under ten, unless it imports from a slow disk
@@ -67,7 +65,7 @@ def job_and_size(
     if not script:
         return build_job(data, job_arguments(args, **named)), None
     given = given_job(script, flags, data, args=args, **named)
-    with scratch_folder() as scratch, contextlib.closing(Children(scratch, fresh=True)) as children:
+    with trial_pool(fresh=True) as (scratch, children):
         survey = surveyed(given, probe_machine(), scratch, children)
     assert survey.job
     return survey.job, survey.parameters

@@ -33,8 +33,8 @@ from yolotune.probe.gpu import in_cuda_order, probe_gpus
 from yolotune.report.progress import Progress
 from yolotune.store import folders, history, locks, staged_copies
 from yolotune.store.journal import journal_key
-from yolotune.store.scratch import device_locks, scratch_folder
-from yolotune.tuning.measure.children import Children
+from yolotune.store.scratch import device_locks
+from yolotune.tuning.measure.children import Children, trial_pool
 from yolotune.tuning.measure.supervisor import Supervisor, child_task
 
 
@@ -107,13 +107,6 @@ def _lock_names(context: Context) -> list[str]:
     return [f"gpu-{records.digest(gpu.uuid or gpu.index)}" for gpu in gpus] or [
         f"cpu-{records.digest(context.machine.cpu.affinity)}"
     ]
-
-
-@contextlib.contextmanager
-def trial_pool(fresh: bool = False) -> Iterator[tuple[Path, Children]]:
-    """Yield a scratch folder and child processes that several jobs can use in turn. torch starts loading at once."""
-    with scratch_folder() as scratch, contextlib.closing(Children(scratch, fresh)) as children:
-        yield scratch, children
 
 
 def remember_timing(setup: TrialSetup, trials: Sequence[Trial], result: Result | None = None) -> None:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import cv2
 import numpy as np
 
 from yolotune.training.accelerations import Unavailable
@@ -51,17 +52,16 @@ def _warped(given: Any, matrix: Any, size: tuple[int, int], clip: bool) -> tuple
 
 def _drawn(shape: tuple[int, int], given: Any, color: int, ratio: int) -> Any:
     """Draw and shrink only the part of the canvas that the polygon covers, in whole pixels of the small mask."""
-    (polygon,), (height, width) = np.asarray(given, np.int32), shape
-    x, y = polygon[0::2], polygon[1::2]
-    left, top = max(0, int(x.min()) // ratio), max(0, int(y.min()) // ratio)
-    right, bottom = min(int(x.max()), width - 1) // ratio + 1, min(int(y.max()), height - 1) // ratio + 1
-    if height % ratio or width % ratio or right <= left or bottom <= top:
+    (height, width), pairs = shape, np.ascontiguousarray(given, np.int32).view(np.int64).ravel()
+    moves = np.concatenate([[True], pairs[1:] != pairs[:-1]])  # most points fall on the pixel of the one before
+    corners = pairs[moves].view(np.int32).reshape(-1, 2)
+    x, y, across, down = cv2.boundingRect(corners)
+    left, right = max(0, x // ratio), (min(x + across, width) - 1) // ratio + 1
+    top, bottom = max(0, y // ratio), (min(y + down, height) - 1) // ratio + 1
+    if len(given) != 1 or height % ratio or width % ratio or right <= left or bottom <= top:
         return polygons.mask_of(shape, given, color, ratio)
-    polygon, mask = polygon.copy(), np.zeros((height // ratio, width // ratio), np.uint8)
-    polygon[0::2] -= ratio * left
-    polygon[1::2] -= ratio * top
-    part = ratio * (bottom - top), ratio * (right - left)
-    mask[top:bottom, left:right] = polygons.mask_of(part, polygon[None], color, ratio)
+    mask, part = np.zeros((height // ratio, width // ratio), np.uint8), (ratio * (bottom - top), ratio * (right - left))
+    mask[top:bottom, left:right] = polygons.mask_of(part, [corners - (ratio * left, ratio * top)], color, ratio)
     return mask
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -136,17 +137,34 @@ def _results(dataset: Any, check: scanning.Check, jobs: list[scanning.Job]) -> I
     yield from scanning.plainly(check, jobs[outcome.ours :])
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from going over a growing list of labels again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # Ultralytics would undo `gc.disable`
+    try:
+        yield
+    finally:
+        if thresholds[0]:  # or another thread has paused it, and will resume it
+            gc.set_threshold(*thresholds)
+
+
 class Scan(Accelerator):
     """Its work is done while the datasets are built. As an accelerator, it only reports that."""
 
     rehearsed, counted = False, "images"
 
     @staticmethod
-    def building(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def building(trainer: Any) -> Iterator[None]:
         def refused(dataset: Any, reason: str) -> None:
             setattr(dataset, _ON_THE_DATASET, _Outcome(reason=reason))
 
-        return contextlib.nullcontext() if is_trial(trainer) else scanning.mapped_by(_results, refused)
+        with (
+            _collector_paused(),
+            contextlib.nullcontext() if is_trial(trainer) else scanning.mapped_by(_results, refused),
+        ):
+            yield
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:

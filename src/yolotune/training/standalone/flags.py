@@ -1,7 +1,6 @@
 """Learns a script's flags, and the job that they describe, from its own parser."""
 
 import argparse
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Job
+from yolotune.domain.job import Job, trained_size
 from yolotune.domain.placement import parse_device
 
 # The names under which the scripts' parsers store each setting.
@@ -106,7 +105,7 @@ class Flags:
             model=str(stored.get("weights") or stored.get("cfg") or self._path),
             data=given.data,
             task="segment" if "mask_ratio" in stored else "detect",
-            imgsz=32 * math.ceil((side[0] if isinstance(side, list) else side) / 32),
+            imgsz=trained_size(side[0] if isinstance(side, list) else side),
             epochs=values.get("epochs", given.epochs),
             device=_among(visible, str(values.get("device") or "")),
             args=args | {"close_mosaic": 0, "mosaic": float(not args["rect"])},

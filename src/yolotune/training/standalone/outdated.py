@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from yolotune.domain.script import FAILS_LATER
+
 TRUSTING = "put TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 in the environment, if you trust the files that it loads"
 
 
@@ -34,12 +36,12 @@ def _absent_from_numpy(file: Path) -> set[str]:
 def notes(checkout: Path) -> Iterator[str]:
     """Call this in the script's process, once it has imported its modules. `utils` has its loader and its metrics."""
     if _loads_unsafely(checkout):
-        yield f"With this torch, the script's torch.load will fail after training. To avoid that, {TRUSTING}."
+        yield f"{FAILS_LATER} after training, as this torch refuses its torch.load. To avoid that, {TRUSTING}."
     own = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     files = {Path(file).resolve() for file in own if isinstance(file, str) and "-packages" not in file}
     for file in sorted(file for file in files if file.is_relative_to(checkout / "utils") and file.suffix == ".py"):
         if absent := ", ".join(f"np.{name}" for name in sorted(_absent_from_numpy(file))):
             yield (
                 f"{file.relative_to(checkout)} uses {absent}, which NumPy {importlib.metadata.version('numpy')} lacks. "
-                "The script fails if it gets there: install an older NumPy, or mend that line."
+                f"{FAILS_LATER} if it gets there: install an older NumPy, or mend that line."
             )

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -224,3 +224,10 @@ class Children:
         if self._host:
             _stop(self._host)
         self._folders.close()
+
+
+@contextlib.contextmanager
+def trial_pool(fresh: bool = False) -> Iterator[tuple[Path, Children]]:
+    """Yield a scratch folder and child processes that several jobs can use in turn. torch starts loading at once."""
+    with scratch_folder() as scratch, contextlib.closing(Children(scratch, fresh)) as children:
+        yield scratch, children
