@@ -32,6 +32,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--arms", nargs="+", default=["plain", "accelerations", "plan", "ranks"])
+    parser.add_argument("--optimizer", default="auto")
     parser.add_argument("--together", type=int, default=1, help="runs at once; nothing here is timed")
     given = parser.parse_args()
     work, cpu = given.work.absolute(), probe_machine().cpu
@@ -40,12 +41,14 @@ def main():
         generate(data.parent, train=384, val=128, width=480, smallest=0.06)
     # With so few images, stepping on every batch converges in a quarter of the time.
     args = {"model": "yolo11n.yaml", "imgsz": 96, "device": "cpu", "epochs": given.epochs, "nbs": 16}
+    args |= {"optimizer": given.optimizer}
     job = build_job(data, args)
     plan = Settings(threads=2, channels_last=True, allocator="glibc", staged=True, amp="bf16" if cpu.bf16 else "off")
     bundle = tuple(name for name, each in knobs.ACCELERATIONS.items() if not each.setting)
     accelerated, finals = Settings(channels_last=True, amp=plan.amp, accelerations=bundle), {}
     commands = {
-        "plain": [*real.plain(job), "nbs=16"],
+        "plain": [*real.plain(job), "nbs=16", f"optimizer={given.optimizer}"],
+        "muon": real.write_plan(work / "accuracy-muon.yaml", job, Settings(accelerations=("muon",))),
         "plan": real.write_plan(work / "accuracy-plan.yaml", job, plan),
         "accelerations": real.write_plan(work / "accuracy-all.yaml", job, accelerated),
         "ranks": real.write_plan(work / "accuracy-ranks.yaml", job, replace(plan, ranks=2, threads=1)),

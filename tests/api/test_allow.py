@@ -51,7 +51,13 @@ def test_a_sweep_tries_nothing_that_its_level_does_not_admit(seed, allow, device
     assert len(result.trials) > 1
     for tried in (trial.requested for trial in result.trials):
         assert tried.differences(result.baseline.settings).keys() <= MAY_CHANGE[allow]
-        assert allow == "rounding" or {*tried.accelerations} <= {"image_cache", "validation", "checkpoint"}
+        assert allow == "rounding" or {*tried.accelerations} <= {
+            "image_cache",
+            "scan",
+            "labels",
+            "validation",
+            "checkpoint",
+        }
 
 
 def test_an_option_of_its_own_holds_at_any_level():
@@ -133,7 +139,10 @@ def test_untimed_settings_do_not_depend_on_the_load_and_name_their_effect():
     (effect,) = knobs.effects_on_learning(context, Settings(), Settings(threads=4))
     assert "rounded differently" in effect
     on_a_gpu = untimed.settings(healthy(), "rounding")
-    assert (on_a_gpu.batch, on_a_gpu.accelerations) == (16, ("image_cache", "validation", "checkpoint"))
+    assert (on_a_gpu.batch, on_a_gpu.accelerations) == (
+        16,
+        ("image_cache", "scan", "labels", "validation", "checkpoint"),
+    )
 
 
 def test_a_clearly_faster_level_is_named_as_an_estimate():

@@ -2,30 +2,25 @@
 
 from yolotune import knobs
 from yolotune.domain.job import Context
-from yolotune.domain.options import Level
+from yolotune.domain.options import Level, Options
 from yolotune.domain.settings import Settings
-from yolotune.knobs.process import keeps_freed_memory, with_idle_cores_used
+from yolotune.knobs.process import keeps_freed_memory, without_kept_memory
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.space import baseline_settings
 
 _SPARE_RAM = 0.5  # that must be left, for an allocator whose use of it cannot be projected
 
 
-def _for_the_hardware(context: Context, baseline: Settings) -> Settings:
-    chosen = with_idle_cores_used(context, baseline)
-    if baseline.kind == "cpu" and context.machine.is_x86 and not baseline.compile:
-        return chosen.but(channels_last=True, allocator="glibc" if context.machine.libc == "glibc" else "default")
-    return chosen
-
-
-def _with_winner(chosen: Settings, winner: Settings) -> Settings:
-    """Take from a plan for the same model what does not depend on its dataset, batch or ranks."""
-    if winner.device != chosen.device or winner.compile != chosen.compile:
+def _with_winner(context: Context, chosen: Settings, winner: Settings) -> Settings:
+    """Take from a plan for the same model and device what only rounds, and does not depend on the dataset."""
+    if winner.device != chosen.device:
         return chosen
-    in_step = tuple(each.name for each in knobs.accelerations(winner) if not (each.setting or each.moves_work))
-    threads = chosen.threads or (winner.threads if winner.ranks == 1 else None)
-    layout = winner.channels_last if chosen.channels_last is None else chosen.channels_last
-    return chosen.but(threads=threads, channels_last=layout, accelerations=in_step)
+    for knob in knobs.KNOBS if winner.ranks == chosen.ranks else ():
+        is_open = knob.level != "settings" and chosen.get(knob.name) == knob.default
+        if is_open and winner.get(knob.name) in knob.values(context, chosen, Options()):
+            chosen = chosen.but(**{knob.name: winner.get(knob.name)})
+    in_the_step = (each.name for each in knobs.accelerations(winner) if not (each.setting or each.moves_work))
+    return chosen.but(accelerations=tuple(in_the_step))
 
 
 def settings(context: Context, allowed: Level, winner: Settings | None = None) -> Settings:
@@ -37,8 +32,8 @@ def settings(context: Context, allowed: Level, winner: Settings | None = None) -
     baseline = baseline_settings(context)
     if baseline.ranks > 1:
         return baseline
-    chosen = _for_the_hardware(context, baseline)
-    chosen = _with_winner(chosen, winner) if winner else chosen
+    chosen = baseline.but(**{knob.name: knob.untimed(context, baseline) for knob in knobs.KNOBS if knob.untimed})
+    chosen = _with_winner(context, chosen, winner) if winner else chosen
     safe = (
         each.name
         for each in knobs.ACCELERATIONS.values()
@@ -49,5 +44,5 @@ def settings(context: Context, allowed: Level, winner: Settings | None = None) -
     )
     chosen = chosen.but(accelerations=tuple(safe))
     if keeps_freed_memory(chosen) and footprint.misfit(context, chosen, _SPARE_RAM):
-        chosen = chosen.but(allocator=baseline.allocator)
+        chosen = without_kept_memory(chosen)
     return knobs.within(allowed, chosen, baseline)

@@ -91,6 +91,9 @@ class Knob:
     least: int | None = None
     """The smallest value, for a knob that is a count."""
 
+    untimed: Of[Any] | None = None
+    """Returns the value to use without a trial: one that has won on this kind of hardware, whatever the job."""
+
     argument: Argument | None = None
     stock: Of[bool] | None = None
     """Whether plain Ultralytics can apply the value. If None, it can apply only the default."""

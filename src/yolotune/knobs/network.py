@@ -89,6 +89,7 @@ CHANNELS_LAST = Knob(
     f"{_MODEL}:Layout",
     _layouts,
     level="rounding",
+    untimed=lambda c, s: True if s.kind == "cpu" and c.machine.is_x86 and not s.compile else s.channels_last,
     learning=lambda c, s: ROUNDED,
     argument=Argument(lambda s, job: s.channels_last if s.kind == "cuda" else None),
     stock=lambda c, s: s.channels_last is None or (s.kind == "cuda" and "channels_last" in c.software.features),

@@ -38,16 +38,20 @@ def _threads_after(context: Context, settings: Settings, moved: str) -> int | No
     )
 
 
-def with_idle_cores_used(context: Context, settings: Settings) -> Settings:
+def _threads_for_idle_cores(context: Context, settings: Settings) -> int | None:
     """Use a thread for every physical core of a small CPU. This needs no timing, because it adds only idle cores."""
     cpu = context.machine.cpu
     is_idle = settings.kind == "cpu" and cpu.stock_threads < cpu.usable_physical <= _FEW_CORES
-    return settings.but(threads=cpu.usable_physical if is_idle else None)
+    return cpu.usable_physical if is_idle else None
 
 
 def keeps_freed_memory(settings: Settings) -> bool:
     """Return whether the allocator keeps freed memory. That uses more RAM, by an amount that cannot be projected."""
     return settings.allocator == "glibc"
+
+
+def without_kept_memory(settings: Settings) -> Settings:
+    return settings.but(allocator="default") if keeps_freed_memory(settings) else settings
 
 
 def _allocators(context: Context, settings: Settings, options: Options) -> list[str]:
@@ -72,6 +76,7 @@ THREADS = Knob(
     least=1,
     level="rounding",
     learning=lambda c, s: ROUNDED,
+    untimed=_threads_for_idle_cores,
     follows=_threads_after,
     per_device=True,
     cost=Cost(device=thread_speed, spread=0.1),
@@ -87,6 +92,7 @@ ALLOCATOR = Knob(
     f"{_CODE}:Allocator",
     _allocators,
     level="nothing",
+    untimed=lambda c, s: "glibc" if (s.kind, c.machine.is_x86, c.machine.libc) == ("cpu", True, "glibc") else "default",
     per_device=True,
     cost=Cost(
         # Fitted to the recorded coco grid.

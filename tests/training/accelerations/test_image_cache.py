@@ -27,7 +27,7 @@ from yolotune.domain.settings import Settings
 from yolotune.store import folders, packs
 from yolotune.store.image_pack import Pack, Source
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.compat import decoding, open_pack
+from yolotune.training.compat import open_pack
 
 pytestmark = [pytest.mark.trainer, pytest.mark.usefixtures("trained_before")]
 INF = float("inf")
@@ -303,7 +303,7 @@ def test_where_it_cannot_run_it_says_why(data, tmp_path, monkeypatch):
 
     assert "cache=ram already" in reason(cache="ram")
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "probe_storage", lambda folder: Storage(kind="network"))
+        patch.setattr(open_pack, "probe_storage", lambda folder: Storage(kind="network"))
         assert "on network storage" in reason()
     (tmp_path / "file").touch()
     monkeypatch.setenv("YOLOTUNE_CACHE", str(tmp_path / "file"))
