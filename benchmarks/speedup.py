@@ -1,10 +1,28 @@
 """Sweeps a reference job, then times real epochs of its plan, its config and plain `yolo train`, in turns."""
 
+import re
 import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from benchmarks import jobs, real
 from yolotune.store.results import read_result
+
+
+def share_outside_the_network(command, work):
+    """Sample the trainer's thread in two epochs, and return the share that is in no forward or backward pass."""
+    file, spy = work.absolute() / "stacks.txt", shutil.which("py-spy", path=Path(sys.executable).parent)
+    watched = [spy, "record", "--idle", "--rate", "20", "--format", "raw", "--output", file, "--"]
+    words = real.in_new_folder([*watched, *command, "epochs=2", "close_mosaic=0"], real.run_folder(work, "watched"))
+    subprocess.run(words, env=real.environment(work), capture_output=True)  # py-spy's exit code is not the run's
+    samples = Counter()
+    for stack, count in (line.rsplit(" ", 1) for line in file.read_text().splitlines()):
+        if "_do_train" in stack and not re.search(r"\b(_setup_train|_setup_ddp|_start|final_eval) ", stack):
+            samples[bool(re.search("_predict_once|_engine_run_backward", stack))] += int(count)
+    return samples[False] / samples.total()
 
 
 def main():
@@ -37,6 +55,7 @@ def main():
             f"  real {speedup:.2f}× ({', '.join(f'{r:.2f}' for r in ratios)}); "
             f"predicted {plan.speedup:.2f}× ({plan.speedup / speedup - 1:+.0%})"
         )
+        print(f"  outside the network: {share_outside_the_network(commands[name], work):.1%} of an epoch")
         for label, answer, timed in (("plain", result.baseline, runs["plain"]), ("plan", plan, runs[name])):
             predicted = answer.setup_seconds + given.epochs * answer.epoch_seconds
             print(

@@ -6,15 +6,15 @@ process keeps the lists: the user's code may change them, and a worker sees them
 
 import contextlib
 import functools
-import gc
 import itertools
 import pickle
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from yolotune.training import garbage
 from yolotune.training.accelerations import Accelerator, Unavailable, described
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.compat import datasets, loaders, transforms
@@ -81,19 +81,6 @@ def in_arrays(values: Sequence[Any]) -> Any:
     return _Pickles(pickled, b"".join(pickled))
 
 
-@contextlib.contextmanager
-def _out_of_the_collectors_sight() -> Iterator[None]:
-    """Keep the garbage collector of a worker that is forked in the block from touching, and so copying, anything."""
-    is_ours = not gc.get_freeze_count()
-    if is_ours:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
-
-
 class Labels(Accelerator):
     rehearsed, counted = False, "starts of workers"
     _on, _starts, _plain_starts = False, 0, 0
@@ -141,5 +128,5 @@ class Labels(Accelerator):
             for name, values in arrays.items():
                 during.enter_context(replaced(dataset, name, values))
             if arrays:
-                during.enter_context(_out_of_the_collectors_sight())
+                during.enter_context(garbage.frozen())
             return start()

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import hashlib
 import multiprocessing
 import os
@@ -24,6 +23,7 @@ from yolotune.knobs.accelerations import MANY_IMAGES
 from yolotune.probe.cgroup import Cgroups
 from yolotune.probe.cpu import probe_cpu
 from yolotune.store.scans import Scanned, ScanStore
+from yolotune.training import garbage
 from yolotune.training.accelerations import Accelerator, Unavailable, described
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.checks.audit import Audit
@@ -137,18 +137,6 @@ def _results(dataset: Any, check: scanning.Check, jobs: list[scanning.Job]) -> I
     yield from scanning.plainly(check, jobs[outcome.ours :])
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep the garbage collector from going over a growing list of labels again and again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(0)  # Ultralytics would undo `gc.disable`
-    try:
-        yield
-    finally:
-        if thresholds[0]:  # or another thread has paused it, and will resume it
-            gc.set_threshold(*thresholds)
-
-
 class Scan(Accelerator):
     """Its work is done while the datasets are built. As an accelerator, it only reports that."""
 
@@ -161,7 +149,7 @@ class Scan(Accelerator):
             setattr(dataset, _ON_THE_DATASET, _Outcome(reason=reason))
 
         with (
-            _collector_paused(),
+            garbage.paused(),
             contextlib.nullcontext() if is_trial(trainer) else scanning.mapped_by(_results, refused),
         ):
             yield

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from yolotune.training import garbage
 from yolotune.training.usercode.origin import bare, home, is_library, is_ours, is_outside, package
 
 # Ultralytics looks layers and optimizers up by name in the first three, and reads images with the others.
@@ -160,6 +161,7 @@ def _in_module(name: str, module: ModuleType) -> Iterator[Patch]:
                 yield from _in_class(name, key, value)
 
 
+@garbage.paused()
 def find() -> list[Patch]:
     patches: list[Patch] = []
     for name, module in sorted(sys.modules.copy().items()):
