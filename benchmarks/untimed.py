@@ -11,7 +11,9 @@ def main():
     parser.add_argument("--epochs", type=int, default=4)
     given = parser.parse_args()
     plain = real.plain(jobs.reference("coco", given.coco, given.work).job)
-    runs = real.train_in_turns({"plain": plain, "ours": [*real.YOLOTUNE, *plain[1:]]}, given.work, given.rounds, given.epochs)
+    runs = real.train_in_turns(
+        {"plain": plain, "ours": [*real.YOLOTUNE, *plain[1:]]}, given.work, given.rounds, given.epochs
+    )
     ratios, seconds = real.speedups(runs["plain"], runs["ours"]), fmean(run.epoch_seconds for run in runs["ours"])
     print(f"{geometric_mean(ratios):.2f}× ({', '.join(f'{each:.2f}' for each in ratios)}), at {seconds:.1f} s an epoch")
 

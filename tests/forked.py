@@ -55,7 +55,7 @@ def _run(folder, env, code, *call):
     process.join(180)
     process.kill()
     ended = Ended(process.exitcode, log.read_text(errors="replace"))
-    assert ended.code == code, ended.output[-4000:]
+    assert code in {None, ended.code}, ended.output[-4000:]
     return ended
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from tests.support import card, healthy, run, swept, tree
 from yolotune.domain import records
-from yolotune.inputs import features, installed
+from yolotune.inputs import installed
 from yolotune.report.files import Outputs
 
 THERE = "/mnt/their data/data.yaml"
@@ -120,14 +120,9 @@ def test_a_laptops_plan_is_estimated_anew_for_the_box(cli, box):
     assert "batch=5" in exported(cli, {"batch": 5}, "yolo", "--machine", box)  # what the user wrote stays
 
 
-@pytest.mark.parametrize(
-    "device, older, ending",
-    [(3, True, None), (0, False, None), ("2,3", True, 'device="$CUDA_VISIBLE_DEVICES"'), ("2,3", False, "device=0,1")],
-)
-def test_slurms_command_stays_within_the_granted_gpus(cli, monkeypatch, device, older, ending):
-    monkeypatch.setattr(features, "hides_gpus", lambda: older)
-    command = exported(cli, {"device": device}, "slurm").splitlines()[-1]
-    assert re.findall(r"device=\S+", command) == ([ending] if ending else [])
+@pytest.mark.parametrize("device, granted", [(3, "device=0"), ("2,3", "device=0,1")])
+def test_slurms_command_stays_within_the_granted_gpus(cli, device, granted):
+    assert re.findall(r"device=\S+", exported(cli, {"device": device}, "slurm")) == [granted]
 
 
 def test_docker_makes_the_project_before_it_mounts_it(cli, tmp_path):

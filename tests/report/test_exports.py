@@ -1,6 +1,9 @@
 """An export runs the job that was measured, or says what it leaves out."""
 
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,3 +87,18 @@ def test_comparing_different_jobs_stands_out_and_shows_model_and_size(export, cl
     printed = cli("compare", "a.json", "b.json", "--min-ratio", "0.7")
     assert re.search(r"model +yolo11n.pt +yolo11x.pt", printed.out) and re.search(r"imgsz +640 +320", printed.out)
     assert printed.err.startswith("WARNING") and not cli("compare", "a.json", "a.json").err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs bash")
+def test_slurms_script_requeues_itself_when_warned_and_passes_on_the_exit_code(export, tmp_path):
+    """Slurm's `scontrol` and yolotune itself are stood in for."""
+    script, seen = export("slurm")[0].out, tmp_path / "seen"
+    assert "--requeue" in script and "--signal=B:USR1@" in script
+    training = f'echo "$@" >> {seen}; kill -USR1 $PPID; until grep -q requeue {seen}; do sleep 0.05; done; exit 7'
+    for name, text in {"scontrol": f'echo "$@" >> {seen}', "yolotune": training}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "12"}
+    assert subprocess.run(["bash", "-c", script], env=env, timeout=60).returncode == 7
+    started, requeued = seen.read_text().splitlines()
+    assert started.startswith("train ") and started.endswith(" resume=auto") and requeued == "requeue 12"

@@ -20,7 +20,7 @@ from yolotune.domain.errors import InputError
 from yolotune.domain.job import Context, Job
 from yolotune.domain.machine import Machine
 from yolotune.domain.messages import say
-from yolotune.domain.options import level
+from yolotune.domain.options import AUTO, level
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
 from yolotune.inputs import paths
@@ -33,6 +33,7 @@ from yolotune.store import plans, run_record, staged_copies
 from yolotune.store.plans import Source
 
 if TYPE_CHECKING:
+    from yolotune.training.run.keeping.finding import Found
     from yolotune.training.run.launcher import Run
 
 
@@ -111,16 +112,33 @@ def _with_inputs_found(resolved: Resolved, own_model: bool) -> Resolved:
     return replace(resolved, plan=replace(resolved.plan, train=found | {"model": found["model"] or args["model"]}))
 
 
+def _going_on(run: "Run", machine: Machine) -> "Run | Found":
+    from yolotune.api.start import going_on
+    from yolotune.api.start.identity import identity_of
+    from yolotune.training.run.keeping import finding
+
+    assert run.record
+    args = run.plan.train | {"task": job_of(run.plan.train).task}
+    identity = identity_of(args, machine, run.plan.trainer)
+    found = finding.earlier_run(args, replace(run.record, identity=identity), say)
+    return found if found and going_on.is_left_alone(found, identity) else going_on.kept(run, args, identity, found)
+
+
 @contextlib.contextmanager
 def _prepared(
     source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]
-) -> Iterator["Run"]:
-    """Yield the `Run` for a config, plan or result. If `source` is None, `args` must resume a run."""
+) -> Iterator["Run | Found"]:
+    """Yield the `Run` for a config, plan or result. If `source` is None, `args` must resume a run.
+
+    With `resume=auto`, yield the job's earlier run instead if that has finished.
+    """
     allowed = level(args.pop("allow", None), "settings")
     stored, name = (Plan({}), "") if source is None else plans.stored(source, say)
     file, machine = Path(name) if name else None, probe_machine()
     stored = replace(stored, trainer=trainer_name(trainer) or stored.trainer)
     asked = resolve(replace(stored, stage_dir=str(stage_dir) if stage_dir else stored.stage_dir), args)
+    if keeps_state := asked.plan.train.get("resume") == AUTO:
+        asked = replace(asked, plan=replace(asked.plan, train=asked.plan.train | {"resume": False}))
     with contextlib.ExitStack() as held:
         if asked.plan.train.get("resume"):
             from yolotune.training.run import resume
@@ -145,7 +163,8 @@ def _prepared(
             unsaved=objects.unsaved(plan.train),
         )
         cores = rank_cores(machine, plan.settings) if plan.settings else ()
-        yield Run(plan, cores, record, baseline=baseline_of(stored, resolved), copy=copy)
+        run = Run(plan, cores, record, baseline=baseline_of(stored, resolved), copy=copy)
+        yield _going_on(run, machine) if keeps_state else run
 
 
 def train(
@@ -172,18 +191,24 @@ def train(
 
 def launch(source: Source | None, model: Any, trainer: Any, stage_dir: str | Path | None, args: dict[str, Any]) -> Any:
     with _prepared(source, model, trainer, stage_dir, args) as run:
-        from yolotune.training.run.launcher import run_training
+        from yolotune.training.run.keeping import results
+        from yolotune.training.run.launcher import Run, load_model, run_training
 
+        if not isinstance(run, Run):
+            assert run.record and run.record.identity
+            model = load_model(str(run.last), None) if model is None else model
+            return results.given_again(model, run.folder, run.results, run.record.identity.data)
         return run_training(run, model, say, trainer if isinstance(trainer, type) else None)
 
 
 def _tune(source: Source, model: Any, /, use_ray: bool = False, *args: Any, **options: Any) -> Any:
     from yolotune.training.compat import environment, tuner
     from yolotune.training.run import model_tune
-    from yolotune.training.run.launcher import without_interception
+    from yolotune.training.run.launcher import Run, without_interception
 
     given = tuner.training_arguments(options) | {"model": str(model.ckpt_path or model.cfg), "resume": False}
     with _prepared(source, model, None, None, given) as run, without_interception():
+        assert isinstance(run, Run)
         job = {
             key: value for key, value in environment.accepted(run.plan.train).items() if key not in {"model", "resume"}
         }

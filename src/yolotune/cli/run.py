@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from yolotune.cli import signals
 from yolotune.cli.options import Allow, Budget, Fresh
+from yolotune.domain.errors import InputError
 from yolotune.domain.messages import say
 from yolotune.domain.shell import Shell
 
@@ -27,6 +28,9 @@ def run(
     budget: Budget = None,
     fresh: Fresh = False,
     allow: Allow = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with each training where it was stopped, and leave finished ones alone.")
+    ] = False,
 ) -> None:
     """Run your own training script, with each model.train(...) in it made faster."""
     from yolotune.api.run import execute, intercept
@@ -42,8 +46,12 @@ def run(
             say(f"{script} did not call model.train(...) in this process.")
 
     execute.check(script)
+    if resume and execute.is_standalone(script):
+        raise InputError(f"{script} trains by itself, so yolotune cannot keep its state.", "Use its own --resume.")
     if standalone := execute.is_standalone(script):
         words = ["yolotune", "sweep", "--script", script, "--", *(arguments or ["--data", "DATA"])]
         say(f"{script} trains by itself, and runs as it is. To tune it: {Shell(platform.system()).command(words)}")
-    intercept.intercept(RunOptions(pin, **intercept.checked(plan, budget, fresh, allow)))
+    intercept.intercept(
+        RunOptions(pin, resume=resume, is_a_script=True, **intercept.checked(plan, budget, fresh, allow))
+    )
     raise HandOver(rest)

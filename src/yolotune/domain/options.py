@@ -62,3 +62,7 @@ class Options:
 
     def allows(self, acceleration: str) -> bool:
         return self.accelerations is None or acceleration in self.accelerations
+
+
+AUTO = "auto"
+"""As `resume=`: start the job, or go on with its unfinished run, or leave its finished run alone."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from yolotune import knobs
 from yolotune.domain.errors import InputError
+from yolotune.domain.options import AUTO
 from yolotune.domain.placement import is_untunable, parse_device
 from yolotune.domain.result import Measured, Plan
 from yolotune.domain.shell import Shell, printable
@@ -20,6 +21,20 @@ from yolotune.inputs import features, paths
 from yolotune.inputs.arguments import job_of, parse_pairs
 
 _POSIX = Shell("Linux")  # Docker and Slurm exports always target Linux, whichever system writes them
+_WARNING_SECONDS = 90  # Slurm may send its signal up to a minute earlier
+_REQUEUE = """\
+# Before the time limit, go back into the queue. The same command then goes on from the last finished epoch.
+requeue() {
+  if [ "${SLURM_RESTART_COUNT:-0}" -lt 50 ]; then  # or a job whose epoch never fits would do so for ever
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+}
+trap requeue USR1
+"""
+_WAIT = """\
+training=$!
+while kill -0 "$training" 2>/dev/null; do wait "$training"; done  # a signal ends `wait`
+wait "$training\""""
 _SCRIPTS = {
     "yolov5": {"detect": "train.py", "segment": "segment/train.py", "classify": "classify/train.py"},
     "yolov9": {"detect": "train_dual.py", "segment": "segment/train_dual.py", "classify": "classify/train.py"},
@@ -198,14 +213,11 @@ def as_docker(export: Export) -> str:
 
 
 def _slurm_command(export: Export) -> str:
-    """Return the command, with a `device=` that stays within the GPUs that Slurm grants.
-
-    Older releases of Ultralytics put `device=` in place of CUDA_VISIBLE_DEVICES. `yolotune train` allows for that.
-    """
-    count = len(gpus_of(export.plan))
-    if _needs_launcher(export.plan) or not count or (count > 1 and not features.hides_gpus()):
-        return _command(_on_its_own_gpus(export))
-    return _command(export.but({"device": None})) + ' device="$CUDA_VISIBLE_DEVICES"' * (count > 1)
+    """Return a command that goes on after a stop, and stays within the GPUs that Slurm grants."""
+    export = _on_its_own_gpus(export)
+    export = export.but({"resume": export.plan.train.get("resume") or AUTO})
+    args = export.given if export.file else export.plan.train
+    return shlex.join(["yolotune", "train", *[str(export.file)] * bool(export.file), *_pairs(args)])
 
 
 def as_slurm(export: Export) -> str:
@@ -217,12 +229,15 @@ def as_slurm(export: Export) -> str:
         options.append(f"--gres=gpu:{len(gpus_of(plan))}")
     if seconds := _job_seconds(plan):
         options.append(f"--time={math.ceil(1.3 * seconds / 60) + 10}  # minutes: the projection, 30% more, and 10")
+    options += ["--requeue", "--open-mode=append", f"--signal=B:USR1@{_WARNING_SECONDS}"]
     return "\n".join(
         [
             "#!/bin/bash",
             *(f"#SBATCH {option}" for option in options),
             "",
-            _comments(export, launched=True) + _slurm_command(export),
+            _REQUEUE,
+            f"{_comments(export, launched=True)}{_slurm_command(export)} &",
+            _WAIT,
         ]
     )
 

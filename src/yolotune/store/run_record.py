@@ -1,6 +1,7 @@
 """Builds, reads and writes the file in a run's folder that records what started the run."""
 
 import contextlib
+import hashlib
 import json
 import os
 import sys
@@ -31,6 +32,23 @@ def fingerprint(args: dict[str, Any], keys: tuple[str, ...]) -> str:
 
 
 @dataclass(frozen=True)
+class Identity:
+    """What tells a job that keeps its state from any other."""
+
+    key: str
+    """A hash of its arguments, its weights and the names of its images. It is the same on any machine."""
+    epochs: int
+    data: str
+    contents: str
+    """A hash of the labels, and of the images' sizes."""
+    hardware: str
+    code: dict[str, str] = field(default_factory=dict)
+    """A hash of each of the user's source files that had been imported."""
+    inherited: str = ""
+    """A hash of the `last.pt` that an earlier job had left in the folder."""
+
+
+@dataclass(frozen=True)
 class RunRecord:
     """What started a run. It lies in the run's folder, so that `resume` can tell one run from another."""
 
@@ -58,6 +76,14 @@ class RunRecord:
     """The accelerations that fell back to plain Ultralytics, each with the reason."""
     time: TimeSpent | None = None
     """Where the time has gone since the run last started, without its first epoch if there are more."""
+    identity: Identity | None = None
+
+
+def hash_of(file: Path) -> str:
+    """Return a hash of the file's content, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError):
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    return ""
 
 
 def read_record(folder: Path) -> RunRecord | None:

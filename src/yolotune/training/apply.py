@@ -8,6 +8,7 @@ import torch
 
 from yolotune import knobs
 from yolotune.domain.settings import Settings
+from yolotune.knobs.declaration import Acceleration
 from yolotune.training.accelerations.guard import Guard
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.appliers import Applier
@@ -30,10 +31,12 @@ class Applied:
         check: bool = False,
         say: Callable[[str], None] = print,
         own_code: bool = False,
+        also: Sequence[Acceleration] = (),
     ) -> None:
         self._group, self._cores = group, cores
         self._loaders = Loaders(self._loader_options, own_code, say)
-        self.guard = Guard(knobs.accelerations(settings) if settings and not stock else [], check, say)
+        declared = knobs.accelerations(settings) if settings and not stock else []
+        self.guard = Guard([*declared, *(each for each in also if each not in declared)], check, say)
         self._undo = contextlib.ExitStack()
         self._outer: tuple[Hook, ...] = ()
         self._hooks: list[Hook] = []

@@ -82,6 +82,15 @@ def slowest(*values: float) -> list[float]:
     return list(tensor.tolist())
 
 
+def gathered(value: Any) -> list[Any]:
+    """Return every rank's value on the first rank, and nothing of use on the others."""
+    if size() == 1:
+        return [value]
+    values = [None] * size()
+    dist.gather_object(value, values if is_first() else None, 0, _voters())
+    return values
+
+
 def leave(wait: bool = True) -> None:
     """Leave the process group. Pass `wait=False` after an error, when the other ranks may never answer."""
     _voters.cache_clear()

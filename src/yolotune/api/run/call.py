@@ -9,11 +9,14 @@ from typing import Any
 
 from yolotune import knobs
 from yolotune.api.run import job as jobs
-from yolotune.api.run.choose import Choice, choose
+from yolotune.api.run.choose import Choice, as_before, choose
 from yolotune.api.run.job import Call
 from yolotune.api.run.run_options import RunOptions
+from yolotune.api.start import going_on
+from yolotune.api.start.identity import command_line, identity_of
 from yolotune.domain.errors import OUT_OF_MEMORY, CaptureError, YolotuneError
 from yolotune.domain.messages import say
+from yolotune.domain.options import AUTO
 from yolotune.domain.placement import rank_cores
 from yolotune.domain.result import Plan
 from yolotune.inputs.resolve import with_arguments
@@ -22,6 +25,7 @@ from yolotune.store import plans, run_record, writing
 from yolotune.training.compat import environment, tuner
 from yolotune.training.ranks import Group
 from yolotune.training.run import model_tune, resume
+from yolotune.training.run.keeping import finding, results
 from yolotune.training.run.launcher import Run, is_training, run_training, without_interception
 from yolotune.tuning.search.space import baseline_settings
 
@@ -36,7 +40,7 @@ def _why_left_alone(call: Call, options: RunOptions) -> str | None:
     return None
 
 
-def _run(choice: Choice) -> Run:
+def _run(choice: Choice, keeps_state: bool = False) -> Run:
     """Build the `Run` for a choice. Its `plan.train` holds only the arguments that change."""
     context, settings = choice.context, choice.settings
     baseline = baseline_settings(context)
@@ -44,7 +48,8 @@ def _run(choice: Choice) -> Run:
     args = {key: value for key, value in wanted.items() if value != written.get(key)}
     if settings.ranks > 1 and settings.kind == "cuda":
         args["device"] = settings.devices
-    plan = Plan(environment.accepted(args), None if settings == baseline else settings, measured=choice.measured)
+    is_plain = settings == baseline and not (keeps_state and settings.ranks > 1)  # only our own ranks can keep it
+    plan = Plan(environment.accepted(args), None if is_plain else settings, measured=choice.measured)
     return Run(plan, rank_cores(context.machine, settings), args_are_final=True, baseline=baseline)
 
 
@@ -116,19 +121,49 @@ def _planned(call: Call, options: RunOptions) -> tuple[Run, _StoredPlan | None]:
     if checkpoint := _checkpoint(call):
         return _continued(call, checkpoint), None
     choice = choose(call, options, say)
-    run, model = _run(choice), str(call.model.ckpt_path or call.model.cfg)
-    run = replace(run, record=run_record.record_for_script(model, call.args, run.plan, options.trainer, options.allow))
-    return run, _StoredPlan(choice, options)
+    return _recorded(call, _run(choice), options), _StoredPlan(choice, options)
+
+
+def _recorded(call: Call, run: Run, options: RunOptions) -> Run:
+    model = str(call.model.ckpt_path or call.model.cfg)
+    return replace(run, record=run_record.record_for_script(model, call.args, run.plan, options.trainer, options.allow))
+
+
+def _train_or_go_on(plain: Callable[..., Any], call: Call, options: RunOptions) -> Any:
+    """Start the job, or go on with its run, or return its results. It never falls back to starting anew."""
+    args = jobs.arguments(call) | {"model": call.model.overrides["model"], "task": call.model.task}
+    context, script = jobs.context_without_dataset(call), command_line(args) if options.is_a_script else ()
+    identity = identity_of(args, context.machine, options.trainer, *script)
+    job, repeat = identity.key, options.completed[identity.key]
+    identity = replace(identity, key=f"{job}-{repeat + 1}" if repeat else job)
+    wanted = _recorded(call, Run(Plan({})), options).record
+    assert wanted
+    found = finding.earlier_run(args, replace(wanted, identity=identity), say)
+    choice = as_before(call, options, found.record, identity.hardware) if found and found.record else None
+    if found and going_on.is_left_alone(found, identity):
+        outcome = results.given_again(call.model, found.folder, found.results, args.get("data"))
+    else:
+        stored = _StoredPlan(choice := choice or choose(call, options, say), options)
+        run = going_on.kept(_recorded(call, _run(choice, keeps_state=True), options), args, identity, found)
+        run = replace(run, plan=replace(run.plan, train=call.args | run.plan.train))
+        outcome = run_training(run, call.model, say, call.trainer, plain, stored.write)
+        stored.leave_out()
+    options.completed[job] += 1
+    return outcome
 
 
 def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, Any], options: RunOptions) -> Any:
     """Run `model.train(...)` with the chosen settings. `plain` is Ultralytics' original method, bound to the model."""
+    if args.get("resume") == AUTO:
+        args, options = {key: args[key] for key in args if key != "resume"}, replace(options, resume=True)
     call = Call(model, trainer, args)
     if is_training():  # this is our own call, or one from a callback
         return plain(trainer=trainer, **args)
     if reason := _why_left_alone(call, options):
-        say(f"Training as written: {reason}")
+        say(f"Training as written{', and from its start' * options.resume}: {reason}")
         return plain(trainer=trainer, **args)
+    if options.resume and not _checkpoint(call):
+        return _train_or_go_on(plain, call, options)
     try:
         run, stored = _planned(call, options)
     except Exception as error:  # if the call itself is wrong, Ultralytics will raise its own error

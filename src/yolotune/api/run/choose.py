@@ -30,6 +30,7 @@ from yolotune.knobs.image_source import STAGED
 from yolotune.report import changes, words
 from yolotune.report.notebook import brief_progress
 from yolotune.store import history, plans
+from yolotune.store.run_record import RunRecord
 from yolotune.training.usercode import carry, processes
 from yolotune.tuning.predict import footprint
 from yolotune.tuning.search.ledger import GRACE, budget_pays
@@ -199,6 +200,33 @@ def _for_the_script(call: Call, context: Context, options: RunOptions, runs: int
         if hint := levels.hint(context, options.allow, fixed_by_user_code(context, refusals)):
             say(hint)
     return choice
+
+
+def _that_fit(context: Context, then: Settings, changed: list[str], allowed: Level) -> Settings:
+    """Return settings for other hardware, with those of a run's changes that a sweep there would consider too."""
+    fitting = safe = untimed.settings(context, allowed)
+    for knob in (knobs.BY_NAME[name] for name in changed if then.kind == safe.kind and name in knobs.BY_NAME):
+        if then.get(knob.name) in knob.values(context, fitting, Options()) and not knob.follows:
+            fitting = fitting.but(**{knob.name: then.get(knob.name)})
+    return safe if footprint.misfit(context, fitting, 0) else fitting
+
+
+def as_before(call: Call, options: RunOptions, record: RunRecord, hardware: str) -> Choice:
+    """Choose the settings that the call's earlier run had. The script's later trainings then get them too."""
+    context = jobs.context_without_dataset(call)
+    with contextlib.suppress(YolotuneError, OSError):
+        context = jobs.add_dataset(call, context)[0]
+    settings = baseline = baseline_settings(context)
+    if then := record.settings:
+        is_moved = record.identity and record.identity.hardware != hardware
+        if is_moved or (then.kind, then.device.count(",")) != (baseline.kind, baseline.device.count(",")):
+            settings = _that_fit(context, then, [*record.changed], options.allow)
+        else:
+            settings = baseline.but(**{name: then.get(name) for name in record.changed})
+    with options.first.choosing:
+        if not options.first.read():
+            options.first.write(FirstPlan(baseline, settings, _size(context)))
+    return Choice(context, settings)
 
 
 def choose(call: Call, options: RunOptions, say: Say, runs: int = 1) -> Choice:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -93,6 +94,7 @@ def enable(
     budget: str | float | None = None,
     fresh: bool = False,
     allow: str | None = None,
+    resume: bool = False,
 ) -> None:
     """Speed up every later `model.train(...)` call. The first is tuned or uses a cached plan; the rest reuse that plan.
 
@@ -102,4 +104,7 @@ def enable(
         return
     # A call without arguments keeps the options that are already set, such as those of `yolotune run`.
     if _options is None or plan is not None or budget is not None or fresh or allow is not None:
-        intercept(RunOptions(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh, allow)))
+        options = RunOptions(lambda file: f"yolotune.enable({str(file)!r})", **checked(plan, budget, fresh, allow))
+        intercept(replace(options, is_a_script=True, resume=bool(_options and _options.resume)))
+    if resume and _options:
+        intercept(replace(_options, resume=True))

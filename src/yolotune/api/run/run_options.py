@@ -1,5 +1,6 @@
 """The user's options for `yolotune run`, `yolotune.enable()`, and `yolotune train` without a file."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,4 +22,8 @@ class RunOptions:
     """Whether tuning may add CPU ranks. False for scripts, because their state may not reach the other ranks."""
     trainer: str | None = None
     """The trainer's name, as it was given on the command line."""
+    resume: bool = False
+    is_a_script: bool = False
+    completed: Counter[str] = field(default_factory=Counter)
+    """How often each job has ended in this script. The same arguments again are another job, as its code may differ."""
     first: SharedFirstPlan = field(default_factory=SharedFirstPlan)

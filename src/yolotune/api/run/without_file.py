@@ -7,6 +7,7 @@ from typing import Any
 from yolotune.api.run.run_options import RunOptions
 from yolotune.api.train import launch
 from yolotune.domain.errors import InputError
+from yolotune.domain.options import AUTO
 from yolotune.inputs.arguments import build_job
 from yolotune.inputs.checks import check_args
 
@@ -15,7 +16,7 @@ def train(args: dict[str, Any], options: RunOptions) -> Any:
     args = dict(args)
     custom = args.pop("trainer", None)
     args = {key: value for key, value in check_args(args).items() if key != "mode"}
-    if args.get("resume"):
+    if args.get("resume") and args["resume"] != AUTO:
         return launch(None, None, custom, None, args)
     job = build_job(None, {key: value for key, value in args.items() if key != "resume"})
     if not job.data:

@@ -51,7 +51,7 @@ def destination(trainer: Any, name: str) -> Path:
     return place
 
 
-def _on_the_host(tensor: Any) -> Any:
+def copy_on_the_host(tensor: Any) -> Any:
     moved = tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
     return torch.nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else moved
 
@@ -85,7 +85,7 @@ def snapshot(trainer: Any) -> Any | None:
     weights = [*average.parameters(), *average.buffers()]
     attributes = [value for module in average.modules() for value in vars(module).values()]
     tensors = (each for each in (*weights, *attributes, *tree_flatten(optimizer)[0]) if torch.is_tensor(each))
-    copies = {id(tensor): _on_the_host(tensor) for tensor in tensors}
+    copies = {id(tensor): copy_on_the_host(tensor) for tensor in tensors}
     device.synchronise(trainer.device)
     if not torch.stack([copies[id(weight)].sum() for weight in weights]).isfinite().all():
         return None

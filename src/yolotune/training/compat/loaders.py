@@ -81,6 +81,12 @@ def around_each_start(loader: Any, name: str, around: Callable[[Callable[[], Any
         loader._get_iterator = functools.partial(around, loader._get_iterator)
 
 
+def start_again(loader: Any) -> None:
+    """On a release that starts a new loader's workers at once, start them again, with the same seeds."""
+    if features.starts_workers_at_once():
+        _start_anew(loader, {"multiprocessing_context": loader.multiprocessing_context}, at_once=True)
+
+
 def of(trainer: Any) -> list[Any]:
     """Return the training loader, and the validation loader if this rank has one."""
     return [loader for loader in (trainer.train_loader, getattr(trainer, "test_loader", None)) if loader is not None]

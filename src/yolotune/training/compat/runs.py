@@ -23,6 +23,17 @@ def unused_folder(folder: str) -> Path:
     return Path(files.increment_path(folder))
 
 
+def renamed_to_unused(folder: Path, wanted: Path) -> Path:
+    """Give the folder that name, or the next that Ultralytics would. Another job may be taking one at the same time."""
+    while True:
+        target = unused_folder(str(wanted))
+        try:
+            return folder.rename(target)
+        except OSError:
+            if not target.exists():
+                raise
+
+
 def checkpoint_state(file: Path) -> tuple[dict[str, Any], bool]:
     """Return the arguments that a checkpoint was trained with, and whether its run has finished."""
     try:

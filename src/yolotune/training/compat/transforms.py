@@ -224,6 +224,15 @@ def _asks_before_it_runs(part: Any) -> bool:
     return hasattr(part, "should_apply") and type(part).__call__.__module__.startswith("albumentations.")
 
 
+def albumentations_of(dataset: Any) -> list[Any]:
+    """Return the dataset's Albumentations transforms, at any depth, that have random generators of their own."""
+    steps = steps_of(getattr(dataset, "transforms", None))
+    found = [getattr(step, "transform", None) for step in steps if isinstance(step, augment.Albumentations)]
+    for each in found:
+        found += getattr(each, "transforms", ())
+    return [each for each in found if hasattr(each, "random_generator") and hasattr(each, "py_random")]
+
+
 @contextlib.contextmanager
 def albumentations_rng_preserved(dataset: Any) -> Iterator[None]:
     """Keep Albumentations' own random generators from advancing inside the block."""

@@ -23,6 +23,7 @@ from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
 from yolotune.inputs import installed
 from yolotune.knobs import added_processes
+from yolotune.knobs.accelerations import CHECKPOINT
 from yolotune.store import pickles
 from yolotune.store.run_record import RunRecord
 from yolotune.store.scratch import scratch_folder
@@ -31,6 +32,7 @@ from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
 from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.ranks import Group, leave
+from yolotune.training.run.keeping.keeper import Keeper, Keeping
 from yolotune.training.run.leak_warning import LeakWarning
 from yolotune.training.run.pace_warning import PaceWarning
 from yolotune.training.run.run_folder import KeepResumeArguments, LockDataset, RunRecorder
@@ -59,6 +61,7 @@ class Run:
     """The settings that plain Ultralytics would have used."""
     copy: str | None = None
     """The staged copy to read the training images from, if any."""
+    keeping: Keeping | None = None
 
 
 @dataclass(frozen=True)
@@ -113,24 +116,32 @@ def _train(
     plan, model, trainer = run.plan, trainable.model, trainable.trainer
     args = dict(plan.train) if run.args_are_final else environment.accepted(plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
-    applied = Applied(_without_disabled(plan.settings), group, cores, check=True, say=say, own_code=trainable.own_code)
-    unsaved = UnsavedProgress()
+    settings, also = _without_disabled(plan.settings), [CHECKPOINT] * bool(run.keeping)  # the state is written with it
+    applied = Applied(settings, group, cores, check=True, say=say, own_code=trainable.own_code, also=also)
+    unsaved = UnsavedProgress(same_command=bool(run.keeping))
     with without_interception(), applied.process(), contextlib.ExitStack() as held:
         if group and group.rank:  # or it might take the run folder's name before rank 0 does
             args["project"] = held.enter_context(tempfile.TemporaryDirectory(prefix="yolotune-rank-"))
         if not run.args_are_final:
             args = {key: value for key, value in args.items() if key not in {"model", "task"}}
-            if args.get("resume"):  # older releases resume from the model's file, whatever `resume` names
-                model.ckpt_path = args["resume"]
+        if args.get("resume") and (run.keeping or not run.args_are_final):
+            model.ckpt_path = args["resume"]  # older releases resume from that, whatever `resume` names
         if not group and "," in str(args.get("device")).strip("[](), "):
             # Several GPUs without a plan go to Ultralytics' own launcher, which cannot take a class made here.
             if not run.args_are_final:
                 args["device"] = gpus.as_on_the_host(args["device"])
+            if run.keeping:
+                say("Ultralytics starts these ranks, so after a stop they go on by its resume, which is not exact.")
+                args |= (
+                    {"resume": str(run.keeping.folder / "weights" / "last.pt")} if run.keeping.from_its_state else {}
+                )
         else:
             if args.get("device") is not None and (group or not run.args_are_final):
                 args["device"] = held.enter_context(gpus.claimed(str(args["device"])))
             pace, times = PaceWarning(plan.measured, say, group.size if group else 1), TimeKeeper()
             hooks = [KeepResumeArguments(dict(args)), LockDataset(held), FromCopy(lambda: run.copy), unsaved, pace]
+            if run.keeping:
+                hooks += Keeper(run.keeping, group.rank if group else 0, applied.guard, say).hooks
             if not (group and group.rank):
                 hooks.insert(0, RunRecorder(run.record, held, applied.guard.turned_off, trainable.started, times.spent))
             trainer = applied.trainer(
@@ -256,6 +267,12 @@ def run_training(
     train = train or functools.partial(type(model).train, model)
     trainable = _Trainable(model, trainer or models.stock_trainer(model), train, own_code, started)
     run = _with_changes_noted(_without_refused_processes(replace(run, plan=replace(plan, train=args)), trainable, warn))
+    if (
+        run.keeping
+        and run.keeping.from_its_state
+        and (own := processes.with_state_of_its_own(model, trainable.trainer))
+    ):
+        warn(f"Whatever your own code remembers starts anew, as yolotune cannot keep it: {', '.join(own)}.")
     if group := Group.from_torchrun():
         return _train(run, trainable, group, warn)
     if own_code and plan.settings and plan.settings.ranks > 1:

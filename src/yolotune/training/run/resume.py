@@ -80,12 +80,13 @@ def _started_by(run: EarlierRun, wanted: RunRecord, copy_name: str) -> bool:
     return all(run.has(key, value) for key, value in wanted.args.items() if key not in unsure)
 
 
-def _checkpoints(args: dict[str, Any]) -> Iterator[Path]:
+def files_of_runs(args: dict[str, Any], name: str) -> Iterator[Path]:
+    """Yield the file of this name in each run that lies where these arguments would put one."""
     if args.get("save_dir"):
-        yield from Path(args["save_dir"]).glob("weights/last.pt")
+        yield from Path(args["save_dir"]).glob(name)
     root = compat.runs_folder(args.get("project"), args.get("task", "detect"))
     for depth in (1, 2, 3):  # a project or a name may hold slashes
-        yield from root.glob("*/" * depth + "weights/last.pt")
+        yield from root.glob("*/" * depth + name)
 
 
 def _cannot_tell(cause: str, runs: list[EarlierRun]) -> InputError:
@@ -97,7 +98,10 @@ def _cannot_tell(cause: str, runs: list[EarlierRun]) -> InputError:
 
 def _search(wanted: RunRecord, file: Path | None) -> EarlierRun:
     starter = file or "this command"
-    runs = [EarlierRun.beside(path) for path in sorted({path.resolve() for path in _checkpoints(wanted.args)})]
+    runs = [
+        EarlierRun.beside(path)
+        for path in sorted({path.resolve() for path in files_of_runs(wanted.args, "weights/last.pt")})
+    ]
     copy_name = job_of(wanted.args).copy_name("")
     own = [run.loaded() for run in runs if _started_by(run, wanted, copy_name)]
     own = [run for run in own if _started_by(run, wanted, copy_name)]

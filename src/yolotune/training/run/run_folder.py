@@ -60,7 +60,7 @@ class RunRecorder(Hook):
         """Lock a resumed run's folder before the trainer writes anything in it."""
         plain(overrides)
         if (
-            trainer.resume
+            trainer.args.resume
             and (
                 folder := Path(getattr(trainer.args, "save_dir", None) or Path(trainer.args.resume).parents[1])
             ).is_dir()

@@ -11,7 +11,9 @@ from yolotune.training.trainer import Hook
 class UnsavedProgress(Hook):
     dispensable = True
 
-    def __init__(self) -> None:
+    def __init__(self, same_command: bool = False) -> None:
+        self._same_command = same_command
+        """Whether the run keeps its state, and so needs no other arguments to go on."""
         self._again: dict[str, str] = {}
         self._losing = "Nothing had been trained yet."
 
@@ -26,9 +28,10 @@ class UnsavedProgress(Hook):
             self._losing = f"The last {workspace.of(trainer).unsaved_steps} steps are not in a checkpoint."
 
     def error(self, failure: Exception) -> CaptureError:
-        said, words = str(failure).strip().partition("\n")[0], (f"{key}={value}" for key, value in self._again.items())
+        again = {} if self._same_command else self._again
+        said, words = str(failure).strip().partition("\n")[0], (f"{key}={value}" for key, value in again.items())
         return CaptureError(
             f"CUDA could not capture a graph, and cannot be used again in this process: {said} {self._losing}",
-            f"Start it again with {WITHOUT}=graph in the environment{' and ' * bool(self._again)}{' '.join(words)}.",
-            self._again,
+            f"Start it again with {WITHOUT}=graph in the environment{' and ' * bool(again)}{' '.join(words)}.",
+            again,
         )

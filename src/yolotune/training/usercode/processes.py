@@ -40,6 +40,18 @@ def _users_code(model: Any, trainer: Any) -> dict[str, str | None]:
     }
 
 
+def with_state_of_its_own(model: Any, trainer: Any) -> list[str]:
+    """Name the user's code that runs during training. It may count or remember what a run's state does not hold."""
+    callbacks = (each for listed in own_callbacks(model).values() for each in listed)
+    found = [
+        *(f"the callback {getattr(origin.bare(each), '__name__', type(each).__name__)}" for each in callbacks),
+        *[f"the trainer {trainer.__name__}"] * origin.is_outside(trainer),
+        *(f"the patch of {'.'.join(patch.path)}" for patch in patches.find() if origin.is_outside(patch.value)),
+        *(f"the layer {type(layer).__name__}" for layer in model.model.modules() if origin.is_outside(layer)),
+    ]
+    return list(dict.fromkeys(found))
+
+
 def refusals(model: Any, trainer: Any) -> dict[str, str]:
     """Return the reasons why no `workers` or `ranks` may be added, by knob name."""
     code = {} if getattr(trainer, CONSENT, False) else _users_code(model, trainer)

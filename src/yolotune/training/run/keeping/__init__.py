@@ -1,0 +1,1 @@
+"""Keeps a run's whole state, so that the same command goes on with it exactly."""

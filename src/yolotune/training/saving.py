@@ -1,0 +1,90 @@
+"""Writes a run's files in the background, so that a kill at any moment leaves them whole and in step."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+STATE_WRITE = "_yolotune_state_write"
+"""On a trainer that keeps its state: the latest write of it. An epoch's other files appear only after that."""
+_UNFINISHED = ".yolotune-saving"
+_TRIES, _PAUSE = 50, 0.1
+_WRITES: "weakref.WeakSet[Future[None]]" = weakref.WeakSet()
+
+
+def _wait_for_writes() -> None:
+    # A worker that is forked during a write would inherit the writer's locks.
+    for write in list(_WRITES):
+        write.exception()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_wait_for_writes)
+
+
+def in_the_background(write: Callable[..., None], *args: Any) -> "Future[None]":
+    threads = ThreadPoolExecutor(1)
+    _WRITES.add(writing := threads.submit(write, *args))
+    threads.shutdown(wait=False)
+    return writing
+
+
+def wait_for_the_state(trainer: Any) -> None:
+    if writing := getattr(trainer, STATE_WRITE, None):
+        writing.exception()
+
+
+def own_folder(parent: Path) -> "tempfile.TemporaryDirectory[str]":
+    """Return a folder for files that are to be renamed into `parent`."""
+    return tempfile.TemporaryDirectory(dir=parent, prefix=_UNFINISHED, ignore_cleanup_errors=True)
+
+
+def remove_leftovers(parent: Path) -> None:
+    for left_by_a_kill in parent.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+
+
+def put_in_place(file: Path, target: Path) -> None:
+    """Rename a file from an `own_folder`."""
+    target = target.resolve()
+    if target.parent != file.parent.parent.resolve():  # a link, perhaps to another disk
+        file = Path(shutil.move(file, target.with_name(f"{_UNFINISHED}-{target.name}")))
+    for _ in range(_TRIES):
+        with contextlib.suppress(PermissionError):  # Windows replaces no file that is open
+            file.replace(target)
+            return
+        time.sleep(_PAUSE)
+    shutil.copyfile(file, target)  # as plain Ultralytics would, and better than ending the run
+
+
+def write_whole(target: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` make a file elsewhere, and give it the target's place once it is on the disk."""
+    with own_folder(target.parent) as folder:
+        write(file := Path(folder, target.name))
+        with file.open("r+b") as written:
+            os.fsync(written.fileno())
+        put_in_place(file, target)
+
+
+class Row:
+    """The epoch's line of results.csv, held back until the epoch is saved. A kill then leaves both or neither."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._csv, self.whole = trainer.csv, trainer.csv.read_bytes() if trainer.csv.exists() else b""
+        lines = self.whole.splitlines(keepends=True)
+        stay = 1 if hasattr(trainer, STATE_WRITE) else 2  # else there is nothing to resume before the first checkpoint
+        self._line = lines[-1] if len(lines) > stay else b""
+        if self._line:
+            os.truncate(self._csv, len(self.whole) - len(self._line))
+
+    def put_back(self) -> None:
+        if self._line:
+            with self._csv.open("ab") as file:
+                file.write(self._line)
+            self._line = b""
