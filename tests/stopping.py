@@ -66,5 +66,5 @@ def differences(ours, theirs):
 def stopped(folder, words, first, env=None):
     """Run the command, and require that it did not reach its end."""
     ended = forked.yolotune(folder, *words, code=None, first=first, env=env)
-    assert ended.code in {-2, -9, -15, 130, 143} or "KeyboardInterrupt" in ended.output, ended.output[-4000:]
+    assert ended.code in {-2, -9, -15, 130, 143}, ended.output[-4000:]
     return ended

@@ -4,10 +4,10 @@ import functools
 import shutil
 
 import pytest
-import torch
 
 from tests import forked, stopping
-from tests.support import ROOT, TINY, tree
+from tests.support import ROOT, TINY, healthy, tree
+from yolotune.api.start.identity import identity_of
 from yolotune.dataset.demo import generate
 from yolotune.training.run.keeping import state_file
 
@@ -77,7 +77,7 @@ def test_a_script_with_three_folds_trains_only_what_is_left(tmp_path):
     ended = forked.python(broken, "folds.py")
     assert printed(ended, "TRAINED ") == ["2", "0", "1", "2"] and printed(ended, "RESULT") == expected
     assert says(ended, "code has changed since that run was last started: folds.py")
-    assert says(ended, "the callback anneal, the callback crash")
+    assert says(ended, "the callback crash, the callback anneal")
     assert len(set(expected)) == 3
 
 
@@ -161,7 +161,25 @@ def test_patience_does_not_start_anew(tmp_path):
     assert says(forked.yolotune(folder, *words, "epochs=20"), "ended early, after 4 epochs")
 
 
-def test_a_state_of_version_1_still_opens():
-    stored = state_file.read(ROOT / "tests/data/format-1")
-    assert (stored.epochs_done, stored.epochs, stored.batch) == (1, 2, 4)
-    assert all(torch.is_tensor(each) for each in stored.ranks[0]["buffers"].values())
+def test_a_run_with_a_state_of_version_1_goes_on(tmp_path):
+    stored, run = ROOT / "tests/data/format-1", tmp_path / "here/runs/train"
+    generate(tmp_path / "here/data", "classify", 12, 3, 96)
+    shutil.copyfile(stored / "state-model.yaml", tmp_path / "here/small-cls.yaml")
+    run.mkdir(parents=True)
+    shutil.copyfile(stored / state_file.NAME, run / state_file.NAME)
+    record = (stored / "state-run.json").read_text().replace("{here}", str(tmp_path / "here"))
+    (run / "yolotune-run.json").write_text(record)
+    words = command(tmp_path / "here", "data=data", "model=small-cls.yaml", "optimizer=SGD")
+    assert says(forked.yolotune(tmp_path / "here", *words), "after epoch 1")
+    assert [row["epoch"] for row in stopping.rows(run)] == list("123")
+
+
+def test_weights_that_the_first_start_downloads_leave_it_the_same_job(own_data, tmp_path):
+    def keys():
+        jobs = ({"model": str(tmp_path / name), "data": str(own_data)} for name in ("yolo11n.pt", "mine.pt"))
+        return [identity_of(args, healthy().machine).key for args in jobs]
+
+    (tmp_path / "mine.pt").write_bytes(b"one")
+    before = keys()
+    (tmp_path / "yolo11n.pt").write_bytes(b"downloaded"), (tmp_path / "mine.pt").write_bytes(b"another")
+    assert [one == other for one, other in zip(before, keys(), strict=True)] == [True, False]

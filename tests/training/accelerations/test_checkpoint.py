@@ -167,6 +167,17 @@ def test_an_interrupted_run_finishes_its_write(own_data, tmp_path, slow_disk, mo
     assert epoch_in(tmp_path / "a/weights/last.pt") == 0
 
 
+def test_ctrl_c_in_the_writing_thread_loses_no_checkpoint(own_data, tmp_path, monkeypatch):
+    def interrupted(stand_in, save=checkpoints.save):
+        if threading.current_thread() is not threading.main_thread():
+            raise KeyboardInterrupt
+        save(stand_in)
+
+    monkeypatch.setattr(checkpoints, "save", interrupted)
+    trainer = train(TINY, own_data, tmp_path, ["checkpoint"], epochs=2).trainer
+    assert epoch_in(trainer.last) == 1 and epochs_in(trainer.csv) == [1, 2]
+
+
 def test_after_a_fault_of_ours_plain_ultralytics_saves(own_data, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "_put_in_place", None)
     saved = []

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import shutil
 import signal
 
@@ -128,7 +129,7 @@ def test_killed_at_random_moments(job, seed, kills):
         ended = forked.yolotune(broken, *words, code=None, first=first)
         assert ended.code in {0, -KILL}, ended.output[-4000:]
         kills -= bool(ended.code)
-        assert f"{len(finished)}/4 " not in ended.output, "a finished epoch was trained again"
+        assert not re.search(rf" {len(finished)}/4 +[\d.]+G ", ended.output), "a finished epoch was trained again"
         now = stopping.rows(broken / "a")
         assert len(now) >= len(finished) and now == stopping.rows(whole / "a")[: len(now)]
         if ended.code and not kills:

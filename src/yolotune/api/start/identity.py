@@ -17,6 +17,7 @@ from yolotune.domain.machine import Machine
 from yolotune.inputs import installed, paths
 from yolotune.inputs.arguments import job_of
 from yolotune.store.run_record import Identity, hash_of
+from yolotune.training.compat.models import is_downloadable
 
 # These say where and for how long a job trains, or what it prints. They may change while it stays the same job.
 _FREE = (
@@ -27,7 +28,8 @@ _FREE = (
 
 def _portable(key: str, value: Any) -> Any:
     if key in paths.WEIGHTS and isinstance(value, str | Path):
-        return hash_of(Path(paths.canonical(key, str(value)))) or Path(value).name
+        name = Path(value).name
+        return name if is_downloadable(name) else hash_of(Path(paths.canonical(key, str(value)))) or name
     if isinstance(value, Path):
         return str(value)
     return records.plain(value) if objects.fits_a_file(value) else re.sub(r" at 0x\w+", "", repr(value))

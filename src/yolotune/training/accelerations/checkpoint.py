@@ -102,9 +102,10 @@ class Checkpoint(Accelerator):
         (writing, snapshot), self._writing, self._snapshot = (self._writing, self._snapshot), None, None
         if not (error := writing and writing.exception()):
             return
-        assert isinstance(error, Exception) and self._row
+        assert self._row
         self._row.put_back()
-        self.fallback_reason = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
+        if isinstance(error, Exception):  # Polars, which reads results.csv, raises Ctrl-C in the writing thread too
+            self.fallback_reason = f"writing the checkpoint of epoch {snapshot.epoch + 1} failed: {described(error)}"
         try:
             checkpoints.save(snapshot)
         except OSError as again:  # this would have ended plain Ultralytics' run too
