@@ -145,6 +145,14 @@ def test_a_torn_checkpoint_is_written_again(unfinished, tmp_path):
     assert stopping.differences(other / "runs/train", unfinished / "runs/train") == []
 
 
+def test_a_run_that_was_killed_in_its_first_epoch_starts_again_in_its_folder(unfinished, tmp_path):
+    early = home(tmp_path / "early")
+    stopping.stopped(early, command(early), functools.partial(stopping.at_a_batch, 0, 1))
+    for folder in (unfinished, early):
+        forked.yolotune(folder, *command(folder))
+    assert stopping.differences(early / "runs/train", unfinished / "runs/train") == []
+
+
 def test_patience_does_not_start_anew(tmp_path):
     folder = home(tmp_path / "here")
     words = command(folder, "patience=3", "lr0=0", "warmup_bias_lr=0", "optimizer=SGD", epochs=9)

@@ -5,10 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from yolotune import knobs
 from yolotune.domain.errors import InputError
 from yolotune.domain.messages import say
-from yolotune.domain.settings import Settings
 from yolotune.store.run_record import Identity
 from yolotune.training.run.keeping import finding
 from yolotune.training.run.keeping.finding import Found
@@ -53,12 +51,6 @@ def _announce(found: Found, identity: Identity) -> None:
     _say_if_the_code_changed(found, identity)
 
 
-def _rounds_as(settings: Settings | None) -> str:
-    """Describe the settings that bear on the weights and that a trainer does not show."""
-    names = (each.name for each in (knobs.accelerations(settings) if settings else ()) if each.level != "nothing")
-    return ", ".join(names) or "none"
-
-
 def kept(run: Run, args: dict[str, Any], identity: Identity, found: Found | None) -> Run:
     """Return the run in the folder of `found`, or in a new one. `args` are all of the job's."""
     assert run.record
@@ -68,7 +60,8 @@ def kept(run: Run, args: dict[str, Any], identity: Identity, found: Found | None
         assert found.record
         inherited = found.record.identity.inherited if found.record.identity else ""
         record = replace(record, identity=replace(identity, inherited=inherited))
-        if settings and found.record.turned_off:  # or they would be on again, unlike in an unbroken run
+        if settings and found.record.identity and found.record.identity.hardware == identity.hardware:
+            record = replace(record, turned_off=found.record.turned_off)  # they stay off, as in an unbroken run
             still_on = tuple(name for name in settings.accelerations if name not in found.record.turned_off)
             settings = settings.but(accelerations=still_on)
     elif os.environ.get("RANK", "0") == "0":
@@ -80,11 +73,7 @@ def kept(run: Run, args: dict[str, Any], identity: Identity, found: Found | None
     if found.batch:  # as AutoBatch chose it, or as running out of memory halved it
         own["batch"], settings = found.batch, settings and settings.but(batch=found.batch)
     own["resume"] = found.stands == "at its checkpoint" and str(found.last)
-    conditions = {
-        "the hardware": identity.hardware,
-        "the dataset": identity.contents,
-        "the list of accelerations that round": _rounds_as(run.plan.settings),
-    }
+    conditions = {"the hardware": identity.hardware, "the dataset": identity.contents}
     keeping = Keeping(found.folder, found.stands in {"at its state", "finished"}, conditions)
     plan = replace(run.plan, train=run.plan.train | own, settings=settings)
     return replace(run, plan=plan, record=record, keeping=keeping)

@@ -80,7 +80,8 @@ class RunRecorder(Hook):
         if self._record:
             keys = tuple(sorted(vars(trainer.args).keys() & default_args().keys()))
             trained_as = fingerprint(vars(trainer.args), keys)
-            record = replace(self._record, keys=keys, trained_as=trained_as, turned_off=self._turned_off())
+            still_off = self._record.turned_off if self._record.identity else {}
+            record = replace(self._record, keys=keys, trained_as=trained_as, turned_off=still_off | self._turned_off())
             with contextlib.suppress(YolotuneError):  # the checkpoint matters more
                 if record != self._written:
                     write_record(Path(trainer.save_dir), record)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from yolotune.knobs import ACCELERATIONS
 from yolotune.training import ranks, saving
 from yolotune.training.accelerations import described
 from yolotune.training.accelerations.checks import compare
@@ -55,7 +56,9 @@ class Keeper(Hook):
         self._mosaic_is_closed = self._is_saved = self._has_ended = self._has_warned = False
 
     def _conditions(self, trainer: Any) -> dict[str, str]:
-        return progress.conditions(trainer) | self._keeping.conditions
+        rounding = [name for name in self._guard.in_effect() if ACCELERATIONS[name].level != "nothing"]
+        own = {"the list of accelerations that round": ", ".join(rounding) or "empty"}
+        return progress.conditions(trainer) | own | self._keeping.conditions
 
     def created(self, trainer: Any) -> None:
         self._epochs = trainer.args.epochs
