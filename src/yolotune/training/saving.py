@@ -8,11 +8,16 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from yolotune.training.seams import shadowed
 
 STATE_WRITE = "_yolotune_state_write"
 """On a trainer that keeps its state: the latest write of it. An epoch's other files appear only after that."""
+HELD_ROW = "_yolotune_held_row"
+"""On such a trainer: a `Row` that waits for whoever writes the checkpoint."""
 _UNFINISHED = ".yolotune-saving"
 _TRIES, _PAUSE = 50, 0.1
 _WRITES: "weakref.WeakSet[Future[None]]" = weakref.WeakSet()
@@ -72,19 +77,42 @@ def write_whole(target: Path, write: Callable[[Path], object]) -> None:
         put_in_place(file, target)
 
 
+@dataclass
 class Row:
     """The epoch's line of results.csv, held back until the epoch is saved. A kill then leaves both or neither."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._csv, self.whole = trainer.csv, trainer.csv.read_bytes() if trainer.csv.exists() else b""
-        lines = self.whole.splitlines(keepends=True)
-        stay = 1 if hasattr(trainer, STATE_WRITE) else 2  # else there is nothing to resume before the first checkpoint
-        self._line = lines[-1] if len(lines) > stay else b""
-        if self._line:
-            os.truncate(self._csv, len(self.whole) - len(self._line))
+    csv: Path
+    whole: bytes
+    line: bytes = b""
+
+    @classmethod
+    def as_it_is(cls, csv: Path) -> "Row":
+        return cls(csv, csv.read_bytes() if csv.exists() else b"")
+
+    @classmethod
+    def taken_from(cls, trainer: Any) -> "Row":
+        """Take over the trainer's held row, or else cut its last line from the file."""
+        if held := vars(trainer).pop(HELD_ROW, None):
+            return cast(Row, held)
+        row = cls.as_it_is(trainer.csv)
+        if len(lines := row.whole.splitlines(keepends=True)) > 2:  # before the first checkpoint nothing can be resumed
+            row.line = lines[-1]
+            os.truncate(row.csv, len(row.whole) - len(row.line))
+        return row
+
+    @classmethod
+    def made_aside(cls, trainer: Any, save_metrics: Callable[[], None]) -> "Row":
+        """Have the trainer add its line to a copy of the file."""
+        before = cls.as_it_is(trainer.csv)
+        with tempfile.TemporaryDirectory() as folder, shadowed(trainer, "csv", Path(folder, before.csv.name)):
+            if before.whole:
+                trainer.csv.write_bytes(before.whole)
+            save_metrics()
+            whole = trainer.csv.read_bytes()
+        return cls(before.csv, whole, whole[len(before.whole) :])
 
     def put_back(self) -> None:
-        if self._line:
-            with self._csv.open("ab") as file:
-                file.write(self._line)
-            self._line = b""
+        if self.line:
+            with self.csv.open("ab") as file:
+                file.write(self.line)
+            self.line = b""

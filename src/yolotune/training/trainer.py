@@ -13,7 +13,7 @@ TRIAL_MARK = "_yolotune_trial"
 # Hooks see no arguments of these methods. Each point is named as its method, without a leading underscore.
 _WITHOUT_ARGUMENTS = (
     "_do_train", "_setup_ddp", "_setup_train", "optimizer_step", "validate", "save_model", "final_eval",
-    "_handle_nan_recovery", "_close_dataloader_mosaic",
+    "_handle_nan_recovery", "_close_dataloader_mosaic", "save_metrics",
 )  # fmt: skip
 _STOCK_ARGUMENTS: dict[str, dict[str, Any]] = {
     "get_dataloader": {"dataset_path": None, "batch_size": 16, "rank": 0, "mode": "train"},
@@ -107,6 +107,9 @@ class Hook:
         return plain()
 
     def close_dataloader_mosaic(self, trainer: Any, plain: Plain) -> Any:
+        return plain()
+
+    def save_metrics(self, trainer: Any, plain: Plain) -> Any:
         return plain()
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:

@@ -76,7 +76,7 @@ class Checkpoint(Accelerator):
 
     def save_model(self, trainer: Any, plain: Plain) -> Any:
         self.finish()
-        self._row = saving.Row(trainer)
+        self._row = saving.Row.taken_from(trainer)
         try:
             self._snapshot = None if self.fallback_reason else checkpoints.snapshot(trainer)
         finally:

@@ -30,6 +30,11 @@ def why_not_in_background(trainer: Any) -> str | None:
     return "a model that is being quantised cannot be copied." if "modelopt" in sys.modules else None
 
 
+def writes_the_usual_table(trainer: Any) -> bool:
+    base: Any = type(trainer).__base__
+    return origin.is_upstream(base.save_metrics)
+
+
 def code_of_saving(trainer: Any) -> list[Code]:
     """Return the saving code, and the code that runs during a background save and might read its files."""
     return [Code(trainer, ["save_model"]), Code(trainer, _MEANWHILE, alone=True)]

@@ -125,18 +125,30 @@ class Keeper(Hook):
             self._gather(trainer)
         return recovered
 
+    @property
+    def _saves_with_the_checkpoint(self) -> bool:
+        return bool(self._of_each_rank) and not self._only_after_callbacks
+
+    def save_metrics(self, trainer: Any, plain: Plain) -> Any:
+        if not (self._saves_with_the_checkpoint and checkpoints.writes_the_usual_table(trainer)):
+            return plain()
+        return setattr(trainer, saving.HELD_ROW, saving.Row.made_aside(trainer, plain))
+
+    def _put_the_row_back(self, trainer: Any) -> None:
+        if row := vars(trainer).pop(saving.HELD_ROW, None):
+            self._wait(trainer)
+            row.put_back()
+
     def save_model(self, trainer: Any, plain: Plain) -> Any:
-        if self._of_each_rank and not self._only_after_callbacks:
-            row = saving.Row(trainer)
-            try:
-                self._write(trainer, self._state(trainer, row.whole))
-                if "checkpoint" not in self._guard.in_effect():  # which would wait for the write in its own thread
-                    self._wait(trainer)
-            finally:
-                row.put_back()
+        if self._saves_with_the_checkpoint:
+            setattr(trainer, saving.HELD_ROW, row := saving.Row.taken_from(trainer))
+            self._write(trainer, self._state(trainer, row.whole))
+        if "checkpoint" not in self._guard.in_effect():  # which takes the row, and waits in its own thread
+            self._put_the_row_back(trainer)
         return plain()
 
     def before_callbacks(self, trainer: Any, event: str) -> None:
+        self._put_the_row_back(trainer)  # if nothing has taken it
         if event == "on_train_epoch_end":
             self._is_saved = False
         writing = getattr(trainer, saving.STATE_WRITE, None)

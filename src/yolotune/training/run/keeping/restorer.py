@@ -118,5 +118,6 @@ class Restorer(Hook):
         saving.remove_leftovers(self._folder)
         saving.write_whole(trainer.csv, lambda file: file.write_bytes(state.table))
         if trainer.args.save or state.has_stopped:
+            setattr(trainer, saving.HELD_ROW, saving.Row.as_it_is(trainer.csv))  # so that no line is held back
             with shadowed(trainer, "epoch", state.epochs_done - 1):
                 trainer.save_model()
