@@ -19,7 +19,7 @@ _LAUNCHING_LEFT = 0.15  # the share of Python's time for a step that remains whe
 _GRAPH_OVERHEAD = 0.15  # of the activations: inputs, outputs and the loss. From `benchmarks/simulated_gpu.py`.
 _GRADIENT_BYTES = 4  # per weight: a permanent gradient, in addition to the one that a backward pass computes
 _AUGMENTING_LEFT = 0.3  # the share of augmentation that stays in the worker (the labels); from `benchmarks/loading.py`
-_WITH_POLYGONS, _WITH_CLASSES = 0.8, 0.6  # the same for `polygons` and `classification`; `benchmarks/samples.py`
+_WITH_POLYGONS, _WITH_CLASSES = 0.85, 0.7  # the same for `polygons` and `classification`; `benchmarks/samples.py`
 MANY_IMAGES = 1000  # for fewer, Ultralytics' own scan takes under a second, and its lists a few megabytes
 _MUSGD_STEPS = 10_000  # `optimizer=auto` takes MuSGD for a job with more steps
 _COPY_BYTES_PER_SECOND = 4e9  # from the page cache; a guess
