@@ -114,9 +114,9 @@ def test_a_recommended_config_exports_with_its_gpu_and_its_memory(cli, shapes):
 def test_a_laptops_plan_is_estimated_anew_for_the_box(cli, box):
     Outputs.beside(Path("a.yaml")).write(swept(healthy(machine__gpus=(), job__imgsz=160, job__args={"lr0": 0.02})))
     script = exported(cli, "a.plan.yaml", "slurm", "--machine", box, "--data-there", THERE, "batch=32")
-    words = shlex.split(script.splitlines()[-1])
+    words = shlex.split(script.splitlines()[-4])
     assert "not measured" in script and "--gres=gpu:1" in script and "--cpus-per-task=16" in script
-    assert words[0] == "yolo" and {"amp=True", "lr0=0.02", "batch=32", f"data={THERE}"} <= set(words)
+    assert words[0] == "yolotune" and {"amp=True", "lr0=0.02", "batch=32", f"data={THERE}"} <= set(words)
     assert "batch=5" in exported(cli, {"batch": 5}, "yolo", "--machine", box)  # what the user wrote stays
 
 

@@ -179,7 +179,7 @@ def test_ctrl_c_in_the_writing_thread_loses_no_checkpoint(own_data, tmp_path, mo
 
 
 def test_after_a_fault_of_ours_plain_ultralytics_saves(own_data, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_put_in_place", None)
+    monkeypatch.setattr(checkpoint.saving, "put_in_place", None)
     saved = []
     callbacks = {"on_model_save": lambda trainer: saved.append(epoch_in(trainer.last))}
     ours = train(TINY, own_data, tmp_path, ["checkpoint"], callbacks=callbacks)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import ultralytics
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from yolotune.training import device
 from yolotune.training.compat import checkpoints, distributed, models, streams
@@ -17,7 +17,9 @@ STREAM = ("the batch size", "the number of ranks", "the number of workers", "the
 
 
 def _on_the_host(values: Any, trainer: Any) -> Any:
-    copies = tree_map_only(torch.Tensor, lambda tensor: checkpoints.copy_on_the_host(tensor.detach()), values)
+    copies = tree_map(
+        lambda each: checkpoints.copy_on_the_host(each.detach()) if torch.is_tensor(each) else each, values
+    )
     device.synchronise(trainer.device)
     return copies
 

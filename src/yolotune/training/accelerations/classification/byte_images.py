@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 
 def as_floats(images: Any) -> Any:
@@ -43,5 +43,5 @@ class ByteImages(torch.Tensor):  # type: ignore[misc]
                 return len(raw)
             if name == "to" and [*map(type, args[1:])] == [torch.device] and options.keys() <= {"non_blocking"}:
                 return as_floats(raw.to(args[1], **options))
-        args, options = tree_map_only(cls, cls._on_the_host, (args, options))
+        args, options = tree_map(lambda each: each._on_the_host() if isinstance(each, cls) else each, (args, options))
         return function(*args, **options)
