@@ -23,14 +23,13 @@ _TRIES, _PAUSE = 50, 0.1
 _WRITES: "weakref.WeakSet[Future[None]]" = weakref.WeakSet()
 
 
-def _wait_for_writes() -> None:
-    # A worker that is forked during a write would inherit the writer's locks.
+def wait_for_writes() -> None:
     for write in list(_WRITES):
         write.exception()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_writes)
+    os.register_at_fork(before=wait_for_writes)  # a worker that is forked in a write would inherit its locks
 
 
 def in_the_background(write: Callable[..., None], *args: Any) -> "Future[None]":

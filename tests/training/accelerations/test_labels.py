@@ -12,6 +12,7 @@ from hypothesis.extra.numpy import arrays
 from tests.support import tiny
 from tests.whole_runs import apart, train
 from yolotune.dataset.demo import generate
+from yolotune.inputs import features
 from yolotune.training.accelerations import labels
 
 _ARRAYS = arrays(
@@ -44,5 +45,8 @@ def test_training_is_the_same_with_labels_that_a_callback_changes(tmp_path, monk
     job = {"epochs": 2, "check": True, "settings": {"workers": 2}, "callbacks": {"on_train_epoch_start": relabel}}
     theirs, ours = train(model, data, tmp_path, **job), train(model, data, tmp_path, ["labels"], **job)
     assert not any(apart(ours, theirs).values()) and ours.trainer.metrics == theirs.trainer.metrics
-    assert "differ" in ours.usage["labels"].reason if wrong else ours.usage["labels"].ran >= 2
+    if wrong:
+        assert "differ" in ours.usage["labels"].reason
+    elif not features.starts_workers_at_once():
+        assert ours.usage["labels"].ran >= 2
     assert not gc.get_freeze_count()

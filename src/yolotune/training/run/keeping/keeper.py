@@ -168,6 +168,8 @@ class Keeper(Hook):
 
     def _save_what_has_changed(self, trainer: Any) -> None:
         earlier = self._latest if self._is_saved else None
+        if not earlier:
+            saving.wait_for_writes()  # the checkpoint's holds back the epoch's row
         state = self._state(trainer, earlier.table if earlier else trainer.csv.read_bytes())
         if state and earlier:
             if compare.identical([state.shared, state.ranks], [earlier.shared, earlier.ranks]):
