@@ -46,9 +46,10 @@ def run(
             say(f"{script} did not call model.train(...) in this process.")
 
     execute.check(script)
-    if resume and execute.is_standalone(script):
+    standalone = execute.is_standalone(script)
+    if resume and standalone:
         raise InputError(f"{script} trains by itself, so yolotune cannot keep its state.", "Use its own --resume.")
-    if standalone := execute.is_standalone(script):
+    if standalone:
         words = ["yolotune", "sweep", "--script", script, "--", *(arguments or ["--data", "DATA"])]
         say(f"{script} trains by itself, and runs as it is. To tune it: {Shell(platform.system()).command(words)}")
     intercept.intercept(

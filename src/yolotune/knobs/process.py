@@ -51,7 +51,7 @@ def keeps_freed_memory(settings: Settings) -> bool:
 
 
 def without_kept_memory(settings: Settings) -> Settings:
-    return settings.but(allocator="default") if keeps_freed_memory(settings) else settings
+    return settings.but(allocator="default")
 
 
 def _allocators(context: Context, settings: Settings, options: Options) -> list[str]:

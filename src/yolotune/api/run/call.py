@@ -140,7 +140,7 @@ def _train_or_go_on(plain: Callable[..., Any], call: Call, options: RunOptions) 
     assert wanted
     found = finding.earlier_run(args, replace(wanted, identity=identity), say)
     earlier = found.record if found and found.stands != "at its start" else None
-    choice = as_before(call, options, earlier, identity.hardware) if earlier else None
+    choice = as_before(call, context, options, earlier, identity.hardware) if earlier else None
     if found and going_on.is_left_alone(found, identity):
         outcome = results.given_again(call.model, found.folder, found.results, args.get("data"))
     else:

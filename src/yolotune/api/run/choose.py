@@ -211,11 +211,16 @@ def _that_fit(context: Context, then: Settings, changed: list[str], allowed: Lev
     return safe if footprint.misfit(context, fitting, 0) else fitting
 
 
-def as_before(call: Call, options: RunOptions, record: RunRecord, hardware: str) -> Choice:
-    """Choose the settings that the call's earlier run had. The script's later trainings then get them too."""
-    context = jobs.context_without_dataset(call)
+def _with_dataset_if_readable(call: Call, context: Context) -> Context:
+    """For settings that are given: the dataset then only affects the baseline's workers, and what fits."""
     with contextlib.suppress(YolotuneError, OSError):
-        context = jobs.add_dataset(call, context)[0]
+        return jobs.add_dataset(call, context)[0]
+    return context
+
+
+def as_before(call: Call, context: Context, options: RunOptions, record: RunRecord, hardware: str) -> Choice:
+    """Choose the settings that the call's earlier run had. The script's later trainings then get them too."""
+    context = _with_dataset_if_readable(call, context)
     settings = baseline = baseline_settings(context)
     if then := record.settings:
         is_moved = record.identity and record.identity.hardware != hardware
@@ -235,8 +240,7 @@ def choose(call: Call, options: RunOptions, say: Say, runs: int = 1) -> Choice:
     if options.plan is None:
         choice = _for_the_script(call, context, options, runs, say)
     else:
-        with contextlib.suppress(YolotuneError, OSError):  # the dataset only affects the baseline's workers
-            context = jobs.add_dataset(call, context)[0]
+        context = _with_dataset_if_readable(call, context)
         choice = _from_given_plan(context, options.plan, options.allow, say)
     settings, baseline = choice.settings, baseline_settings(choice.context)
     if added_processes.would_differ(settings, baseline):

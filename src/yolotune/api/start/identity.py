@@ -35,6 +35,10 @@ def _portable(key: str, value: Any) -> Any:
     return records.plain(value) if objects.fits_a_file(value) else re.sub(r" at 0x\w+", "", repr(value))
 
 
+def _place_of_the_data(args: dict[str, Any]) -> str:
+    return str(paths.canonical("data", _portable("data", args.get("data"))))
+
+
 def _data(args: dict[str, Any]) -> tuple[str, str]:
     job = job_of(args)
     with contextlib.suppress(InputError, OSError):  # the user's code may read a format of its own
@@ -45,7 +49,7 @@ def _data(args: dict[str, Any]) -> tuple[str, str]:
                 downloads.dataset(job, download=True)
                 found = layout.of_job(job)
             return names_and_contents(found, job.arg("split"))
-    return str(paths.canonical("data", _portable("data", args.get("data")))), ""
+    return _place_of_the_data(args), ""
 
 
 def command_line(args: dict[str, Any]) -> list[str]:
@@ -91,7 +95,7 @@ def identity_of(args: dict[str, Any], machine: Machine, *more: object) -> Identi
     return Identity(
         key=records.digest({key: value for key, value in own.items() if value != defaults.get(key)}, names, more),
         epochs=job_of(args).epochs,
-        data=str(paths.canonical("data", _portable("data", args.get("data")))),
+        data=_place_of_the_data(args),
         contents=contents,
         hardware=", ".join([f"{machine.cpu.usable} × {machine.cpu.name}", *(str(gpu.name) for gpu in machine.gpus)]),
         code={name: hash_of(file) for name, file in _source_files()},

@@ -14,7 +14,6 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from yolotune.store.image_pack import Found
-from yolotune.training.accelerations import AS_PLANNED as AS_PLANNED
 from yolotune.training.accelerations import Unavailable
 from yolotune.training.accelerations.classification.byte_images import ByteImages
 from yolotune.training.accelerations.shortcuts import InTheLoader, Shortcuts

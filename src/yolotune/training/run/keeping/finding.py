@@ -1,6 +1,5 @@
 """Finds a job's run, and what is left to do for it. A job without one gets a folder."""
 
-import contextlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -104,11 +103,11 @@ def earlier_run(args: dict[str, Any], wanted: RunRecord, say: Say) -> Found | No
 
 
 def _holds_an_unfinished_run(folder: Path) -> bool:
-    with contextlib.suppress(InputError):  # a checkpoint that cannot be read may still be mended
-        return _looked_at(folder, read_record(folder)).stands not in {"at its start", "finished"} or locks.is_in_use(
-            folder
-        )
-    return True
+    try:
+        stands = _looked_at(folder, read_record(folder)).stands
+    except InputError:  # a checkpoint that cannot be read may still be mended
+        return True
+    return stands not in {"at its start", "finished"} or locks.is_in_use(folder)
 
 
 def new_run(args: dict[str, Any], record: RunRecord, say: Say) -> Found:
