@@ -31,6 +31,21 @@ def at_a_batch(epoch, batch, number=signal.SIGKILL):
     StepClock.before_callbacks = watch
 
 
+def short_of_memory(then):
+    """Run this in the job's process. A batch of over four images fails, so Ultralytics halves it."""
+    from ultralytics.models.yolo.detect import DetectionTrainer
+
+    plain = DetectionTrainer.preprocess_batch
+
+    def preprocess_batch(trainer, batch):
+        if len(batch["img"]) > 4:
+            raise RuntimeError("out of memory")
+        return plain(trainer, batch)
+
+    DetectionTrainer.preprocess_batch = preprocess_batch
+    then()
+
+
 def after_a_while(seconds):
     """Run this in the job's process. The time counts from the first epoch's start."""
     plain, timer = StepClock.after_callbacks, threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGKILL))

@@ -64,7 +64,7 @@ def test_any_polygon_is_resampled_and_drawn_the_same(seed, corners, ratio):
 
 
 @pytest.mark.trainer
-@pytest.mark.parametrize("fault", [None, "_resampled", "_drawn"])
+@pytest.mark.parametrize("fault", [None, "_resampled", "_drawn", *["_warped"] * plain._WARPS_TO_A_SIZE])
 def test_training_is_the_same_even_where_a_shortcut_is_wrong(outlines, tmp_path, monkeypatch, trained_before, fault):
     if fault:
         sound = getattr(polygons, fault)

@@ -1,6 +1,8 @@
 """A run that is stopped, and started again by the same command, ends as an unbroken one does, with no tolerance."""
 
+import csv
 import functools
+import inspect
 import random
 import re
 import shutil
@@ -14,6 +16,7 @@ from tests import forked, stopping
 from tests.support import ROOT, needs_model, tiny
 from yolotune.dataset.demo import generate
 from yolotune.training.accelerations.checks.compare import identical
+from yolotune.training.run.keeping import state_file
 
 pytestmark = pytest.mark.trainer
 # Seven batches an epoch, and a step after every third, so that gradients are pending when an epoch ends.
@@ -96,6 +99,32 @@ def test_on_a_gpu_with_accelerations(job):
         job(train={"epochs": 4}, workers=1, amp="fp16", accelerations=names), (1, 4, TERM), (3, 4, KILL)
     )
     assert not any(" is off" in line for line in said), said
+
+
+def test_a_batch_that_was_halved_stays_so(job):
+    from ultralytics.engine.trainer import BaseTrainer
+
+    if "_oom_retries" not in inspect.getsource(BaseTrainer):
+        pytest.skip("this release never halves the batch")
+    at = job(train={"batch": 8, "nbs": 24, "epochs": 4})
+    (whole, unbroken), (broken, words) = at("whole"), at("broken")
+    forked.yolotune(whole, *unbroken, first=functools.partial(stopping.short_of_memory, dict))
+    stop = functools.partial(stopping.at_a_batch, 2, 4)
+    stopping.stopped(broken, words, functools.partial(stopping.short_of_memory, stop))
+    forked.yolotune(broken, *words)  # with memory to spare
+    assert state_file.read(broken / "a").batch == 4 and stopping.differences(broken / "a", whole / "a") == []
+
+
+@pytest.mark.thorough  # a slow machine could use up its time before the stop
+def test_a_run_by_the_clock_counts_the_time_that_it_has_had(job):
+    folder, words = job(train={"time": 6 / 3600, "close_mosaic": 0})("timed")
+    stopping.stopped(folder, words, functools.partial(stopping.at_a_batch, 1, 4))
+    before = state_file.read(folder / "a")
+    forked.yolotune(folder, *words)
+    with (folder / "a/results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [int(row["epoch"]) for row in rows] == [*range(1, len(rows) + 1)]
+    assert float(rows[before.epochs_done]["time"]) > before.seconds and state_file.read(folder / "a").results
 
 
 def test_keeping_the_state_changes_nothing_and_ultralytics_can_still_resume(job):
