@@ -7,6 +7,7 @@ import pytest
 
 from tests import forked, stopping
 from tests.support import ROOT, TINY, healthy, tree
+from yolotune.api.start import downloads
 from yolotune.api.start.identity import identity_of
 from yolotune.dataset.demo import generate
 from yolotune.training.run.keeping import state_file
@@ -182,12 +183,15 @@ def test_a_run_with_a_state_of_version_1_goes_on(tmp_path):
     assert [row["epoch"] for row in stopping.rows(run)] == list("123")
 
 
-def test_weights_that_the_first_start_downloads_leave_it_the_same_job(own_data, tmp_path):
-    def keys():
-        jobs = ({"model": str(tmp_path / name), "data": str(own_data)} for name in ("yolo11n.pt", "mine.pt"))
-        return [identity_of(args, healthy().machine).key for args in jobs]
+@pytest.mark.parametrize("name", ["yolo11n.pt", "yolov5n.pt", "https://example.org/best.pt"])
+def test_first_weights_count_by_their_content_from_before_their_download_on(own_data, tmp_path, monkeypatch, name):
+    def key():
+        return identity_of({"model": name, "data": str(own_data)}, healthy().machine).key
 
-    (tmp_path / "mine.pt").write_bytes(b"one")
-    before = keys()
-    (tmp_path / "yolo11n.pt").write_bytes(b"downloaded"), (tmp_path / "mine.pt").write_bytes(b"another")
-    assert [one == other for one, other in zip(before, keys(), strict=True)] == [True, False]
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / name.rpartition("/")[2].replace("v5n", "v5nu")
+    monkeypatch.setattr(downloads, "_fetch", lambda kind, name: file.write_bytes(b"published"))
+    before = key()
+    assert file.exists() and key() == before
+    file.write_bytes(b"fine-tuned")
+    assert key() != before

@@ -45,7 +45,7 @@ def architecture(model: str) -> Path | None:
     return next(own, None) or next(filter(None, bundled), None)
 
 
-def _stored_weights(model: str) -> Path | None:
+def stored_weights(model: str) -> Path | None:
     """Find weights in the current folder or in `weights_dir`. Ultralytics reads `yolov5n.pt` as `yolov5nu.pt`."""
     names = (re.sub(r"^([^u]*yolov(5[nsmlx]6?|3(-tiny|-spp)?))\.pt$", r"\1u.pt", model), model)
     places = (Path(folder, name) for name in names for folder in ("", installed.folders()["weights_dir"]))
@@ -58,7 +58,7 @@ def loadable_offline(model: str) -> str:
     """Return what a trial can load without a download: the weights if they are here, or else their architecture."""
     if not model.lower().endswith(".pt"):
         return model
-    return str(_stored_weights(model) or _architecture_name(model).name)
+    return str(stored_weights(model) or _architecture_name(model).name)
 
 
 def resolve_model(model: str) -> str:
@@ -71,7 +71,7 @@ def resolve_model(model: str) -> str:
     if not path.suffix:
         path = path.with_name(path.name + ".pt")
     if path.suffix.lower() == ".pt":
-        if stored := _stored_weights(str(path)):
+        if stored := stored_weights(str(path)):
             return str(stored if stored.parent == path.absolute().parent else path)
         if (found := architecture(path.name)) and installed.package_dir() in found.parents:  # it can be downloaded
             return str(path if path.name == str(path) else path.absolute())

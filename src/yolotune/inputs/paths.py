@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from yolotune.domain.errors import InputError
+from yolotune.domain.job import Job
 from yolotune.inputs import installed, models
 
 # A test fails if Ultralytics has a text argument that this module does not know.
@@ -39,6 +40,16 @@ def find_data_file(data: str) -> Path:
         f"There is no dataset at {path.absolute()}.",
         "Give the path of a data.yaml. `yolotune sweep --demo` needs none.",
     )
+
+
+def weights_of(job: Job) -> dict[str, str]:
+    named = {} if job.script else job.args | {"model": job.model}
+    return {key: named[key] for key in WEIGHTS if isinstance(named.get(key), str) and named[key]}
+
+
+def missing_weights(job: Job) -> dict[str, str]:
+    published = {key: name for key, name in weights_of(job).items() if name.lower().endswith(".pt")}
+    return {key: name for key, name in published.items() if models.loadable_offline(name).endswith(".yaml")}
 
 
 def with_weights_found(args: dict[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from yolotune.api.start import downloads
 from yolotune.api.start.prepare import prepare
-from yolotune.dataset.layout import NotDownloaded
 from yolotune.domain.errors import InputError
-from yolotune.domain.job import Context, Job
+from yolotune.domain.job import Context
 from yolotune.domain.machine import Machine
 from yolotune.domain.placement import choose_device
 from yolotune.inputs import models
@@ -65,19 +64,12 @@ def context_without_dataset(call: Call) -> Context:
     return dataclasses.replace(context, job=job, parameters=sum(each.numel() for each in call.model.model.parameters()))
 
 
-def _described(job: Job, machine: Machine) -> Context:
-    try:
-        return prepare(job, machine, seconds=0.5)[0]
-    except NotDownloaded:  # Ultralytics would download it anyway
-        downloads.dataset(job, download=True)
-        return prepare(job, machine, seconds=0.5)[0]
-
-
 def add_dataset(call: Call, context: Context) -> tuple[Context, str]:
     """Return the context with the dataset's description added, and a hash of the user's code."""
     if not isinstance(call.args.get("data", context.job.data), str | Path):
         raise InputError("The call names no single dataset.", "Give data= one file or folder.")
     found, trainer = patches.find(), call.trainer or trainers.stock_trainer(call.model)
     own = data.reads_its_own_way(trainer, found) or trainers.takes_text(call.model)
-    described = _described(dataclasses.replace(context.job, own_dataset=own), context.machine)
+    job = dataclasses.replace(context.job, own_dataset=own)
+    described = downloads.read_with_dataset(job, lambda: prepare(job, context.machine, seconds=0.5)[0])
     return dataclasses.replace(described, parameters=context.parameters), carry.digest(call.model, call.trainer, found)

@@ -2,14 +2,19 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from yolotune.dataset import archives
 from yolotune.dataset.layout import NotDownloaded, resolve
 from yolotune.domain.errors import YolotuneError
 from yolotune.domain.job import Job
+from yolotune.inputs import paths
 from yolotune.store.scratch import scratch_folder
 from yolotune.tuning.measure.children import sealed_environment
+
+_Read = TypeVar("_Read")
 
 
 def _fetch(*words: str) -> bool:
@@ -18,9 +23,10 @@ def _fetch(*words: str) -> bool:
         return not subprocess.run(command, env=sealed_environment(scratch), stdout=2).returncode
 
 
-def weights(name: str) -> None:
-    """Try to download these weights. Failure is not an error: trials then use the untrained architecture."""
-    _fetch("weights", name)
+def weights(job: Job) -> None:
+    """Try to download the job's missing weights. Failure is no error: trials then use the untrained architecture."""
+    for name in paths.missing_weights(job).values():
+        _fetch("weights", name)
 
 
 def dataset(job: Job, download: bool) -> None:
@@ -38,3 +44,12 @@ def dataset(job: Job, download: bool) -> None:
         if not _fetch(kind, data):
             fix = "Correct what it reports above." if local else "Check the network, or fetch it yourself."
             raise YolotuneError(f"Ultralytics could not {'convert' if local else 'download'} {data}.", fix) from None
+
+
+def read_with_dataset(job: Job, read: Callable[[], _Read]) -> _Read:
+    """Call `read`, and again after a download if the dataset is missing: a real run would download it anyway."""
+    try:
+        return read()
+    except NotDownloaded:
+        dataset(job, download=True)
+        return read()

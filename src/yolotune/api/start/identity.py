@@ -14,10 +14,9 @@ from yolotune.dataset.identity import names_and_contents
 from yolotune.domain import objects, records
 from yolotune.domain.errors import InputError
 from yolotune.domain.machine import Machine
-from yolotune.inputs import installed, paths
+from yolotune.inputs import installed, models, paths
 from yolotune.inputs.arguments import job_of
 from yolotune.store.run_record import Identity, hash_of
-from yolotune.training.compat.models import is_downloadable
 
 # These say where and for how long a job trains, or what it prints. They may change while it stays the same job.
 _FREE = (
@@ -28,8 +27,8 @@ _FREE = (
 
 def _portable(key: str, value: Any) -> Any:
     if key in paths.WEIGHTS and isinstance(value, str | Path):
-        name = Path(value).name
-        return name if is_downloadable(name) else hash_of(Path(paths.canonical(key, str(value)))) or name
+        file = models.stored_weights(str(value)) or Path(paths.canonical(key, str(value)))
+        return hash_of(file) or Path(value).name
     if isinstance(value, Path):
         return str(value)
     return records.plain(value) if objects.fits_a_file(value) else re.sub(r" at 0x\w+", "", repr(value))
@@ -43,11 +42,7 @@ def _data(args: dict[str, Any]) -> tuple[str, str]:
     job = job_of(args)
     with contextlib.suppress(InputError, OSError):  # the user's code may read a format of its own
         if isinstance(args.get("data"), str | Path):
-            try:
-                found = layout.of_job(job)
-            except layout.NotDownloaded:  # Ultralytics would download it anyway
-                downloads.dataset(job, download=True)
-                found = layout.of_job(job)
+            found = downloads.read_with_dataset(job, lambda: layout.of_job(job))
             return names_and_contents(found, job.arg("split"))
     return _place_of_the_data(args), ""
 
@@ -90,6 +85,7 @@ def _source_files() -> Iterator[tuple[str, Path]]:
 
 def identity_of(args: dict[str, Any], machine: Machine, *more: object) -> Identity:
     """`args` are all of the job's, with its model. `more` is whatever else tells it from another job."""
+    downloads.weights(job_of(args))  # as training would, so that the first start finds what later ones do
     defaults, (names, contents) = installed.default_args(), _data(args)
     own = {key: _portable(key, value) for key, value in sorted(args.items()) if key not in _FREE}
     return Identity(

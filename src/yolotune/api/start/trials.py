@@ -52,16 +52,6 @@ class TrialSetup:
     """Seconds spent downloading and waiting for other sweeps. They do not count against the budget."""
 
 
-def _weights(job: Job) -> dict[str, str]:
-    named = {} if job.script else job.args | {"model": job.model}
-    return {key: named[key] for key in paths.WEIGHTS if isinstance(named.get(key), str) and named[key]}
-
-
-def _missing_weights(job: Job) -> dict[str, str]:
-    published = {key: name for key, name in _weights(job).items() if name.lower().endswith(".pt")}
-    return {key: name for key, name in published.items() if models.loadable_offline(name).endswith(".yaml")}
-
-
 def pack_user_code(model: object, trainer: str | type | None, job: Job) -> PackedUserCode | None:
     """Pack the user's model object and trainer class for the child processes. Return None if names are enough."""
     if not (is_model_object(model) or isinstance(trainer, type) or str(trainer).startswith("__main__:")):
@@ -138,11 +128,10 @@ def set_up_trials(
         held.enter_context(archives.kept_unpacked(str(job.data)))
         start = time.monotonic()
         if download:
-            for name in _missing_weights(job).values():
-                downloads.weights(name)
+            downloads.weights(job)
         downloads.dataset(job, download)
         waited, machine = time.monotonic() - start, probe_machine()
-        weights = {key: models.loadable_offline(name) for key, name in _weights(job).items()}
+        weights = {key: models.loadable_offline(name) for key, name in paths.weights_of(job).items()}
 
         def surveyed() -> Survey:
             return records.load(Survey, child_task(children, machine, "survey", {"job": job, "weights": weights}))
@@ -170,7 +159,9 @@ def set_up_trials(
                 context.software, cuda_available=bool(survey.gpus), import_seconds=survey.import_seconds
             ),
         )
-        untrained = {name: weights[key] for key, name in _missing_weights(job).items() if not carried or key != "model"}
+        untrained = {
+            name: weights[key] for key, name in paths.missing_weights(job).items() if not carried or key != "model"
+        }
         remarks = [*sample.layout.notes, *survey.notes, *notes.on_setup(context, survey, machine, untrained)]
         start = time.monotonic()
         with device_locks(_lock_names(context), progress.say):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from ultralytics.engine.trainer import BaseTrainer
 from ultralytics.nn import tasks
-from ultralytics.utils import downloads, torch_utils
+from ultralytics.utils import torch_utils
 
 from yolotune.training.usercode.origin import is_upstream
 
@@ -15,11 +15,6 @@ from yolotune.training.usercode.origin import is_upstream
 def stock_trainer(model: Any) -> Any:
     """Return the trainer class that `model.train()` would use."""
     return model.task_map[model.task]["trainer"]
-
-
-def is_downloadable(name: str) -> bool:
-    """Return whether Ultralytics fetches weights of this name where they are missing."""
-    return name in downloads.GITHUB_ASSETS_NAMES
 
 
 def takes_text(model: Any) -> bool:
