@@ -21,6 +21,7 @@ from yolotune.domain.errors import OUT_OF_MEMORY
 from yolotune.domain.settings import Settings
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.accelerations.state.pool import GraphPool
+from yolotune.training.trainer import CaptureFailed
 
 pytestmark = [pytest.mark.trainer, pytest.mark.gpu, pytest.mark.usefixtures("trained_before")]
 halving = pytest.mark.skipif(not hasattr(BaseTrainer, "_build_train_pipeline"), reason="this release does not halve")
@@ -246,13 +247,21 @@ def runs_out_in_a_capture():
 
     tune_to_graphs()
 
-    run_training = launcher._train
+    run_training = launcher.train_this_rank
 
     def failing(*args):
         failing_in_a_capture(pytest.MonkeyPatch(), ERRORS[0], False)
         return run_training(*args)
 
-    launcher._train = failing
+    launcher.train_this_rank = failing
+
+
+def fails_to_capture():
+    def refuse(self, work):
+        raise CaptureFailed("CUDA error: operation failed due to a previous error during capture")
+
+    tune_to_graphs()
+    GraphPool.record = refuse  # trials, in processes of their own, still record
 
 
 def test_a_stored_plan_loses_what_its_run_had_no_memory_for(tmp_path):
@@ -266,3 +275,12 @@ def test_a_stored_plan_loses_what_its_run_had_no_memory_for(tmp_path):
     settings = json.loads(next(folder.glob("train*2/yolotune-run.json")).read_text())["settings"]
     assert settings["accelerations"] == pinned["settings"]["accelerations"] and "measured" not in pinned
     assert "graph" not in settings["accelerations"] and "had to go on without graph" in second.output
+
+
+def test_a_stored_plan_loses_its_graphs_after_a_failed_capture_in_a_run_that_can_resume(tmp_path):
+    folder = users.home(tmp_path / "user")
+    job = "data='data/data.yaml', imgsz=64, epochs=1, batch=8, amp=False, plots=False, workers=0, project=os.getcwd()"
+    (folder / "train.py").write_text(f"import os\nfrom ultralytics import YOLO\nYOLO('tiny.yaml').train({job})")
+    ended = forked.yolotune(folder, "run", "--resume", "--budget", "100s", "train.py", first=fails_to_capture, code=1)
+    pinned = yaml.safe_load((folder / "train/yolotune.plan.yaml").read_text())["settings"]["accelerations"]
+    assert "could not capture" in ended.output and "loss" in pinned and "graph" not in pinned

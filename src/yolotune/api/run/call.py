@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -105,7 +105,7 @@ class _StoredPlan:
                 writing.write_atomically(self._file, self._choice.plan_text)
                 say(f"To pin this plan: {self._options.how_to_reuse(self._file)}")
 
-    def leave_out(self, *names: str) -> None:
+    def _leave_out(self, *names: str) -> None:
         """Take these accelerations out of the stored plan, and those that the run had no memory for."""
         with contextlib.suppress(YolotuneError):
             record = run_record.read_record(self._file.parent) if self._file else None
@@ -115,6 +115,18 @@ class _StoredPlan:
                     self._choice.cache.leave_out(lost)
                 if self._file and self._choice.plan_text:
                     writing.write_atomically(self._file, plans.text_without(self._choice.plan_text, lost))
+
+    @contextlib.contextmanager
+    def kept_true(self) -> Iterator[None]:
+        """Correct the plan after the training in the block, however that ends."""
+        failed = []
+        try:
+            yield
+        except CaptureError:
+            failed = ["graph"]
+            raise
+        finally:
+            self._leave_out(*failed)
 
 
 def _planned(call: Call, options: RunOptions) -> tuple[Run, _StoredPlan | None]:
@@ -147,8 +159,8 @@ def _train_or_go_on(plain: Callable[..., Any], call: Call, options: RunOptions) 
         stored = _StoredPlan(choice := choice or choose(call, options, say), options)
         run = going_on.kept(_recorded(call, _run(choice, keeps_state=True), options), args, identity, found)
         run = replace(run, plan=replace(run.plan, train=call.args | run.plan.train))
-        outcome = run_training(run, call.model, say, call.trainer, plain, stored.write)
-        stored.leave_out()
+        with stored.kept_true():
+            outcome = run_training(run, call.model, say, call.trainer, plain, stored.write)
     options.completed[job] += 1
     return outcome
 
@@ -171,22 +183,18 @@ def train(plain: Callable[..., Any], model: Any, trainer: Any, args: dict[str, A
         say(f"Training as written: {changes.reason(error)}")
         run, stored = Run(Plan({}), args_are_final=True), None
     run, begun = replace(run, plan=replace(run.plan, train=args | run.plan.train)), []
-    lost: list[str] = []
 
     def begin(**kwargs: Any) -> Any:
         begun.append(True)
         return plain(**kwargs)
 
     try:
-        return run_training(run, model, say, trainer, begin, stored.write if stored else None)
+        with stored.kept_true() if stored else contextlib.nullcontext():
+            return run_training(run, model, say, trainer, begin, stored.write if stored else None)
     except Exception as error:
-        lost = ["graph"] if isinstance(error, CaptureError) else []
         if begun or isinstance(error, YolotuneError):
             raise
         say(f"Training as written: {changes.reason(error)}")
-    finally:
-        if stored:
-            stored.leave_out(*lost)
     with without_interception():
         return plain(trainer=trainer, **args)
 

@@ -1,37 +1,28 @@
-"""Runs real training under a plan. The calling process is rank 0, so it keeps its callbacks and its output.
-
-`python -m yolotune.training.run.launcher FOLDER RANK OWNER_PID` runs one of the other ranks.
-"""
+"""Runs real training under a plan. The calling process is rank 0, so it keeps its callbacks and its output."""
 
 import contextlib
 import functools
 import os
-import subprocess
-import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from yolotune.domain import records
-from yolotune.domain.errors import WITHOUT, CaptureError, InputError, YolotuneError
+from yolotune.domain.errors import WITHOUT, InputError, YolotuneError
 from yolotune.domain.job import PackedUserCode
 from yolotune.domain.result import Plan
 from yolotune.domain.settings import Settings
-from yolotune.inputs import installed
 from yolotune.knobs import added_processes
 from yolotune.knobs.accelerations import CHECKPOINT
-from yolotune.store import pickles
 from yolotune.store.run_record import RunRecord
-from yolotune.store.scratch import scratch_folder
 from yolotune.training.appliers.loader import FromCopy
 from yolotune.training.apply import Applied
 from yolotune.training.compat import environment, gpus, models
-from yolotune.training.lifeline import die_with, exit_with_children
 from yolotune.training.ranks import Group, leave
+from yolotune.training.run import other_ranks
 from yolotune.training.run.keeping.keeper import Keeper, Keeping
 from yolotune.training.run.leak_warning import LeakWarning
 from yolotune.training.run.pace_warning import PaceWarning
@@ -41,9 +32,6 @@ from yolotune.training.run.unsaved_progress import UnsavedProgress
 from yolotune.training.step_clock import StepClock
 from yolotune.training.trainer import CaptureFailed
 from yolotune.training.usercode import carry, data, patches, processes
-
-_PATIENCE = 5  # seconds for rank 0 to notice a dead rank by itself; NCCL never does
-
 
 _ours = threading.local()
 
@@ -65,7 +53,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class _Trainable:
+class Trainable:
     model: Any
     trainer: Any
     train: Callable[..., Any]
@@ -106,9 +94,9 @@ def _leaving(group: Group | None, end_the_others: Callable[[], None]) -> Iterato
         leave()
 
 
-def _train(
+def train_this_rank(
     run: Run,
-    trainable: _Trainable,
+    trainable: Trainable,
     group: Group | None,
     say: Callable[[str], None],
     end_the_others: Callable[[], None] = lambda: None,
@@ -156,49 +144,6 @@ def _train(
             raise
 
 
-@contextlib.contextmanager
-def _other_ranks(run: Run, size: int, warn: Callable[[str], None]) -> Iterator[tuple[Group, Callable[[], None]]]:
-    """Start the other ranks. Yield this process's group, and a function that ends them."""
-    with scratch_folder() as folder:
-        name, finished = str(folder), threading.Event()
-        pickles.pack(folder / "run", run)
-        env = installed.child_environment(os.environ) | {
-            "YOLO_VERBOSE": "false",
-            "YOLO_OFFLINE": "true",
-            "TMPDIR": name,
-        }
-        env["YOLOTUNE_WORKDIR"] = os.getcwd()  # they start elsewhere, so as not to import an Ultralytics from here
-        commands = ([sys.executable, "-m", __name__, name, str(rank), str(os.getpid())] for rank in range(1, size))
-        ranks = [subprocess.Popen(command, cwd=name, env=env, start_new_session=True) for command in commands]
-
-        def kill() -> None:
-            for rank in ranks:
-                rank.kill()
-                rank.wait()
-                if sys.platform != "win32":
-                    with contextlib.suppress(OSError):
-                        os.killpg(rank.pid, 9)
-
-        def end() -> None:
-            if not finished.is_set():
-                finished.set()
-                kill()
-
-        def watch() -> None:
-            while not finished.wait(0.2):
-                if any(rank.poll() for rank in ranks):
-                    kill()
-                    if not finished.wait(_PATIENCE):
-                        warn("Another rank has died, and this one cannot go on without it.")
-                        exit_with_children(1)
-
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield Group.local(0, size, folder), end
-        finally:
-            end()
-
-
 def load_model(name: str, task: str | None) -> Any:
     try:
         return carry.model_for(name, task)
@@ -206,7 +151,7 @@ def load_model(name: str, task: str | None) -> Any:
         raise YolotuneError(f"Cannot load {name}: {error}", "Give model= a file that is on this machine.") from None
 
 
-def _for_other_ranks(run: Run, trainable: _Trainable, warn: Callable[[str], None]) -> Run:
+def _for_other_ranks(run: Run, trainable: Trainable, warn: Callable[[str], None]) -> Run:
     """Pack the user's code for the other ranks, with its callbacks: plain Ultralytics runs them on every rank."""
     settings = run.plan.settings
     assert settings
@@ -219,7 +164,7 @@ def _for_other_ranks(run: Run, trainable: _Trainable, warn: Callable[[str], None
     return replace(run, carried=carried)
 
 
-def _without_refused_processes(run: Run, trainable: _Trainable, warn: Callable[[str], None]) -> Run:
+def _without_refused_processes(run: Run, trainable: Trainable, warn: Callable[[str], None]) -> Run:
     settings, baseline = run.plan.settings, run.baseline
     if not (settings and baseline and added_processes.would_differ(settings, baseline)):
         return run
@@ -265,7 +210,7 @@ def run_training(
     own_code, trainer = model is not None or bool(trainer), trainer or carry.trainer_class(plan.trainer)
     model = load_model(args["model"], args.get("task")) if model is None else model
     train = train or functools.partial(type(model).train, model)
-    trainable = _Trainable(model, trainer or models.stock_trainer(model), train, own_code, started)
+    trainable = Trainable(model, trainer or models.stock_trainer(model), train, own_code, started)
     run = _with_changes_noted(_without_refused_processes(replace(run, plan=replace(plan, train=args)), trainable, warn))
     if (
         run.keeping
@@ -274,35 +219,10 @@ def run_training(
     ):
         warn(f"Whatever your own code remembers starts anew, as yolotune cannot keep it: {', '.join(own)}.")
     if group := Group.from_torchrun():
-        return _train(run, trainable, group, warn)
+        return train_this_rank(run, trainable, group, warn)
     if own_code and plan.settings and plan.settings.ranks > 1:
         run = _for_other_ranks(run, trainable, warn)
     if not run.plan.settings or run.plan.settings.ranks == 1:
-        return _train(run, trainable, None, warn)
-    with _other_ranks(run, run.plan.settings.ranks, warn) as (group, end_the_others):
-        return _train(run, trainable, group, warn, end_the_others)
-
-
-def _join(folder: Path, rank: int, owner: int) -> None:
-    die_with(owner)
-    os.chdir(os.environ["YOLOTUNE_WORKDIR"])
-    environment.cut_integrations()
-    run = pickles.unpack(folder / "run")
-    assert run.plan.settings
-    if run.carried:
-        carry.receive(run.carried.content)
-    trainer = carry.trainer_class(run.plan.trainer)
-    model = load_model(run.plan.train.get("model"), run.plan.train.get("task"))
-    trainable = _Trainable(model, trainer or models.stock_trainer(model), carry.train_method(model), bool(run.carried))
-    try:
-        _train(run, trainable, Group.local(rank, run.plan.settings.ranks, folder), lambda message: None)
-    except CaptureError as error:
-        print(f"yolotune: On rank {rank}: {error}", file=sys.stderr, flush=True)
-        exit_with_children(1)
-    except BaseException:  # a normal exit would wait for the other ranks
-        traceback.print_exc()
-        exit_with_children(1)
-
-
-if __name__ == "__main__":
-    _join(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+        return train_this_rank(run, trainable, None, warn)
+    with other_ranks.started(run, run.plan.settings.ranks, warn) as (group, end_the_others):
+        return train_this_rank(run, trainable, group, warn, end_the_others)
