@@ -7,6 +7,7 @@ from tests.support import TINY, needs_model
 from tests.whole_runs import apart, train
 from yolotune.dataset.demo import generate
 from yolotune.training.accelerations import folding
+from yolotune.training.compat import validation
 
 JOB = {"epochs": 2, "val": True, "check": True}
 pytestmark = pytest.mark.trainer
@@ -37,8 +38,14 @@ def test_a_layer_with_a_hook_is_not_folded(own_data, tmp_path):
     assert len(seen) == 2
 
 
-def test_the_unreported_loss_is_skipped(tmp_path, trained_before):
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_unreported_loss_is_skipped(tmp_path, monkeypatch, trained_before, wrong):
     needs_model("yolo26n")
+    if wrong:  # as if a release reported the other head's loss
+        unreported = validation.unreported_loss
+        monkeypatch.setattr(
+            validation, "unreported_loss", lambda trainer: unreported(trainer) and trainer.ema.ema.criterion.one2one
+        )
     data, model, calls = generate(tmp_path / "data", "detect", 4, 36, 96), YOLO("yolo26n.yaml"), []
 
     def count(validator):
@@ -50,4 +57,4 @@ def test_the_unreported_loss_is_skipped(tmp_path, trained_before):
     callbacks = {"on_val_batch_end": count, "on_val_end": lambda validator: validator.hook.remove()}
     ours = train(model, data, tmp_path, ["validation"], callbacks=callbacks, **job)
     assert ours.trainer.metrics == train("yolo26n.yaml", data, tmp_path, **job).trainer.metrics
-    assert len(calls) == 3  # the audits, of the eight later batches
+    assert len(calls) == (9 if wrong else 3)  # in eight later batches, of which an audited one computes it
