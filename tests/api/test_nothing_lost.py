@@ -13,7 +13,6 @@ import uuid
 from pathlib import Path
 
 import pytest
-import torch
 
 import yolotune
 from tests import forked
@@ -333,18 +332,19 @@ def test_what_a_signalled_run_with_ranks_leaves_is_gone_by_the_next_command(tmp_
 
 
 def test_threads_stop_spinning_beside_another_job_and_only_so_long(monkeypatch):
-    def looks_until(crowded):
-        wait_for(lambda: watch.look() or crowded == any(each.name == "idle team" for each in threading.enumerate()), 20)
+    def running(name):
+        return any(each.name == name for each in threading.enumerate())
 
-    watch, cores = crowding.Crowding(), len(os.sched_getaffinity(0))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            looks_until(crowded=True)
-        finally:
-            other.kill()
-    monkeypatch.setattr(crowding, "_read", lambda: crowding._Reading(time.monotonic(), 0))  # other tests are running
-    looks_until(crowded=False)
+    with crowding.watched(len(os.sched_getaffinity(0)) + 1):
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                wait_for(lambda: running("idle team"), 20)
+            finally:
+                other.kill()
+        with monkeypatch.context() as alone:  # other tests are running
+            alone.setattr(crowding, "_read", lambda: crowding._Reading(time.monotonic(), 0))
+            wait_for(lambda: not running("idle team"), 20)
+    wait_for(lambda: not running("idle team") and not running("crowding"), 20)
 
 
 def test_a_full_disk_under_an_archive_is_named_and_left_as_it_was(tmp_path):

@@ -4,11 +4,13 @@ Between two operators the threads busy-wait. That is fastest on cores of their o
 thread that they wait for has lost its core. Using fewer threads instead would make the weights depend on the load.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import psutil
@@ -40,24 +42,29 @@ def _keep_an_idle_team(until: threading.Event) -> None:
         until.wait()
 
 
-class Crowding:
-    def __init__(self) -> None:
-        self._last: _Reading | None = None
-        self._over: threading.Event | None = None
+def _watch(threads: int, ended: threading.Event) -> None:
+    last, over = _read(), None
+    while not ended.wait(_SECONDS):
+        before, last = last, _read()
+        others = (last.others - before.others) / (last.time - before.time)
+        is_crowded = others >= max(0, len(os.sched_getaffinity(0)) - threads) + _TOLERATED
+        if is_crowded and not over:
+            over = threading.Event()
+            threading.Thread(target=_keep_an_idle_team, args=(over,), name="idle team", daemon=True).start()
+        elif over and not is_crowded:
+            over.set()
+            over = None
+    if over:
+        over.set()
 
-    def look(self) -> None:
-        if sys.platform != "linux" or (self._last and time.monotonic() - self._last.time < _SECONDS):
-            return
-        before, self._last = self._last, _read()
-        if before:
-            others = (self._last.others - before.others) / (self._last.time - before.time)
-            if others < max(0, len(os.sched_getaffinity(0)) - torch.get_num_threads()) + _TOLERATED:
-                self.end()
-            elif not self._over:
-                self._over = threading.Event()
-                threading.Thread(target=_keep_an_idle_team, args=(self._over,), name="idle team", daemon=True).start()
 
-    def end(self) -> None:
-        if self._over:
-            self._over.set()
-            self._over = None
+@contextlib.contextmanager
+def watched(threads: int) -> Iterator[None]:
+    """Watch the cores from a thread, since the checks at the start and validation suffer as much as steps do."""
+    ended = threading.Event()
+    if sys.platform == "linux" and threads > 1:
+        threading.Thread(target=_watch, args=(threads, ended), name="crowding", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

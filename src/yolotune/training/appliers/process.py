@@ -12,8 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from yolotune.training.appliers import Applier
-from yolotune.training.appliers.crowding import Crowding
+from yolotune.training.appliers import Applier, crowding
 from yolotune.training.seams import replaced
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt(3)
@@ -70,17 +69,13 @@ class Threads(Applier):
     always = True
 
     def change_process(self, undo: contextlib.ExitStack) -> None:
-        self._undo, self._crowding = undo, Crowding()
-        undo.callback(self._crowding.end)
-
-    def after_callbacks(self, trainer: Any, event: str) -> None:
-        if event in {"on_train_batch_start", "on_train_batch_end"} and (self.settings.threads or 1) > 1:
-            self._crowding.look()
+        self._undo = undo
 
     def created(self, trainer: Any) -> None:
         if self.settings.threads:  # the constructor has just set Ultralytics' own count
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self.settings.threads)
+            self._undo.enter_context(crowding.watched(self.settings.threads))
 
     def read_back(self, trainer: Any) -> Any:
         return torch.get_num_threads()
