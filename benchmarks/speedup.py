@@ -20,7 +20,7 @@ def share_outside_the_network(command, work):
     subprocess.run(words, env=real.environment(work), capture_output=True)  # py-spy's exit code is not the run's
     samples = Counter()
     for stack, count in (line.rsplit(" ", 1) for line in file.read_text().splitlines()):
-        if "_do_train" in stack and not re.search(r"\b(_setup_train|_setup_ddp|_start|final_eval) ", stack):
+        if "_do_train" in stack and not re.search(r"\b(_setup_train|setup_ddp|_start|final_eval) ", stack):
             samples[bool(re.search("_predict_once|_engine_run_backward", stack))] += int(count)
     return samples[False] / samples.total()
 

@@ -179,7 +179,7 @@ FOLDING = Acceleration(
     "folding",
     f"{_CODE}.folding:Folding",
     offered=lambda c, s: s.kind == "cpu" and not s.compile,
-    cost=Cost(validation=lambda c, s: 1.1),
+    cost=Cost(validation=lambda c, s: 1.05),  # `benchmarks/folding.py`
     learning=ROUNDED,
     in_step=False,
 )
