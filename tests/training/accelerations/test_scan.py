@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 
 import pytest
+from PIL import Image
 from ultralytics.cfg import get_cfg
 from ultralytics.data import dataset as datasets
 from ultralytics.utils import LOGGER
@@ -94,6 +95,14 @@ def test_only_what_changed_is_scanned_again(own_data, rescanned):
     assert rescanned == ["00001.jpg", "00002.jpg", "new.jpg"]
     own_data.write_text("train: images/train\nval: images/val\nnames: [one]\n")  # which makes most labels corrupt
     assert assert_the_same(own_data).reason is None
+
+
+def test_what_passed_under_a_scripts_own_limit_on_pixels_is_scanned_again(own_data, monkeypatch):
+    monkeypatch.setattr(scan, "_AUDITED", 0)
+    Image.new("RGB", (400, 400)).save(own_data.parent / "images/train/00001.jpg")
+    assert len(built(own_data, True)[0]) == 32
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 20_000)
+    assert len(built(own_data, True)[0]) == 31
 
 
 def test_a_file_that_has_only_just_changed_is_not_stored(own_data, rescanned, monkeypatch):

@@ -124,7 +124,7 @@ def _our_results(check: scanning.Check, jobs: list[scanning.Job], store: ScanSto
 def _results(dataset: Any, check: scanning.Check, jobs: list[scanning.Job]) -> Iterator[Any]:
     setattr(dataset, _ON_THE_DATASET, outcome := _Outcome(images=len(jobs)))
     if len(jobs) >= MANY_IMAGES:
-        code = f"{check.__name__} {open_pack.decoders()} {np.__version__}"
+        code = f"{check.__name__} {open_pack.decoders()} {np.__version__} {scanning.pillow_switches()}"
         store = ScanStore(scanning.split_of(dataset), code)
         try:
             with contextlib.closing(_our_results(check, jobs, store, outcome)) as results:  # type: ignore[type-var]
