@@ -10,6 +10,8 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.transforms import v2
 from ultralytics.cfg import get_cfg
 from ultralytics.data.dataset import ClassificationDataset
 
@@ -73,10 +75,20 @@ def test_a_validation_crop_is_made_once_until_its_image_changes(folder, monkeypa
     assert read == [*(each[0] for each in ours.samples[:3]), changed]  # three audits
 
 
-def test_other_transforms_are_left_alone(folder):
+@pytest.mark.parametrize(
+    "place, step",
+    [
+        (-2, transforms.Normalize([0.4, 0.5, 0.6], [1, 1, 1])),
+        (-2, transforms.Normalize(0.5, 0.5)),
+        (-2, transforms.Normalize(0, 1)),
+        (0, v2.RandomResizedCrop(64)),
+        (0, v2.RandomResizedCrop(64, interpolation=transforms.InterpolationMode.BILINEAR)),
+    ],
+)
+def test_other_transforms_give_their_own_results(folder, place, step):
     ours, theirs = dataset(folder), dataset(folder, ours=False)
     for each in (ours, theirs):
-        each.torch_transforms.transforms[-2].mean = torch.tensor([0.4, 0.5, 0.6])
+        each.torch_transforms.transforms[place] = step
     assert compare.identical(epoch(ours), epoch(theirs))
 
 

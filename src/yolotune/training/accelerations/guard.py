@@ -19,6 +19,7 @@ from yolotune.training.accelerations.roster import ATTACHED, Entry, Roster
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.compat import distributed, validation
+from yolotune.training.compat.attached import keep_from_copies
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Hook, Plain, chain, load_class
 from yolotune.training.usercode import origin
@@ -107,6 +108,7 @@ class Guard(Hook):
             for each in self._declared:
                 blocks.enter_context(load_class(each.code).building(trainer))
             dataset, attached = plain(path, mode, batch), {}
+        own = set(getattr(dataset, "__dict__", ()))
         for each in self._declared:
             try:
                 attached[each.name] = load_class(each.code).attach(dataset, mode)
@@ -114,6 +116,7 @@ class Guard(Hook):
                 attached[each.name] = described(error)
         if any(attached.values()):
             setattr(dataset, ATTACHED, attached)
+            keep_from_copies(dataset, vars(dataset).keys() - own)
         for entry in self._roster.on:  # after running out of memory, Ultralytics builds its loaders anew
             if isinstance(switch := attached[entry.name], Switch):
                 switch.turn(True)

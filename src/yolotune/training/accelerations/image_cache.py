@@ -73,7 +73,7 @@ class ImageCache(Accelerator):
 
     @staticmethod
     def attach(dataset: Any, mode: str) -> Switch | None:
-        is_cropped_once = mode != "train" and hasattr(dataset, "samples")  # by `classification`
+        is_cropped_once = mode != "train" and datasets.is_of_classes(dataset)  # by `classification`
         return None if is_cropped_once else packed(dataset, "image_cache")
 
     def depends_on(self) -> list[Code]:

@@ -2,13 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from ultralytics.data.dataset import ClassificationDataset
 
 from yolotune.training.seams import Overlay, with_globals
 from yolotune.training.usercode import origin
 from yolotune.training.usercode.dependencies import Code
 
-_SHIFTS = {"TranslateX", "TranslateY"}
+_SHIFTS, _FIXED = {"TranslateX", "TranslateY"}, {"Resize", "CenterCrop"}
+_KNOWN = {"torchvision.transforms.transforms", "torchvision.transforms.autoaugment"}  # v2's draw in other ways
 
 
 class Steps(NamedTuple):
@@ -16,6 +18,11 @@ class Steps(NamedTuple):
 
     on_pictures: list[Any]
     on_tensors: list[Any]
+
+    @property
+    def draw_nothing(self) -> bool:
+        """Whether each picture is only resized and cropped in the middle, and so is always the same."""
+        return bool(self.on_pictures) and all(type(step).__name__ in _FIXED for step in self.on_pictures)
 
 
 def reads_by_a_method(dataset: Any) -> bool:
@@ -36,18 +43,22 @@ def decoded(dataset: Any, index: int) -> Any:
     return dataset.img_cache[index] if dataset.cache_ram else dataset.imread(dataset.samples[index][0])
 
 
+def _changes_nothing(normalise: Any) -> bool:
+    return bool((torch.as_tensor(normalise.mean) == 0).all() and (torch.as_tensor(normalise.std) == 1).all())
+
+
 def steps_of(dataset: Any) -> Steps | None:
     """Return the transforms, if they are torchvision's own and work on bytes as they do on floats."""
     from torchvision import transforms  # it takes a second, and only classification needs it
 
     whole = dataset.torch_transforms
     kinds = [type(step) for step in whole.transforms] if type(whole) is transforms.Compose else []
-    is_stock = all(origin.home(kind).startswith("torchvision.transforms.") for kind in kinds)
+    is_stock = all(origin.home(kind) in _KNOWN for kind in kinds)
     if dataset.cache_disk or not is_stock or transforms.ToTensor not in kinds[:-1] or transforms.Lambda in kinds:
         return None
     place = kinds.index(transforms.ToTensor)
     normalise, *later = whole.transforms[place + 1 :]
-    if type(normalise) is not transforms.Normalize or any(normalise.mean) or any(each != 1 for each in normalise.std):
+    if type(normalise) is not transforms.Normalize or not _changes_nothing(normalise):
         return None
     only_erased = all(type(step) is transforms.RandomErasing and step.value == 0 for step in later)
     return Steps(whole.transforms[:place], later) if only_erased else None
@@ -60,10 +71,6 @@ def is_random_crop(step: Any) -> bool:
 def cropped(step: Any, picture: Any, place: tuple[int, ...]) -> Any:
     """Apply a random crop whose place has been drawn."""
     return type(step).forward(Overlay(step, get_params=lambda *args: place), picture)
-
-
-def is_fixed(step: Any) -> bool:
-    return type(step).__name__ in {"Resize", "CenterCrop"}
 
 
 def with_fast_shifts(step: Any, picture: Any, take: Any) -> Any:

@@ -8,10 +8,15 @@ from typing import Any
 from ultralytics.data.base import BaseDataset
 
 from yolotune.domain.job import buffer_length
+from yolotune.training.compat.attached import WholeBatches
 from yolotune.training.seams import replaced
 
 _PER_IMAGE_LISTS = ("labels", "im_files", "npy_files", "ims", "im_hw0", "im_hw", "samples", "img_cache")
 _BUFFER_LISTS = ("buffer", "ims", "im_hw0", "im_hw")
+
+
+def is_of_classes(dataset: Any) -> bool:
+    return hasattr(dataset, "samples")
 
 
 def build_cached(create: Callable[[], Any]) -> tuple[Any, float]:
@@ -26,7 +31,7 @@ def build_cached(create: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     with replaced(BaseDataset, "cache_images", timed):
         dataset = create()
-    if hasattr(dataset, "samples") and cache_in_effect(dataset) != "none":  # classification fills it on first use
+    if is_of_classes(dataset) and cache_in_effect(dataset) != "none":  # classification fills it on first use
         for index in range(len(dataset)):
             dataset[index]
         seconds.append(time.perf_counter() - start)
@@ -134,6 +139,8 @@ def buffer_kept(dataset: Any) -> Iterator[None]:
 def items(dataset: Any, indices: list[int]) -> list[Any]:
     """Fetch these items the way a DataLoader does."""
     whole_batches = getattr(dataset, "__getitems__", None)
+    if isinstance(whole_batches, WholeBatches):
+        return whole_batches.of(dataset, indices)
     return list(whole_batches(indices) if whole_batches else (dataset[index] for index in indices))
 
 
@@ -141,7 +148,7 @@ def image_files(dataset: Any, index: int) -> tuple[str, str]:
     """Return the paths of an image and of its disk-cache file."""
     if isinstance(dataset, Repeated):
         dataset, index = dataset.distinct, dataset.order[index]
-    if hasattr(dataset, "samples"):
+    if is_of_classes(dataset):
         return dataset.samples[index][0], str(dataset.samples[index][2])
     return dataset.im_files[index], str(dataset.npy_files[index])
 

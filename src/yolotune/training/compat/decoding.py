@@ -26,7 +26,7 @@ _GOLDEN = 0.6180339887  # its multiples spread evenly over any run of indices
 
 
 def code_of_loading(dataset: Any) -> list[Code]:
-    if hasattr(dataset, "samples"):
+    if datasets.is_of_classes(dataset):
         return [Code(dataset, ["imread"]), Code(dataset, ["__getitem__"], alone=True)]
     return [Code(dataset, ["load_image"])]
 
@@ -175,7 +175,7 @@ class PackedLoading(Packed):
 
 
 def _method_of(dataset: Any) -> str:
-    return "imread" if hasattr(dataset, "samples") else "load_image"
+    return "imread" if datasets.is_of_classes(dataset) else "load_image"
 
 
 def loading_of(dataset: Any) -> Packed | None:

@@ -18,6 +18,7 @@ from yolotune.training.accelerations.augment.render import render_batch
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.compat import datasets, decoding, samples, state, transforms
+from yolotune.training.compat.attached import WholeBatches
 from yolotune.training.compat.pixel_recipe import FORMAT, Recipe
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
@@ -28,10 +29,7 @@ _NOTHING_LEFT = "a transform needs the finished image, which leaves nothing for 
 
 
 class RecipeLoader:
-    """The part that runs in the loader: it makes the dataset return recipes in place of pixels.
-
-    It adds `__getitems__`, which a loader calls for whole batches, so `dataset[index]` is unchanged.
-    """
+    """The part that runs in the loader: it makes the dataset return recipes in place of pixels."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._deferring, self._collate = (
@@ -40,7 +38,7 @@ class RecipeLoader:
             dataset.collate_fn,
         )
         self.switch = Switch()
-        dataset.__getitems__, dataset.collate_fn = self.items, self.collate
+        dataset.__getitems__, dataset.collate_fn = WholeBatches(dataset, self.items), self.collate
 
     @property
     def pack_folder(self) -> Path | None:

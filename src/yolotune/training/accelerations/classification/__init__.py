@@ -18,6 +18,7 @@ from yolotune.training.accelerations import Unavailable
 from yolotune.training.accelerations.classification.byte_images import ByteImages
 from yolotune.training.accelerations.shortcuts import InTheLoader, Shortcuts
 from yolotune.training.compat import classification, decoding
+from yolotune.training.compat.attached import WholeBatches
 from yolotune.training.compat.open_pack import OpenPack
 from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
@@ -30,16 +31,16 @@ def _picture(pixels: Any) -> Any:
 
 
 class _Samples(Shortcuts):
-    """Adds `__getitems__`, which a loader calls for whole batches, so `dataset[index]` is unchanged."""
+    """The part that runs in the loader."""
 
     def __init__(self, dataset: Any, steps: classification.Steps) -> None:
         super().__init__(dataset)
         self._dataset, self._crops = dataset, None
-        if steps.on_pictures and all(map(classification.is_fixed, steps.on_pictures)):
+        if steps.draw_nothing:
             side = max(np.ravel(steps.on_pictures[-1].size))
             with contextlib.suppress(OSError):  # the rest needs no pack
                 self._crops = OpenPack.of(classification.files_of(dataset), side, 3 * side**2)
-        dataset.__getitems__, dataset.collate_fn = self._items, self._collate
+        dataset.__getitems__, dataset.collate_fn = WholeBatches(dataset, self._items), self._collate
 
     def _items(self, indices: list[int]) -> list[Any]:
         dataset = self._dataset
@@ -52,7 +53,7 @@ class _Samples(Shortcuts):
         def made() -> Any:
             return np.asarray(self._transformed(classification.decoded(self._dataset, index), steps.on_pictures))
 
-        if self._crops and not self._dataset.cache_ram and all(map(classification.is_fixed, steps.on_pictures)):
+        if self._crops and not self._dataset.cache_ram and steps.draw_nothing:
             stored = functools.partial(self._crops.get_or_make, self._dataset.samples[index][0], steps.on_pictures)
             pixels = self.take("stored", lambda: stored(lambda: Found(made(), (0, 0))).image, made)
         else:
