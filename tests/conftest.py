@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import gc
+import importlib
 import json
 import os
 import signal
@@ -60,6 +62,15 @@ def pytest_collection_modifyitems(items):
             word in item.callspec.id for word in sampled.args
         ):
             item.add_marker(pytest.mark.thorough)
+
+
+def pytest_collection_finish():
+    """Keep the libraries' objects out of the garbage collections that each training makes."""
+    if "torch" in sys.modules:
+        for name in ("torchvision", "torch._dynamo", "matplotlib.pyplot", "polars"):
+            importlib.import_module(name)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ def glanced(context, deadline=None):
 
 
 @pytest.mark.trainer
+@pytest.mark.thorough
 def test_each_model_and_size_is_timed_and_recommend_then_uses_it(cli, own_data):
     before, job = tree(own_data.parent), (own_data, "--epochs", 50, "--device", "cpu")
     assert "typical" in cli("recommend", *job, "--model", TINY, "--imgsz", 64).out

@@ -102,6 +102,7 @@ def test_a_fork_is_given_its_own_flags_and_told_what_this_numpy_lacks(data, scri
 
 
 @pytest.mark.gpu
+@pytest.mark.thorough
 def test_two_gpus_give_a_command_for_torchs_launcher(data, script, tmp_path, two_gpus):
     done = run(*sweep(data, script, "--workers", "0", "--batch", "16", "--", "--device", "0,1"), cwd=tmp_path)
     result = json.loads(done.stdout)
@@ -147,6 +148,7 @@ def test_paths_that_the_script_would_not_find_are_named(cli, own_data, script):
     assert done.code == 2 and "my fork" in " ".join(done.err.split())
 
 
+@pytest.mark.thorough
 def test_advice_is_in_the_scripts_own_flags(cli, data, script, tmp_path):
     before = tree(data.parent), tree(script.parent)
     advice = json.loads(cli("recommend", data, "--script", script, "--json", "--", "--img", "64").out)

@@ -148,6 +148,7 @@ class Hurry(Accelerator):
 
 
 @pytest.mark.trainer
+@pytest.mark.thorough
 def test_one_declaration_and_one_module_add_a_knob_or_an_acceleration(own_data, tmp_path, witness_file):
     package = shutil.copytree(SOURCE, tmp_path / "src" / "yolotune")
     for name, text in NEW_FILES.items():

@@ -1,7 +1,8 @@
 """Workers read the same labels from arrays as from lists, and the trainer keeps its lists."""
 
-import gc
 import multiprocessing
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,17 @@ _VALUES = st.recursive(
 def test_any_values_come_back(values):
     for given_ in (values, values[:1] * 3):
         assert repr(list(labels.in_arrays(given_))) == repr(given_)
+
+
+def test_the_collector_is_frozen_only_while_workers_start():
+    code = """
+import gc
+from yolotune.training import garbage
+with garbage.frozen():
+    assert gc.get_freeze_count()
+assert not gc.get_freeze_count()
+"""
+    assert not subprocess.run([sys.executable, "-c", code]).returncode  # the tests' own process has frozen its own
 
 
 def relabel(trainer):
@@ -67,4 +79,3 @@ def test_training_is_the_same_with_labels_that_a_callback_changes(tmp_path, monk
     elif not features.starts_workers_at_once():
         assert ours.usage["labels"].ran >= 2
         assert read() == {0, 1} or multiprocessing.get_start_method() != "fork"
-    assert not gc.get_freeze_count()

@@ -107,6 +107,7 @@ def test_models_are_found_as_ultralytics_finds_them(cli):
 
 
 @trains
+@pytest.mark.thorough
 def test_workers_run_under_a_long_tmpdir(own_data, plan, tmp_path):
     (folder := tmp_path / ("t" * 90)).mkdir()
     env, before = {"TMPDIR": str(folder)}, set(Path("/tmp").glob("yolotune-run-*"))
