@@ -1,5 +1,7 @@
+import contextlib
 import hashlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -154,3 +156,30 @@ def tiny(task, folder):
 def read_plan(path):
     """The plan that the file runs when nothing overrides it."""
     return resolve_plan(read_stored(path), {}).plan
+
+
+@contextlib.contextmanager
+def torchrun_nodes(folder, *words):
+    """Run yolotune on two nodes that meet on loopback, and yield their processes. What is left of them is killed."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    start = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    commands = (
+        [*start, f"--master-port={port}", f"--node-rank={n}", "-m", "yolotune", *map(str, words)] for n in (0, 1)
+    )
+    nodes = [psutil.Popen(command, cwd=folder, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) for command in commands]
+    try:
+        yield nodes
+    finally:
+        left = [each for node in nodes if node.poll() is None for each in (node, *node.children(recursive=True))]
+        for process in left:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for node in nodes:
+            node.wait()
+
+
+def finish_under_torchrun(folder, *words):
+    with torchrun_nodes(folder, *words) as nodes:
+        assert [node.wait(300) for node in nodes] == [0, 0]

@@ -1,10 +1,6 @@
 """`yolotune train` is ordinary training, with ordinary checkpoints."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 import uuid
 import zipfile
 
@@ -12,7 +8,7 @@ import pytest
 import yaml
 
 import yolotune
-from tests.support import TINY, marked, run, tree, wait_for
+from tests.support import TINY, finish_under_torchrun, marked, run, tree, wait_for
 from yolotune.dataset.demo import generate
 from yolotune.domain.result import Measured
 from yolotune.training.run.pace_warning import PaceWarning
@@ -85,27 +81,7 @@ def test_a_dead_rank_ends_training_and_leaves_no_process(plan, tmp_path):
 
 @trains
 def test_two_torchrun_nodes_on_loopback(plan, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    file, env = plan("Witness", threads=1), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    start = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    nodes = [
-        subprocess.Popen([*start, f"--node-rank={n}", "-m", "yolotune", "train", file], cwd=tmp_path, env=env)
-        for n in (0, 1)
-    ]
-    try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
+    finish_under_torchrun(tmp_path, "train", plan("Witness", threads=1))
     first, second = weights_by_rank(tmp_path)
     assert first and first == second and (tmp_path / "runs" / "a" / "weights" / "best.pt").exists()
 

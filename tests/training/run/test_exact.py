@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from tests import forked, stopping
-from tests.support import ROOT, needs_model, tiny
+from tests.support import ROOT, finish_under_torchrun, needs_model, tiny, torchrun_nodes, wait_for
 from yolotune.dataset.demo import generate
 from yolotune.training.accelerations.checks.compare import identical
 from yolotune.training.run.keeping import state_file
@@ -90,6 +90,20 @@ def test_spawned_workers_with_albumentations(job):
     env = {"YOLOTUNE_START_METHOD": "spawn", "PYTHONPATH": f"{folder}:{ROOT}"}
     at = job(train={"augmentations": [blur], "epochs": 3, "close_mosaic": 0}, workers=1)
     assert_exact(at, (2, 4), env=env)
+
+
+@pytest.mark.thorough
+def test_under_torchrun(job):
+    at = job(threads=1)
+    (whole, unbroken), (broken, words) = at("whole"), at("broken")
+    finish_under_torchrun(whole, *unbroken)
+    with torchrun_nodes(broken, *words):
+        wait_for(lambda: len(stopping.rows(broken / "a")) >= 2, 200)
+    assert len(stopping.rows(broken / "a")) < JOB["epochs"]
+    for _ in range(2):  # the second finds it finished
+        finish_under_torchrun(broken, *words)
+        assert stopping.differences(broken / "a", whole / "a") == []
+        assert [path.name for path in broken.iterdir()] == ["a"]
 
 
 @pytest.mark.gpu
