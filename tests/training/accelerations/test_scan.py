@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import sqlite3
+import sys
 
 import pytest
 from PIL import Image
@@ -125,6 +126,15 @@ def test_ultralytics_scans_what_a_dead_helper_has_left(own_data, monkeypatch):
     monkeypatch.setattr(scan, "_AUDITED", 0)
     monkeypatch.setattr(scan, "_stamp", lambda job: os._exit(1) if "00020" in job[0] else stamp(job))
     assert assert_the_same(own_data).reason
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the helpers are threads")
+def test_images_that_need_a_plugin_are_left_to_ultralytics_threads(own_data, monkeypatch):
+    def refuse(*args):
+        raise scanning.NeedsAPlugin
+
+    monkeypatch.setattr(scanning, "refuse_plugins", lambda: setattr(Image, "open", refuse))
+    assert assert_the_same(own_data).ours == 1
 
 
 @pytest.mark.trainer

@@ -116,6 +116,8 @@ def _our_results(check: scanning.Check, jobs: list[scanning.Job], store: ScanSto
                 store.add(new)
                 new.clear()
             yield result
+            if not (pickled or scanning.has_a_message(result)):  # the images need a plugin that the helpers lack
+                return
     finally:
         helpers.shutdown(cancel_futures=True)
         store.add(new)
