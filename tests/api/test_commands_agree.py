@@ -59,7 +59,8 @@ def test_a_real_sweep_times_each_listed_value_alone_and_recommend_then_gives_its
 @pytest.mark.parametrize("given", ["a plan", "arguments"])
 def test_a_device_that_cannot_be_timed_goes_to_ultralytics(cli, plan, own_data, given):
     words = [plan(threads=2)] if given == "a plan" else [f"data={own_data}", f"model={TINY}"]
-    assert "Invalid XPU" in cli("train", *words, "device=xpu:0").err  # Ultralytics' own, as there is none here
+    said = cli("train", *words, "device=xpu:0").err
+    assert re.search("Invalid (XPU|CUDA)", said)  # Ultralytics' own, as there is none here; older releases know no XPU
     refused = cli("sweep", own_data, "--model", TINY, "--device", "npu:0")
     assert refused.code == 2 and "yolotune train" in refused.err
 

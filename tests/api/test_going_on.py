@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from importlib.metadata import version
 
 import pytest
 
@@ -179,6 +180,10 @@ def test_a_run_with_a_state_of_version_1_goes_on(tmp_path):
     record = (stored / "state-run.json").read_text().replace("{here}", str(tmp_path / "here"))
     (run / "yolotune-run.json").write_text(record)
     words = command(tmp_path / "here", "data=data", "model=small-cls.yaml", "optimizer=SGD")
+    if version("ultralytics").startswith("8.3."):  # its optimizer has other groups
+        assert "Go on with Ultralytics 8.4.190" in forked.yolotune(tmp_path / "here", *words, code=2).output
+        assert state_file.read(run).epochs_done == 1
+        return
     assert says(forked.yolotune(tmp_path / "here", *words), "after epoch 1")
     assert [row["epoch"] for row in stopping.rows(run)] == list("123")
 

@@ -57,4 +57,4 @@ def test_a_second_loader_gets_what_it_would_in_plain_training(tmp_path, trained_
 
     (ours, usage), (theirs, _) = read(["image_cache", *own]), read([])
     assert len(ours) == 6 and compare.identical(ours, theirs)
-    assert all(use.ran for use in usage.values()) or not {"reads_by_a_method", "separate_pixels"} <= features.names()
+    assert all(use.ran for use in usage.values()) or not {"reads_by_a_method", "separate_pixels"} <= {*features.names()}

@@ -80,9 +80,11 @@ class Restorer(Hook):
             progress.restore(trainer, state.shared, state.seconds)
             progress.restore_this_rank(trainer, state.ranks, self._rank, not changed.keys() & set(progress.STREAM))
         except ValueError as error:
+            release = changed.get("Ultralytics")  # releases group the optimizer's weights in different ways
+            undo = f"Go on with Ultralytics {release[0]}, as before" if release else "Undo that change to the code"
             raise InputError(
                 f"The run in {self._folder} cannot go on: {error}.",
-                "Undo that change to the code, or give the job another name= to start it anew.",
+                f"{undo}, or give the job another name= to start it anew.",
             ) from None
         if self._rank == 0:
             self._report(trainer, changed)
