@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+import psutil
 import torch
 
 from tests import forked
@@ -83,3 +84,7 @@ def stopped(folder, words, first, env=None):
     ended = forked.yolotune(folder, *words, code=None, first=first, env=env)
     assert ended.code in {-2, -9, -15, 130, 143}, ended.output[-4000:]
     return ended
+
+
+def processes_in(folder):
+    return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder.resolve())]

@@ -52,6 +52,7 @@ def assert_exact(at, *stops, env=None):
     assert any("Going on with the run" in line for line in said) and not any("exact" in line for line in said), said
     assert stopping.differences(broken / "a", whole / "a") == []
     assert [path.name for path in broken.iterdir()] == ["a"]
+    wait_for(lambda: not stopping.processes_in(broken), 30)
     return said
 
 

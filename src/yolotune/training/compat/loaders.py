@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, get_worker_info
 
 from yolotune.inputs import features
+from yolotune.training.lifeline import die_with
 from yolotune.training.seams import replaced
 from yolotune.training.usercode.origin import is_upstream
 
@@ -72,6 +74,21 @@ def built_with(trainer: Any, build: Callable[[], Any], mode: str, options: dict[
             close(loader)
             raise NotStarted(repr(error)) from error
     return loader
+
+
+@functools.cache
+def _watch_the_trainer(worker: int) -> None:
+    if (trainer := multiprocessing.parent_process()) and trainer.pid:
+        die_with(trainer.pid)
+
+
+def end_worker_with_its_trainer() -> None:
+    """Call this where a batch is made larger than Ultralytics' own, apart from its tensors.
+
+    Such batches fill the workers' pipe, and a worker whose trainer was killed would wait for ever to write its last.
+    """
+    if get_worker_info():
+        _watch_the_trainer(os.getpid())
 
 
 def around_each_start(loader: Any, name: str, around: Callable[[Callable[[], Any]], Any]) -> None:

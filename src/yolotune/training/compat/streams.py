@@ -56,6 +56,7 @@ def restore_a_process(dataset: Any, saved: bytes) -> None:
 
 
 def _with_the_workers_state(collate: Callable[[Any], Any], items: Any) -> Any:
+    loaders.end_worker_with_its_trainer()
     return collate(items), state_of_a_process(get_worker_info().dataset)
 
 

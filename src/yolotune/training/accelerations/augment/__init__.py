@@ -17,7 +17,7 @@ from yolotune.training.accelerations.augment.batch import Unrendered
 from yolotune.training.accelerations.augment.render import render_batch
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.state import workspace
-from yolotune.training.compat import datasets, decoding, samples, state, transforms
+from yolotune.training.compat import datasets, decoding, loaders, samples, state, transforms
 from yolotune.training.compat.attached import WholeBatches
 from yolotune.training.compat.pixel_recipe import FORMAT, Recipe
 from yolotune.training.switch import Switch
@@ -49,6 +49,7 @@ class RecipeLoader:
         return self._deferring.items(indices) if self.switch.on else [self._dataset[index] for index in indices]
 
     def collate(self, items: list[Any]) -> Any:
+        loaders.end_worker_with_its_trainer()
         images = [item["img"] for item in items]
         if all(
             isinstance(each, Recipe) and (each.last_step, each.shape) == (FORMAT, images[0].shape) for each in images
