@@ -51,6 +51,8 @@ def test_recommend_and_doctor_know_the_task(task, model, cli, tmp_path):
 @trains
 @pytest.mark.parametrize("task, model", DENSE)
 def test_it_passes_a_stress_test_with_decoded_images_and_no_trace_in_the_dataset(task, model, run_trial, tmp_path):
+    if task == "depth" and "stored as .npy files" in (package_dir() / "data/dataset.py").read_text(encoding="utf-8"):
+        pytest.skip("this release reads no depth maps from PNG files")
     before = tree((data := generate(tmp_path / "data", task, 24, 4, 96)).parent)
     settings = Settings(batch=4, accelerations=("image_cache", "checkpoint"))
     trial = run_trial(settings, data, purpose="soak", model=tiny(task, tmp_path))

@@ -39,7 +39,7 @@ def image_size(path: str) -> tuple[int, int]:
             raise
         with image:
             image.verify()
-    if min(image.size) < 10 or str(image.format).lower() not in {*features.image_suffixes(), "jpeg2000"}:
+    if min(image.size) < 10 or str(image.format).lower() not in features.image_formats():
         raise ValueError(f"a {image.width}×{image.height} {image.format} image")
     return image.size
 

@@ -17,8 +17,19 @@ def image_suffixes() -> frozenset[str]:
     return frozenset(re.findall(r"""["'](\w+)["']""", listed[1]) if listed else ("bmp", "jpeg", "jpg", "png"))
 
 
+@functools.cache
+def image_formats() -> frozenset[str]:
+    """Return Pillow's names of the formats that pass Ultralytics' check. Some releases list .jp2 and then reject it."""
+    return image_suffixes() | ({"jpeg2000"} if '"jpeg2000"' in _source("data/utils.py") else set())
+
+
 def has_channels_last() -> bool:
     return "channels_last" in default_args()
+
+
+def musgd_needs_the_usual_layout() -> bool:
+    """Return whether MuSGD calls `view` on its momentum, which has the weights' layout."""
+    return (package_dir() / "optim/muon.py").exists() and "u.view(len(u)" in _source("optim/muon.py")
 
 
 def hides_gpus() -> bool:

@@ -14,8 +14,8 @@ WEIGHTS = ("model", "pretrained", "distill_model")
 OUTPUTS = ("project", "name", "save_dir")
 NOT_PATHS = (
     "amp", "augmentations", "auto_augment", "cache", "channels_last", "classes", "compile", "conf", "copy_paste_mode",
-    "device", "embed", "format", "freeze", "line_width", "mode", "nms", "opset", "optimizer", "quantize", "split",
-    "task", "time", "workspace",
+    "device", "embed", "end2end", "format", "freeze", "line_width", "mode", "nms", "opset", "optimizer",
+    "quantize", "split", "task", "time", "workspace",
 )  # fmt: skip
 
 

@@ -147,6 +147,11 @@ def test_a_batch_travels_without_the_packs_pixels_and_renders_without_a_wait(dat
     assert compare.pixels([rendered.cpu()], [images.plain]).passed and rendered.is_cuda and not counted
 
 
+def made_before_the_start(workers):
+    """The most batches that workers make plainly, on a release that starts them before any acceleration is on."""
+    return 4 * workers * features.starts_workers_at_once()
+
+
 def seeing(model, data, folder, *accelerations, settings=None, **args):
     """A real run's batches as the network got them, and its random state at the end."""
     seen = []
@@ -170,7 +175,8 @@ def test_a_real_run_sees_the_same_batches(data, tmp_path, monkeypatch, task, wor
     monkeypatch.setenv("YOLOTUNE_START_METHOD", start)
     run, images, ours = seeing(*job, "augment", "image_cache", **more)
     assert compare.identical(ours, plain) and compare.pixels(images, plain_images).passed
-    assert [(use.ran, use.fell_back) for use in run.usage.values()] == [(24, 0)] * 2
+    early = made_before_the_start(workers)
+    assert run.usage["augment"].ran >= 24 - early and run.usage["image_cache"].ran == 24
 
 
 @needs_the_split
@@ -183,7 +189,8 @@ def test_batches_that_were_on_their_way_survive_a_fault_on_the_device(data, tmp_
     later = {"on_train_epoch_end": lambda trainer: monkeypatch.setattr(acceleration, "render_batch", run_out)}
     run, images, ours = seeing(*job, "augment", "image_cache", callbacks=later, **more)
     assert compare.identical([ours, images[6:]], [plain, plain_images[6:]])
-    assert (run.usage["augment"].ran, run.usage["augment"].fell_back) == (6, 6) and "memory ran out" in run.said[0]
+    assert 6 - made_before_the_start(1) <= run.usage["augment"].ran == 12 - run.usage["augment"].fell_back <= 6
+    assert "memory ran out" in run.said[0]
     assert torch.is_tensor(run.trainer.train_loader.dataset.__getitems__([0])[0]["img"])
 
 

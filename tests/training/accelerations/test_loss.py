@@ -45,7 +45,11 @@ def known(model, classes=3, points=(5, 3), weighted=False, overlap=True, mask_ra
     criterion, masks = losses.Criterion(stock), torch.zeros(1, HEIGHT // mask_ratio, WIDTH // mask_ratio).byte()
     predicted = criterion.predicted(like)
     grid = predicted and Grid(predicted[0].levels, criterion.strides, predicted[0].tensors["scores"])
-    tiny = predicted and self_check.tiny_box_rule(criterion, like, {"masks": masks}, grid)
+    try:
+        tiny = predicted and self_check.tiny_box_rule(criterion, like, {"masks": masks}, grid)
+    except IndexError:
+        assert not NEWEST and points[1] == 2
+        pytest.skip("this release's own loss fails for keypoints without visibility")
     if not tiny:
         assert not NEWEST and criterion.task != "detect"
         pytest.skip("this release computes something else, and the loss steps aside")

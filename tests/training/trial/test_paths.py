@@ -69,7 +69,7 @@ def test_weights_are_found_from_the_users_folder_or_stood_in_for(own_data, tmp_p
     YOLO(TINY).save(tmp_path / "mine.pt")
     for key in installed.default_args().keys() & {"pretrained", "distill_model"}:
         for name, stood_in in (("mine.pt", False), ("yolov8n.pt", True)):
-            model = ["--model", "yolo11n.yaml"] * (key == "distill_model" and stood_in)
+            model = ["--model", "yolov8n.yaml"] * (key == "distill_model" and stood_in)
             result = json.loads(run(*quick_sweep(own_data, f"{key}={name}", *model), cwd=tmp_path).stdout)
             assert any("yolov8n.pt is not on this machine" in note for note in result["notes"]) == stood_in
     assert [file.name for file in tmp_path.rglob("*.pt")] == ["mine.pt"]

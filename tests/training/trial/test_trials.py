@@ -12,7 +12,7 @@ from yolotune.domain.options import Options
 from yolotune.domain.protocol import TrialReport, Validation, Window
 from yolotune.domain.settings import Settings
 from yolotune.domain.trial import Request, Trial
-from yolotune.inputs import installed
+from yolotune.inputs import features, installed
 from yolotune.probe import probe_machine
 from yolotune.tuning.measure.projection import of_all_ranks, projected
 from yolotune.tuning.search.durations import further_optimizer_steps
@@ -155,7 +155,8 @@ def test_a_stress_tests_price_covers_the_optimizer_steps_of_its_check(run_trial,
 
 
 def test_channels_last_works_with_a_long_jobs_optimizer(run_trial):
-    assert run_trial(replace(BASE, channels_last=True), epochs=9000).ok
+    trial = run_trial(replace(BASE, channels_last=True), epochs=9000)
+    assert "MuSGD fails" in trial.accelerations[0].reason if features.musgd_needs_the_usual_layout() else trial.ok
 
 
 def test_bf16_covers_the_network_and_not_the_loss(witness):

@@ -20,6 +20,8 @@ class ChannelsLast(Accelerator):
         return self.trainer.device.type == "cuda" and features.has_channels_last()
 
     def unavailable(self) -> str | None:
+        if optimizers.is_musgd(self.trainer.optimizer) and features.musgd_needs_the_usual_layout():
+            return "this release's MuSGD fails in that layout; 8.4.190's does not."
         return "it gives wrong results on MPS." if self.trainer.device.type == "mps" else None
 
     def rounding(self, images: Any) -> float:
