@@ -156,5 +156,7 @@ def test_a_fork_that_adds_a_layer_and_a_block_keeps_all_seven(tmp_path):
     plan = plan_with(folder, device="0", accelerations=EVERY, workers=1, channels_last=True)
     ended = forked.yolotune(folder, "run", "--plan", plan, "train.py")
     record = json.loads((folder / "runs/train/yolotune-run.json").read_text())
-    assert "Wiring" in ended.output and "graph ran for 15" in ended.said[-1] and ended.said[-1].count("back for 0") >= 6
+    assert "Wiring" in ended.output and "graph ran for 15" in ended.said[-1]
+    # Workers that start at once make a few batches before `augment` is on.
+    assert ended.said[-1].count("back for 0") >= 6 - features.starts_workers_at_once()
     assert record["turned_off"] == {} and record["settings"]["workers"] == 1

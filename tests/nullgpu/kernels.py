@@ -11,6 +11,7 @@ _IN_FLOAT32 = {
     "_softmax_backward_data", "_log_softmax_backward_data", "native_batch_norm", "native_batch_norm_backward",
     "upsample_bilinear2d_backward",
 }  # fmt: skip
+_SOLVING = {"linalg_cholesky_ex", "_linalg_check_errors", "linalg_solve_triangular"}  # in some releases' pose loss
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -101,6 +102,8 @@ def reads_a_size(operator, args):
     if name in _INDEXING:
         masks = [index for index in args[1] if index is not None and index.dtype in (torch.bool, torch.uint8)]
         return bool(masks) and (name == "index" or args[2].is_cuda or args[2].numel() > 1)
+    if name in _SOLVING:  # the stand-in has no solver, so these count as a wait too
+        return True
     tagged = has_tag(operator, "dynamic_output_shape", "data_dependent_output")
     return operator.namespace == "torchvision" or (tagged and name != "_local_scalar_dense")
 
