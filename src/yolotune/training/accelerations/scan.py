@@ -31,6 +31,7 @@ from yolotune.training.compat import datasets, loaders, open_pack, scanning
 from yolotune.training.lifeline import die_with
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import is_trial
+from yolotune.training.usercode import patches
 
 _ON_THE_DATASET = "_yolotune_scan"
 _CHUNK, _STORED_EVERY, _AUDITED, _MOST_PROCESSES = 200, 20_000, 16, 16
@@ -126,7 +127,7 @@ def _our_results(check: scanning.Check, jobs: list[scanning.Job], store: ScanSto
 def _results(dataset: Any, check: scanning.Check, jobs: list[scanning.Job]) -> Iterator[Any]:
     setattr(dataset, _ON_THE_DATASET, outcome := _Outcome(images=len(jobs)))
     if len(jobs) >= MANY_IMAGES:
-        code = f"{check.__name__} {open_pack.decoders()} {np.__version__} {scanning.pillow_switches()}"
+        code = f"{check.__name__} {open_pack.decoders()} {np.__version__} {patches.pillow_switches()}"
         store = ScanStore(scanning.split_of(dataset), code)
         try:
             with contextlib.closing(_our_results(check, jobs, store, outcome)) as results:  # type: ignore[type-var]

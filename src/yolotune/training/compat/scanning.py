@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from PIL import Image, ImageFile
 from ultralytics.data import dataset as datasets
 from ultralytics.utils import checks
 
@@ -40,11 +39,6 @@ def split_of(dataset: Any) -> str:
     """Return a name for the dataset's split that is the same from any working folder."""
     paths = getattr(dataset, "img_path", None) or dataset.root
     return repr([os.path.realpath(each) for each in (paths if isinstance(paths, list) else [paths])])
-
-
-def pillow_switches() -> tuple[Any, ...]:
-    """Return the settings by which a script makes Pillow accept images that would count as corrupt."""
-    return Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
 
 
 def has_a_message(result: Any) -> bool:

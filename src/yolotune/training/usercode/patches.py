@@ -161,6 +161,12 @@ def _in_module(name: str, module: ModuleType) -> Iterator[Patch]:
                 yield from _in_class(name, key, value)
 
 
+def pillow_switches() -> list[Patch]:
+    """Return the settings by which a script makes Pillow accept images that would count as corrupt."""
+    switches = ((module, name) for module, name in _PILLOW_SWITCHES if module in sys.modules)
+    return [Patch(module, (name,), getattr(sys.modules[module], name)) for module, name in switches]
+
+
 @garbage.paused()
 def find() -> list[Patch]:
     patches: list[Patch] = []
@@ -169,7 +175,6 @@ def find() -> list[Patch]:
             patches += _in_module(name, module)
         elif name in _NAMESPACES:
             patches += [Patch(name, (key,), value) for key, value in vars(module).items() if is_outside(value)]
-    switches = ((module, name) for module, name in _PILLOW_SWITCHES if module in sys.modules)
-    patches += [Patch(module, (name,), getattr(sys.modules[module], name)) for module, name in switches]
+    patches += pillow_switches()
     # A wrapper of these has run already, by the time that a job is known.
     return [patch for patch in patches if patch.path not in {("Model", "train"), ("Model", "tune")}]
