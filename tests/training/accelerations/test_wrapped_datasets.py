@@ -29,8 +29,13 @@ class Relabelled:
         return item | {"cls": item["cls"] * 0 + 7}
 
 
-def backwards(dataset):
-    other = copy.copy(dataset)
+def by_hand(dataset):
+    other = object.__new__(type(dataset))
+    vars(other).update(vars(dataset))
+    return other
+
+
+def backwards(other):
     for name in {"labels", "im_files", "npy_files", "samples"} & vars(other).keys():
         setattr(other, name, getattr(other, name)[::-1])
     if not datasets.is_of_classes(other):
@@ -46,7 +51,8 @@ def test_a_second_loader_gets_what_it_would_in_plain_training(tmp_path, trained_
     def read(accelerations):
         def callback(trainer):
             dataset = trainer.train_loader.dataset
-            for view in (Relabelled(dataset), Subset(Relabelled(dataset), [2, 1]), backwards(dataset)):
+            copies = backwards(copy.copy(dataset)), backwards(by_hand(dataset))
+            for view in (Relabelled(dataset), Subset(Relabelled(dataset), [2, 1]), *copies):
                 with state.draws_undone(), datasets.buffer_kept(dataset):
                     seen.append(next(iter(DataLoader(view, 2, collate_fn=list))))
                     seen.append(datasets.items(view, [1, 0]))
@@ -56,5 +62,5 @@ def test_a_second_loader_gets_what_it_would_in_plain_training(tmp_path, trained_
         return seen, train(YOLO(tiny(task, tmp_path)), data, tmp_path, accelerations, **job).usage
 
     (ours, usage), (theirs, _) = read(["image_cache", *own]), read([])
-    assert len(ours) == 6 and compare.identical(ours, theirs)
+    assert len(ours) == 8 and compare.identical(ours, theirs)
     assert all(use.ran for use in usage.values()) or not {"reads_by_a_method", "separate_pixels"} <= {*features.names()}

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import os
+import sys
 import time
 import zlib
 from collections.abc import Iterator
@@ -132,6 +133,9 @@ class PackedLoading(Packed):
 
     def __call__(self, i: int, *args: Any, **options: Any) -> Any:
         dataset, index = self._dataset, i  # callers may pass it by Ultralytics' name
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not dataset and isinstance(caller, base.BaseDataset) and vars(caller).get("load_image") is self:
+            return type(caller).load_image(caller, index, *args, **options)  # a copy that took our attributes along
         if self._is_wanted(index) and not (args or options) and dataset.ims[index] is None and dataset.cache != "ram":
             image, *shapes = self.load(index)
         else:
