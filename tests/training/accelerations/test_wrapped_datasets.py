@@ -1,17 +1,24 @@
 """A wrapper or a copy that the user's code makes of a dataset gives its own samples, not the original's."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader, Subset
 from ultralytics import YOLO
+from ultralytics.data import YOLODataset, build_dataloader
+from ultralytics.models.yolo.segment import SegmentationTrainer
 
+from tests import loading
 from tests.support import tiny
-from tests.whole_runs import train
+from tests.training.accelerations import test_classification
+from tests.whole_runs import apart, train
 from yolotune.dataset.demo import generate
 from yolotune.inputs import features
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.compat import datasets, state
+from yolotune.training.compat import datasets, models, state
 
 
 class Relabelled:
@@ -64,3 +71,126 @@ def test_a_second_loader_gets_what_it_would_in_plain_training(tmp_path, trained_
     (ours, usage), (theirs, _) = read(["image_cache", *own]), read([])
     assert len(ours) == 8 and compare.identical(ours, theirs)
     assert all(use.ran for use in usage.values()) or not {"reads_by_a_method", "separate_pixels"} <= {*features.names()}
+
+
+@pytest.mark.trainer
+def test_a_trainer_whose_loader_reads_a_subclassed_copy_learns_the_same(images, tmp_path, monkeypatch, trained_before):
+    class OneClass(YOLODataset):
+        def update_labels_info(self, label):
+            return super().update_labels_info(label | {"cls": 0 * label["cls"]})
+
+    class Own(SegmentationTrainer):
+        def get_dataloader(self, dataset_path, batch_size=16, rank=0, mode="train"):
+            dataset = by_hand(self.build_dataset(dataset_path, mode, batch_size))
+            dataset.__class__ = OneClass
+            return build_dataloader(dataset, batch_size, 0, mode == "train", rank)
+
+    monkeypatch.setattr(models, "stock_trainer", lambda network: Own)
+    job = tiny("segment", tmp_path), images["segment"], tmp_path
+    ours, theirs = train(*job, loading.ATTACH, epochs=1), train(*job, epochs=1)
+    assert not any(apart(ours, theirs).values())
+    assert [use.ran for use in ours.usage.values()] == [0, 0, 0]
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    return {task: generate(tmp_path_factory.mktemp(task), task, 12, 6, 96) for task in ("segment", "classify")}
+
+
+def both_ways(images, task, use):
+    """Return what `use` makes of a dataset with every acceleration that works in it, and of a plain one."""
+    if not {"reads_by_a_method", "separate_pixels"} <= {*features.names()}:
+        pytest.skip("this release is too old")
+    found = []
+    for ours in (True, False):
+        if task == "classify":
+            dataset = test_classification.dataset(images[task], ours=ours)
+        else:
+            dataset = loading.dataset(images[task], *loading.ATTACH if ours else (), task=task, mosaic=0.0)
+        with state.draws_undone():
+            random.seed(0), np.random.seed(0), torch.manual_seed(0)
+            found.append(use(dataset))
+    return found
+
+
+def first_batch(dataset):
+    return next(iter(DataLoader(dataset, 2, collate_fn=getattr(dataset, "collate_fn", None))))
+
+
+def with_own(kind, method):
+    """Return a subclass that changes what one method gives."""
+
+    class Own(kind):
+        pass
+
+    own = {
+        "load_image": lambda self, i: (255 - (found := super(Own, self).load_image(i))[0], *found[1:]),
+        "update_labels_info": lambda self, label: super(Own, self).update_labels_info(label) | {"im_file": "own"},
+        "imread": lambda self, file: 255 - super(Own, self).imread(file),
+        "collate_fn": lambda self, items: [item["img"] for item in reversed(items)],
+    }
+    setattr(Own, method, own[method])
+    return Own
+
+
+@pytest.mark.parametrize("way", ["copied", "shared", "in place"])
+@pytest.mark.parametrize(
+    "task, method",
+    [
+        ("segment", "load_image"),
+        ("segment", "update_labels_info"),
+        ("segment", "collate_fn"),
+        ("classify", "imread"),
+        ("classify", "collate_fn"),
+    ],
+)
+def test_a_subclass_that_takes_over_a_dataset_has_its_own_methods(images, task, method, way):
+    def use(dataset):
+        kind = with_own(type(dataset), method)
+        if way == "in place":
+            other, dataset.__class__ = dataset, kind
+        else:
+            other = object.__new__(kind)
+            other.__dict__ = vars(dataset) if way == "shared" else dict(vars(dataset))
+        batch = first_batch(other)
+        return batch | {"img": batch["img"][:]} if isinstance(batch, dict) else batch
+
+    assert compare.identical(*both_ways(images, task, use))
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, by_hand])
+def test_a_copy_loads_its_own_image_for_any_caller(images, copied):
+    assert compare.identical(*both_ways(images, "segment", lambda dataset: backwards(copied(dataset)).load_image(0)))
+
+
+def test_a_copy_of_a_transform_follows_its_own_options(images):
+    def use(dataset):
+        dataset[0]
+        steps = dataset.transforms.transforms
+        steps[-1] = copy.copy(steps[-1])
+        steps[-1].mask_ratio = 1
+        return dataset[0]
+
+    assert compare.identical(*both_ways(images, "segment", use))
+
+
+@pytest.mark.parametrize("task", ["segment", "classify"])
+def test_a_loader_that_collates_in_its_own_way_gets_plain_samples(images, task):
+    def use(dataset):
+        found = [next(iter(DataLoader(view, 2, collate_fn=list))) for view in (dataset, Subset(dataset, [2, 1]))]
+        assert all(type(item["img"]) is torch.Tensor for items in found for item in items)
+        return found
+
+    assert compare.identical(*both_ways(images, task, use))
+
+
+@pytest.mark.parametrize("task", ["segment", "classify"])
+def test_a_loader_that_collates_in_the_datasets_way_gets_lighter_images_that_act_as_plain_ones(images, task):
+    def use(dataset):
+        found = first_batch(dataset)["img"]
+        kinds.append(type(found))
+        return found / 255, 2 * found, found - 1, torch.cat([found, found]), np.asarray(found)
+
+    kinds = []
+    assert compare.identical(*both_ways(images, task, use))
+    assert kinds[0] is not torch.Tensor is kinds[1]

@@ -19,7 +19,7 @@ from yolotune.training.accelerations.roster import ATTACHED, Entry, Roster
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.compat import distributed, validation
-from yolotune.training.compat.attached import keep_from_copies
+from yolotune.training.overrides import override
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Hook, Plain, chain, load_class
 from yolotune.training.usercode import origin
@@ -108,15 +108,13 @@ class Guard(Hook):
             for each in self._declared:
                 blocks.enter_context(load_class(each.code).building(trainer))
             dataset, attached = plain(path, mode, batch), {}
-        own = set(getattr(dataset, "__dict__", ()))
         for each in self._declared:
             try:
                 attached[each.name] = load_class(each.code).attach(dataset, mode)
             except Exception as error:
                 attached[each.name] = described(error)
         if any(attached.values()):
-            setattr(dataset, ATTACHED, attached)
-            keep_from_copies(dataset, vars(dataset).keys() - own)
+            override(dataset, ATTACHED, attached)
         for entry in self._roster.on:  # after running out of memory, Ultralytics builds its loaders anew
             if isinstance(switch := attached[entry.name], Switch):
                 switch.turn(True)

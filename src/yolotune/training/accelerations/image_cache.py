@@ -96,7 +96,10 @@ class ImageCache(Accelerator):
             free_disk_for_checkpoints(trainer)
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
-        if event != "on_train_batch_end" or not (loading := decoding.loading_of(trainer.train_loader.dataset)):
+        if event != "on_train_batch_end":
+            return
+        if not (loading := decoding.loading_of(trainer.train_loader.dataset)):
+            self.fallback_reason = "the loader reads a dataset of your own."
             return
         self._holds_any = self._holds_any or bool(loading.opened.checked.values.any())
         self.fallback_reason = None if self._holds_any else "its file has no room, or the images have .npy files."

@@ -9,6 +9,7 @@ import numpy as np
 from yolotune.training.accelerations import Unavailable
 from yolotune.training.accelerations.shortcuts import InTheLoader, Shortcuts
 from yolotune.training.compat import polygons
+from yolotune.training.overrides import override
 from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
@@ -71,7 +72,7 @@ class _PolygonShortcuts(Shortcuts):
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self._dataset, self._transforms = dataset, None
-        dataset.update_labels_info = self._with_instances
+        override(dataset, "update_labels_info", self._with_instances)
 
     def _with_instances(self, label: Any) -> Any:
         dataset = self._dataset
@@ -80,9 +81,9 @@ class _PolygonShortcuts(Shortcuts):
         if self._transforms is not dataset.transforms:  # they are built anew when mosaic closes
             self._transforms = dataset.transforms
             for warp in polygons.warps(dataset):
-                warp.apply_segments = functools.partial(self._warp, warp)
+                override(warp, "apply_segments", functools.partial(self._warp, warp))
             for formatter in polygons.formatters(dataset):
-                formatter._format_segments = functools.partial(self._with_masks, formatter)
+                override(formatter, "_format_segments", functools.partial(self._with_masks, formatter))
         return polygons.with_instances(dataset, label, self._resample)
 
     def _resample(self, given: list[Any], n: int) -> Any:

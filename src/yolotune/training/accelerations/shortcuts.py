@@ -12,6 +12,7 @@ from yolotune.training.accelerations import Accelerator
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.checks.audit import Audit
 from yolotune.training.compat import datasets, loaders
+from yolotune.training.overrides import override
 from yolotune.training.switch import Switch
 
 _ON_THE_DATASET = "_yolotune_shortcuts"
@@ -24,7 +25,7 @@ class Shortcuts(Switch):
         super().__init__()
         self.passed, self.failed = Switch(), Switch()
         self._audits: dict[str, Audit] = defaultdict(Audit)
-        setattr(dataset, _ON_THE_DATASET, self)
+        override(dataset, _ON_THE_DATASET, self)
 
     @property
     def in_use(self) -> bool:

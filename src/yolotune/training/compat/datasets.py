@@ -8,7 +8,7 @@ from typing import Any
 from ultralytics.data.base import BaseDataset
 
 from yolotune.domain.job import buffer_length
-from yolotune.training.compat.attached import WholeBatches
+from yolotune.training.compat.whole_batches import WholeBatches
 from yolotune.training.seams import replaced
 
 _PER_IMAGE_LISTS = ("labels", "im_files", "npy_files", "ims", "im_hw0", "im_hw", "samples", "img_cache")

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 import os
-import sys
 import time
 import zlib
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from yolotune.dataset.inspection import image_size
 from yolotune.store.image_pack import Found
 from yolotune.training.compat import classification, datasets
 from yolotune.training.compat.open_pack import OpenPack, some_of
+from yolotune.training.overrides import override
 from yolotune.training.seams import diverted, replaced
 from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
@@ -133,9 +133,6 @@ class PackedLoading(Packed):
 
     def __call__(self, i: int, *args: Any, **options: Any) -> Any:
         dataset, index = self._dataset, i  # callers may pass it by Ultralytics' name
-        caller = sys._getframe(1).f_locals.get("self")
-        if caller is not dataset and isinstance(caller, base.BaseDataset) and vars(caller).get("load_image") is self:
-            return type(caller).load_image(caller, index, *args, **options)  # a copy that took our attributes along
         if self._is_wanted(index) and not (args or options) and dataset.ims[index] is None and dataset.cache != "ram":
             image, *shapes = self.load(index)
         else:
@@ -189,7 +186,7 @@ def loading_of(dataset: Any) -> Packed | None:
 def attached_to(dataset: Any) -> Packed:
     if not (loading := loading_of(dataset)):
         loading = PackedReading(dataset) if _method_of(dataset) == "imread" else PackedLoading(dataset)
-        setattr(dataset, _method_of(dataset), loading)
+        override(dataset, _method_of(dataset), loading)
     return loading
 
 

@@ -6,6 +6,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Method
 from typing import Any
 
 from yolotune.inputs import upstream
+from yolotune.training.overrides import Seam
 
 # The libraries that Ultralytics trains with. Any other package counts as the user's, and so does a mock.
 _LIBRARIES = {
@@ -16,12 +17,14 @@ _CYTHON = ("cython_function_or_method", "fused_cython_function")
 
 
 def bare(value: Any) -> Any:
-    """Return the function inside a method, a property or a partial. Other values are returned unchanged."""
+    """Return the function inside a method, a property, a partial or a seam. Other values are returned unchanged."""
     kind = type(value)  # a proxy would pass `isinstance`
     if kind in (functools.partial, functools.partialmethod, functools.cached_property):
         return bare(value.func)
     if kind in (staticmethod, classmethod, MethodType):
         return bare(value.__func__)
+    if kind is Seam and value.plain is not None:
+        return bare(value.plain)
     return bare(value.fget) if kind is property else value
 
 

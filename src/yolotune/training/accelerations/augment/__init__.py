@@ -17,8 +17,7 @@ from yolotune.training.accelerations.augment.batch import Unrendered
 from yolotune.training.accelerations.augment.render import render_batch
 from yolotune.training.accelerations.checks import compare
 from yolotune.training.accelerations.state import workspace
-from yolotune.training.compat import datasets, decoding, loaders, samples, state, transforms
-from yolotune.training.compat.attached import WholeBatches
+from yolotune.training.compat import datasets, decoding, loaders, samples, state, transforms, whole_batches
 from yolotune.training.compat.pixel_recipe import FORMAT, Recipe
 from yolotune.training.switch import Switch
 from yolotune.training.trainer import Plain
@@ -38,7 +37,7 @@ class RecipeLoader:
             dataset.collate_fn,
         )
         self.switch = Switch()
-        dataset.__getitems__, dataset.collate_fn = WholeBatches(dataset, self.items), self.collate
+        whole_batches.made_by(self, dataset)
 
     @property
     def pack_folder(self) -> Path | None:

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map
 from torch.utils.data import get_worker_info
 
 from yolotune.training.accelerations.augment.drawing import drawings
 from yolotune.training.compat import transforms
 from yolotune.training.compat.open_pack import OpenPack
 from yolotune.training.compat.pixel_recipe import Recipe, Tile
+
+_OPERATORS = ("getitem", "setitem", "array", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "lt", "gt")
 
 
 class Place(NamedTuple):
@@ -101,10 +104,19 @@ class Unrendered:
     def plain(self) -> Any:
         return self.plain_pixels(len(self))
 
-    def __getitem__(self, index: Any) -> Any:
-        return self.plain[index]
+    def _as_a_tensor(self, method: str, *args: Any, **options: Any) -> Any:
+        return getattr(self.plain, method)(*args, **options)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, options = tree_map(lambda each: each.plain if isinstance(each, cls) else each, (args, kwargs or {}))
+        return function(*args, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(name)
         return getattr(self.plain, name)
+
+
+for _name in _OPERATORS:  # Python looks for these on the class, and never asks `__getattr__`
+    setattr(Unrendered, f"__{_name}__", functools.partialmethod(Unrendered._as_a_tensor, f"__{_name}__"))

@@ -17,8 +17,7 @@ from yolotune.store.image_pack import Found
 from yolotune.training.accelerations import Unavailable
 from yolotune.training.accelerations.classification.byte_images import ByteImages
 from yolotune.training.accelerations.shortcuts import InTheLoader, Shortcuts
-from yolotune.training.compat import classification, decoding
-from yolotune.training.compat.attached import WholeBatches
+from yolotune.training.compat import classification, decoding, whole_batches
 from yolotune.training.compat.open_pack import OpenPack
 from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
@@ -40,9 +39,9 @@ class _Samples(Shortcuts):
             side = max(np.ravel(steps.on_pictures[-1].size))
             with contextlib.suppress(OSError):  # the rest needs no pack
                 self._crops = OpenPack.of(classification.files_of(dataset), side, 3 * side**2)
-        dataset.__getitems__, dataset.collate_fn = WholeBatches(dataset, self._items), self._collate
+        whole_batches.made_by(self, dataset)
 
-    def _items(self, indices: list[int]) -> list[Any]:
+    def items(self, indices: list[int]) -> list[Any]:
         dataset = self._dataset
         if not (self.in_use and (steps := classification.steps_of(dataset))):
             return [dataset[index] for index in indices]
@@ -82,7 +81,7 @@ class _Samples(Shortcuts):
             lambda: classification.cropped(crop, _picture(pixels), (top, left, height, width)),
         )
 
-    def _collate(self, items: list[Any]) -> Any:
+    def collate(self, items: list[Any]) -> Any:
         if not all(isinstance(item["img"], ByteImages) for item in items):
             return default_collate(items)
         batch = default_collate([item | {"img": item["img"].raw} for item in items])
