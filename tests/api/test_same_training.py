@@ -36,6 +36,7 @@ def both(tmp_path, script, *options, env=None, **settings):
     ("script", "settings", "expected"),
     [
         ("own_loader.py", {}, "image_cache ran for 12"),
+        ("chooses_its_workers.py", {}, "image_cache ran for 4"),
         ("resumes_a_finished_run.py", {}, "accelerations=image_cache"),
         ("resumes_after_halving.py", {}, "Resuming with the settings that the run had"),
         ("ultralytics_train.py", {}, "checkpoint ran for 3"),

@@ -2,8 +2,11 @@
 
 import copy
 import pickle
+from unittest import mock
 
-from yolotune.training.overrides import override
+import cloudpickle
+
+from yolotune.training.overrides import mend_seams, override
 
 
 class Thing:
@@ -18,7 +21,7 @@ def test_other_objects_and_the_class_are_unchanged():
     for name in ("method", "built_in", "added"):
         override(one, name, "ours")
         assert getattr(one, name) == "ours"
-    for other in (Thing(), copy.copy(one)):
+    for other in (Thing(), copy.copy(one), copy.deepcopy(one)):
         assert other.method() == "plain" and other.built_in is len and not hasattr(other, "added")
     assert Thing.method is method and not hasattr(Thing, "added")
 
@@ -45,3 +48,32 @@ def test_it_arrives_in_a_process_whose_class_has_no_seam():
     pickled = pickle.dumps(one)
     del Thing.sent
     assert pickle.loads(pickled).sent == "ours"
+
+
+def test_a_class_that_is_sent_by_value_keeps_its_methods():
+    class Local:
+        method, static = Thing.method, staticmethod(len)
+
+    for name in ("method", "static"):
+        override(Local(), name, "ours")
+    other = cloudpickle.loads(cloudpickle.dumps(Local))()
+    assert (other.method(), other.static("ab")) == ("plain", 2)
+
+
+def test_it_is_back_after_a_patch_has_been_undone_and_not_before():
+    one, method = Thing(), Thing.method
+    override(one, "method", "ours")
+    Thing.method = lambda self: "patched"
+    mend_seams()
+    assert one.method() == "patched"
+    Thing.method = method
+    mend_seams()
+    assert one.method == "ours"
+
+
+def test_a_mock_can_be_modelled_on_the_method():
+    other = Thing()
+    override(Thing(), "method", "ours")
+    with mock.patch.object(Thing, "method", autospec=True, side_effect=Thing.method) as spy:
+        assert other.method() == "plain"
+    spy.assert_called_once_with(other)

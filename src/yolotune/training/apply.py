@@ -32,8 +32,9 @@ class Applied:
         say: Callable[[str], None] = print,
         own_code: bool = False,
         also: Sequence[Acceleration] = (),
+        baseline: Settings | None = None,
     ) -> None:
-        self._group, self._cores = group, cores
+        self._group, self._cores, self._baseline = group, cores, baseline
         self._loaders = Loaders(self._loader_options, own_code, say)
         declared = knobs.accelerations(settings) if settings and not stock else []
         self.guard = Guard([*declared, *(each for each in also if each not in declared)], check, say)
@@ -47,7 +48,8 @@ class Applied:
         self._appliers: dict[str, Applier] = {
             knob.name: load_class(knob.code)(self._settings, self._cores, self.guard) for knob in knobs.KNOBS
         }
-        self._active = [self._appliers[name] for name in self._in_play() if settings and not stock]
+        in_play = [self._appliers[name] for name in self._in_play() if settings and not stock]
+        self._active = [each for each in in_play if not self._baseline or each.is_needed(self._baseline)]
 
     def _loader_options(self, mode: str) -> dict[str, Any]:
         return {name: value for applier in self._active for name, value in applier.loader_options(mode).items()}

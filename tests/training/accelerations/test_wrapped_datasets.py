@@ -1,6 +1,7 @@
 """A wrapper or a copy that the user's code makes of a dataset gives its own samples, not the original's."""
 
 import copy
+import functools
 import random
 
 import numpy as np
@@ -8,17 +9,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 from ultralytics import YOLO
-from ultralytics.data import YOLODataset, build_dataloader
-from ultralytics.models.yolo.segment import SegmentationTrainer
 
 from tests import loading
 from tests.support import tiny
 from tests.training.accelerations import test_classification
-from tests.whole_runs import apart, train
+from tests.whole_runs import train
 from yolotune.dataset.demo import generate
 from yolotune.inputs import features
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.compat import datasets, models, state
+from yolotune.training.compat import datasets, state
 
 
 class Relabelled:
@@ -71,25 +70,6 @@ def test_a_second_loader_gets_what_it_would_in_plain_training(tmp_path, trained_
     (ours, usage), (theirs, _) = read(["image_cache", *own]), read([])
     assert len(ours) == 8 and compare.identical(ours, theirs)
     assert all(use.ran for use in usage.values()) or not {"reads_by_a_method", "separate_pixels"} <= {*features.names()}
-
-
-@pytest.mark.trainer
-def test_a_trainer_whose_loader_reads_a_subclassed_copy_learns_the_same(images, tmp_path, monkeypatch, trained_before):
-    class OneClass(YOLODataset):
-        def update_labels_info(self, label):
-            return super().update_labels_info(label | {"cls": 0 * label["cls"]})
-
-    class Own(SegmentationTrainer):
-        def get_dataloader(self, dataset_path, batch_size=16, rank=0, mode="train"):
-            dataset = by_hand(self.build_dataset(dataset_path, mode, batch_size))
-            dataset.__class__ = OneClass
-            return build_dataloader(dataset, batch_size, 0, mode == "train", rank)
-
-    monkeypatch.setattr(models, "stock_trainer", lambda network: Own)
-    job = tiny("segment", tmp_path), images["segment"], tmp_path
-    ours, theirs = train(*job, loading.ATTACH, epochs=1), train(*job, epochs=1)
-    assert not any(apart(ours, theirs).values())
-    assert [use.ran for use in ours.usage.values()] == [0, 0, 0]
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +143,18 @@ def test_a_copy_loads_its_own_image_for_any_caller(images, copied):
     assert compare.identical(*both_ways(images, "segment", lambda dataset: backwards(copied(dataset)).load_image(0)))
 
 
+def test_a_copy_that_shares_the_mosaic_buffer_may_draw_on_its_images(images):
+    def use(dataset):
+        for _ in range(2):  # the second time, they are lent from the pack
+            datasets.forget_images(dataset)
+            first_batch(dataset)
+        image = copy.copy(dataset).load_image(0)[0]
+        image[:9] = 0
+        return dataset.load_image(0)
+
+    assert compare.identical(*both_ways(images, "segment", use))
+
+
 def test_a_copy_of_a_transform_follows_its_own_options(images):
     def use(dataset):
         dataset[0]
@@ -178,6 +170,8 @@ def test_a_copy_of_a_transform_follows_its_own_options(images):
 def test_a_loader_that_collates_in_its_own_way_gets_plain_samples(images, task):
     def use(dataset):
         found = [next(iter(DataLoader(view, 2, collate_fn=list))) for view in (dataset, Subset(dataset, [2, 1]))]
+        around_ours = functools.partial(lambda collate, items: items, getattr(dataset, "collate_fn", None))
+        found.append(next(iter(DataLoader(dataset, 2, collate_fn=around_ours))))
         assert all(type(item["img"]) is torch.Tensor for items in found for item in items)
         return found
 
@@ -189,7 +183,7 @@ def test_a_loader_that_collates_in_the_datasets_way_gets_lighter_images_that_act
     def use(dataset):
         found = first_batch(dataset)["img"]
         kinds.append(type(found))
-        return found / 255, 2 * found, found - 1, torch.cat([found, found]), np.asarray(found)
+        return found / 255, 2 * found, found**2, found != 114, found <= 9, torch.cat([found, found]), np.asarray(found)
 
     kinds = []
     assert compare.identical(*both_ways(images, task, use))

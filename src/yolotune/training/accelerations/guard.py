@@ -19,9 +19,9 @@ from yolotune.training.accelerations.roster import ATTACHED, Entry, Roster
 from yolotune.training.accelerations.state import workspace
 from yolotune.training.accelerations.state.snapshot import Snapshot
 from yolotune.training.compat import distributed, validation
-from yolotune.training.overrides import override
+from yolotune.training.overrides import mend_seams, override
 from yolotune.training.switch import Switch
-from yolotune.training.trainer import Hook, Plain, chain, load_class
+from yolotune.training.trainer import Hook, Plain, chain, is_trial, load_class
 from yolotune.training.usercode import origin
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
@@ -93,7 +93,12 @@ class Guard(Hook):
 
     def do_train(self, trainer: Any, plain: Plain) -> Any:
         self._in_the_loop = not Dependencies(lambda: [Code(trainer, ["_do_train"], alone=True)]).users_code()
-        return plain()
+        try:
+            return plain()
+        finally:
+            if not is_trial(trainer):  # the script may go on using the datasets, and nothing reviews its changes then
+                for entry in self._roster.on:
+                    self._roster.turn_in_the_loaders(entry, False)
 
     def close(self) -> None:
         """Free the accelerations' memory now. Otherwise it stays in use until the trainer is garbage-collected."""
@@ -166,6 +171,7 @@ class Guard(Hook):
     def after_callbacks(self, trainer: Any, event: str) -> None:
         self._patches.close()
         self._in_callbacks = False
+        mend_seams()
         if event == "on_train_start":  # the user's callbacks have made their changes to the model
             self._start(trainer)
         elif event == "on_train_end":

@@ -92,6 +92,9 @@ class Roster:
         else:
             entry.accelerator.undo()
         entry.on = on
+        self.turn_in_the_loaders(entry, on)
+
+    def turn_in_the_loaders(self, entry: Entry, on: bool) -> None:
         for switch in self.attached(entry):
             if isinstance(switch, Switch):
                 switch.turn(on)

@@ -19,6 +19,10 @@ class Applier(Hook, abc.ABC):
     def __init__(self, settings: Settings, cores: Sequence[int], guard: Guard) -> None:
         self.settings, self.cores, self.guard = settings, cores, guard
 
+    def is_needed(self, baseline: Settings) -> bool:
+        """Return False to leave the knob to the user's code, where the plan does not change it from the baseline."""
+        return True
+
     def change_process(self, undo: contextlib.ExitStack) -> None:
         """Change the process before the trainer is built. Whatever is pushed on `undo` runs after training."""
 

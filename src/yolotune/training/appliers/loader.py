@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from yolotune.domain.settings import Settings
 from yolotune.store import manifest
 from yolotune.training.appliers import Applier
 from yolotune.training.compat import datasets, loaders
@@ -13,6 +14,10 @@ from yolotune.training.trainer import Hook, Plain
 
 class Workers(Applier):
     always = True
+
+    def is_needed(self, baseline: Settings) -> bool:
+        # A rank sees only its own GPU, so Ultralytics would not share the cores out.
+        return self.settings.workers != baseline.workers or self.settings.ranks > 1
 
     def created(self, trainer: Any) -> None:
         trainer.args.workers = self.settings.workers  # the constructor sets 0 off CUDA

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import functools
 import math
 import os
@@ -23,6 +24,7 @@ from yolotune.training.seams import diverted, replaced
 from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
 
+_ON_THE_DATASET = "_yolotune_loading"
 _GOLDEN = 0.6180339887  # its multiples spread evenly over any run of indices
 
 
@@ -76,7 +78,7 @@ class Packed(abc.ABC):
             self.opened.pack.close()
         return any(switch.on for switch in self.switches.values()) and self._is_held(number)
 
-    def _must_be_copied(self, image: Any) -> bool:
+    def must_be_copied(self, image: Any) -> bool:
         return not (image.flags.writeable or (self._lending and not self.opened.is_given_up.on))
 
     @abc.abstractmethod
@@ -99,7 +101,7 @@ class PackedReading(Packed):
     def __call__(self, f: str) -> Any:
         if not self._is_wanted(_number_of(f)):
             return type(self._dataset).imread(f)
-        return np.array(image) if self._must_be_copied(image := self._read(f)) else image
+        return np.array(image) if self.must_be_copied(image := self._read(f)) else image
 
     def _read(self, file: str) -> Any:
         def make() -> Found:
@@ -124,12 +126,30 @@ def _number_of(file: str) -> int:
     return zlib.crc32(os.fsencode(file))
 
 
+class _BufferedImages(list[Any]):
+    """A dataset's `ims`. It may hold lent, read-only images, and gives a copy of one to whoever has not borrowed it."""
+
+    def __init__(self, images: list[Any], loading: Packed) -> None:
+        super().__init__(images)
+        self._loading = loading
+
+    def __getitem__(self, index: Any) -> Any:
+        image = super().__getitem__(index)
+        if isinstance(image, np.ndarray) and self._loading.must_be_copied(image):
+            image = self[index] = np.array(image)
+        return image
+
+    def __deepcopy__(self, memo: Any) -> list[Any]:
+        return copy.deepcopy(list(self), memo)
+
+
 class PackedLoading(Packed):
     """Any other dataset's `load_image`, which also resizes the image and keeps it for mosaic."""
 
     def __init__(self, dataset: Any) -> None:
         image_bytes = dataset.channels * max(np.ravel(dataset.imgsz)) ** 2
         super().__init__(dataset, OpenPack.of(dataset.im_files, dataset.imgsz, image_bytes))
+        dataset.ims = _BufferedImages(dataset.ims, self)
 
     def __call__(self, i: int, *args: Any, **options: Any) -> Any:
         dataset, index = self._dataset, i  # callers may pass it by Ultralytics' name
@@ -137,9 +157,9 @@ class PackedLoading(Packed):
             image, *shapes = self.load(index)
         else:
             image, *shapes = type(dataset).load_image(dataset, index, *args, **options)
-        if self._must_be_copied(image):
+        if self.must_be_copied(image):
             image = np.array(image)
-            if dataset.ims[index] is not None:
+            if dataset.im_hw0[index] is not None:  # it is in the mosaic buffer
                 dataset.ims[index] = image
         return image, *shapes
 
@@ -175,18 +195,15 @@ class PackedLoading(Packed):
                 self.load(index)
 
 
-def _method_of(dataset: Any) -> str:
-    return "imread" if datasets.is_of_classes(dataset) else "load_image"
-
-
 def loading_of(dataset: Any) -> Packed | None:
-    return found if isinstance(found := getattr(dataset, _method_of(dataset), None), Packed) else None
+    return getattr(dataset, _ON_THE_DATASET, None)
 
 
 def attached_to(dataset: Any) -> Packed:
     if not (loading := loading_of(dataset)):
-        loading = PackedReading(dataset) if _method_of(dataset) == "imread" else PackedLoading(dataset)
-        override(dataset, _method_of(dataset), loading)
+        method, kind = ("imread", PackedReading) if datasets.is_of_classes(dataset) else ("load_image", PackedLoading)
+        override(dataset, method, loading := kind(dataset))
+        override(dataset, _ON_THE_DATASET, loading)
     return loading
 
 

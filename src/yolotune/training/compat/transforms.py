@@ -30,13 +30,13 @@ def why_not_deferred(dataset: Any) -> str | None:
 
 def code_of_a_batch(dataset: Any) -> list[Code]:
     """Return the code that deferred augmentation skips or replaces, whatever the transforms are."""
-    return [Code(dataset, ["__getitem__"], alone=True), Code(dataset, ["collate_fn"])]
+    return [Code(dataset, ["__getitem__", "__getitems__"], alone=True), Code(dataset, ["collate_fn"])]
 
 
 def code_of_a_sample(dataset: Any) -> list[Code]:
     """Return all the code that runs when an item is fetched."""
     steps = steps_of(getattr(dataset, "transforms", None))
-    return [Code(dataset, ["__getitem__", "collate_fn"]), *(Code(step, ["__call__"]) for step in steps)]
+    return [Code(dataset, ["__getitem__", "__getitems__", "collate_fn"]), *(Code(step, ["__call__"]) for step in steps)]
 
 
 def plain_pixels(recipe: Recipe) -> Any:

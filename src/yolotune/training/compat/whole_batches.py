@@ -1,5 +1,6 @@
 """Lets an acceleration make a dataset's batches for a loader, while `dataset[index]` is unchanged."""
 
+import functools
 import sys
 from typing import Any, Protocol
 
@@ -7,6 +8,7 @@ from torch.utils.data import Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from yolotune.training.overrides import override
+from yolotune.training.usercode import origin
 
 
 class BatchMaker(Protocol):
@@ -31,8 +33,9 @@ class WholeBatches:
         return self._maker.items(indices) if asked is self._dataset else [asked[index] for index in indices]
 
     def _is_ours(self, collate: Any) -> bool:
-        inside = getattr(collate, "args", ())  # a resumable run wraps it in a partial
-        return any(getattr(each, "__self__", None) is self._maker for each in (collate, *inside))
+        if type(collate) is functools.partial and origin.is_ours(collate):  # as a resumable run wraps it
+            collate = collate.args[0]
+        return getattr(collate, "__self__", None) is self._maker
 
     def __call__(self, indices: list[int]) -> list[Any]:
         caller = sys._getframe(1).f_locals.get("self")

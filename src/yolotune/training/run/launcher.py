@@ -105,7 +105,8 @@ def train_this_rank(
     args = dict(plan.train) if run.args_are_final else environment.accepted(plan.train)
     cores = run.cores[(group.local_rank if group else 0) % len(run.cores)] if run.cores else ()
     settings, also = _without_disabled(plan.settings), [CHECKPOINT] * bool(run.keeping)  # the state is written with it
-    applied = Applied(settings, group, cores, check=True, say=say, own_code=trainable.own_code, also=also)
+    own_code, baseline = trainable.own_code, run.baseline if trainable.own_code else None
+    applied = Applied(settings, group, cores, check=True, say=say, own_code=own_code, also=also, baseline=baseline)
     unsaved = UnsavedProgress(same_command=bool(run.keeping))
     with without_interception(), applied.process(), contextlib.ExitStack() as held:
         if group and group.rank:  # or it might take the run folder's name before rank 0 does

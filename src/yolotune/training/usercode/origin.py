@@ -6,7 +6,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Method
 from typing import Any
 
 from yolotune.inputs import upstream
-from yolotune.training.overrides import Seam
+from yolotune.training.overrides import MethodSeam
 
 # The libraries that Ultralytics trains with. Any other package counts as the user's, and so does a mock.
 _LIBRARIES = {
@@ -23,7 +23,7 @@ def bare(value: Any) -> Any:
         return bare(value.func)
     if kind in (staticmethod, classmethod, MethodType):
         return bare(value.__func__)
-    if kind is Seam and value.plain is not None:
+    if kind is MethodSeam:
         return bare(value.plain)
     return bare(value.fget) if kind is property else value
 

@@ -31,21 +31,18 @@ class RecipeLoader:
     """The part that runs in the loader: it makes the dataset return recipes in place of pixels."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._deferring, self._collate = (
-            dataset,
-            transforms.DeferredTransforms(dataset),
-            dataset.collate_fn,
-        )
+        self.dataset, self._collate = dataset, dataset.collate_fn
+        self._deferring = transforms.DeferredTransforms(dataset)
         self.switch = Switch()
         whole_batches.made_by(self, dataset)
 
     @property
     def pack_folder(self) -> Path | None:
-        loading = decoding.loading_of(self._dataset)
+        loading = decoding.loading_of(self.dataset)
         return loading.opened.pack.path.parent if loading else None
 
     def items(self, indices: list[int]) -> list[Any]:
-        return self._deferring.items(indices) if self.switch.on else [self._dataset[index] for index in indices]
+        return self._deferring.items(indices) if self.switch.on else [self.dataset[index] for index in indices]
 
     def collate(self, items: list[Any]) -> Any:
         loaders.end_worker_with_its_trainer()
@@ -85,9 +82,9 @@ class Augment(Accelerator):
         return transforms.code_of_a_batch(datasets.innermost(self.trainer.train_loader.dataset))
 
     def unavailable(self) -> str | None:
-        return (
-            None if isinstance(self._in_the_loader, RecipeLoader) else "the trainer builds its loader in its own way."
-        )
+        ours, dataset = self._in_the_loader, datasets.innermost(self.trainer.train_loader.dataset)
+        is_ours = isinstance(ours, RecipeLoader) and ours.dataset is dataset
+        return None if is_ours else "the trainer builds its loader in its own way."
 
     def own_check(self) -> Check | None:
         """Build a few batches both ways, and compare their pixels, labels and random draws.
@@ -118,6 +115,8 @@ class Augment(Accelerator):
             return render_batch(images.drawings, buffers, numbers, rendered)
 
     def preprocess_batch(self, trainer: Any, plain: Plain, batch: Any) -> Any:
+        if isinstance(batch["img"], Unrendered) and batch["img"].has_been_read:  # and maybe changed in place
+            batch = self.plain_batch(batch)
         images, rendered = batch["img"], self._rendered(batch["img"])
         self.fallback_reason = None if isinstance(images, Unrendered) else AS_PLANNED
         if self.fallback_reason is None and self.audit.is_due():

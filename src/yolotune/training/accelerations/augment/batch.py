@@ -16,7 +16,11 @@ from yolotune.training.compat import transforms
 from yolotune.training.compat.open_pack import OpenPack
 from yolotune.training.compat.pixel_recipe import Recipe, Tile
 
-_OPERATORS = ("getitem", "setitem", "array", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "lt", "gt")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_OPERATORS = (
+    *(side + name for name in _ARITHMETIC for side in ("", "r", "i")),
+    *("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "getitem", "setitem", "array"),
+)
 
 
 class Place(NamedTuple):
@@ -103,6 +107,10 @@ class Unrendered:
     @functools.cached_property
     def plain(self) -> Any:
         return self.plain_pixels(len(self))
+
+    @property
+    def has_been_read(self) -> bool:
+        return "plain" in vars(self)
 
     def _as_a_tensor(self, method: str, *args: Any, **options: Any) -> Any:
         return getattr(self.plain, method)(*args, **options)
