@@ -50,7 +50,7 @@ class Allocator(Stepping):
 class Glutton(Stepping):
     def on_step(self, batch):
         self.held = []
-        for _ in range(30):
+        for _ in range(80):  # far past the limit, as other tests may free memory meanwhile
             self.held.append(b"x" * (100 << 20))
             time.sleep(0.1)
 
