@@ -293,7 +293,8 @@ def test_after_a_fault_in_our_code_the_run_ends_as_plain_training_does(tmp_path,
     call = f"YOLO('tiny.yaml').train(data='data/data.yaml', {CALL})"
     forked.python(plain, script(plain, call))
     plant = f"import pytest, tests.api.test_nothing_lost as t; pytest.MonkeyPatch().setattr({where!r}, t.fail)"
-    said = forked.yolotune(ours, "run", "--allow", "nothing", script(ours, plant, call)).said
+    env = {"YOLOTUNE_START_METHOD": "spawn"} if "loaders" in where else None  # or no loader is started anew
+    said = forked.yolotune(ours, "run", "--allow", "nothing", script(ours, plant, call), env=env).said
     assert any("planted" in line for line in said) and weights(ours) == weights(plain) != {}
 
 
