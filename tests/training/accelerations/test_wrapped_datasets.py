@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 from ultralytics import YOLO
+from ultralytics.data import build_dataloader
 
 from tests import loading
 from tests.support import tiny
@@ -17,7 +18,7 @@ from tests.whole_runs import train
 from yolotune.dataset.demo import generate
 from yolotune.inputs import features
 from yolotune.training.accelerations.checks import compare
-from yolotune.training.compat import datasets, state
+from yolotune.training.compat import datasets, loaders, state, streams
 
 
 class Relabelled:
@@ -188,3 +189,28 @@ def test_a_loader_that_collates_in_the_datasets_way_gets_lighter_images_that_act
     kinds = []
     assert compare.identical(*both_ways(images, task, use))
     assert kinds[0] is not torch.Tensor is kinds[1]
+
+
+@pytest.mark.parametrize("task", ["segment", "classify"])
+def test_the_workers_of_a_resumable_run_send_the_lighter_images(images, task):
+    def use(dataset):
+        streams.follow(loader := build_dataloader(dataset, 2, 1))
+        kind = type(next(iter(loader))["img"])
+        loaders.close(loader)
+        return kind
+
+    ours, theirs = both_ways(images, task, use)
+    assert ours is not torch.Tensor is theirs
+
+
+@pytest.mark.trainer
+@test_classification.pytestmark
+def test_steps_that_the_users_collate_has_made_are_not_counted_as_ours(images, tmp_path, trained_before):
+    def wrap(trainer):
+        loader = trainer.train_loader
+        loader.collate_fn = functools.partial(lambda collate, items: collate(items), loader.collate_fn)
+        loader.reset()
+
+    job = tiny("classify", tmp_path), images["classify"], tmp_path
+    use = train(*job, ["classification"], callbacks={"on_pretrain_routine_end": wrap}, epochs=1).usage["classification"]
+    assert (use.ran, use.fell_back) == (0, 3)

@@ -144,6 +144,11 @@ def items(dataset: Any, indices: list[int]) -> list[Any]:
     return list(whole_batches(indices) if whole_batches else (dataset[index] for index in indices))
 
 
+def gives_our_samples(loader: Any) -> bool:
+    whole_batches = getattr(dataset := innermost(loader.dataset), "__getitems__", None)
+    return isinstance(whole_batches, WholeBatches) and whole_batches.serves(dataset, loader.collate_fn)
+
+
 def image_files(dataset: Any, index: int) -> tuple[str, str]:
     """Return the paths of an image and of its disk-cache file."""
     if isinstance(dataset, Repeated):

@@ -32,15 +32,16 @@ class WholeBatches:
     def of(self, asked: Any, indices: list[int]) -> list[Any]:
         return self._maker.items(indices) if asked is self._dataset else [asked[index] for index in indices]
 
-    def _is_ours(self, collate: Any) -> bool:
+    def serves(self, asked: Any, collate: Any) -> bool:
+        """Return whether a loader with this dataset and this collate function gets our samples."""
         if type(collate) is functools.partial and origin.is_ours(collate):  # as a resumable run wraps it
             collate = collate.args[0]
-        return getattr(collate, "__self__", None) is self._maker
+        return asked is self._dataset and getattr(collate, "__self__", None) is self._maker
 
     def __call__(self, indices: list[int]) -> list[Any]:
         caller = sys._getframe(1).f_locals.get("self")
-        if isinstance(caller, _MapDatasetFetcher) and self._is_ours(caller.collate_fn):
-            return self.of(caller.dataset, indices)
+        if isinstance(caller, _MapDatasetFetcher) and self.serves(caller.dataset, caller.collate_fn):
+            return self._maker.items(indices)
         asked = caller.dataset if isinstance(caller, _MapDatasetFetcher | Subset) else self._dataset
         return [asked[index] for index in indices]
 

@@ -31,18 +31,18 @@ class RecipeLoader:
     """The part that runs in the loader: it makes the dataset return recipes in place of pixels."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self._collate = dataset, dataset.collate_fn
+        self._dataset, self._collate = dataset, dataset.collate_fn
         self._deferring = transforms.DeferredTransforms(dataset)
         self.switch = Switch()
         whole_batches.made_by(self, dataset)
 
     @property
     def pack_folder(self) -> Path | None:
-        loading = decoding.loading_of(self.dataset)
+        loading = decoding.loading_of(self._dataset)
         return loading.opened.pack.path.parent if loading else None
 
     def items(self, indices: list[int]) -> list[Any]:
-        return self._deferring.items(indices) if self.switch.on else [self.dataset[index] for index in indices]
+        return self._deferring.items(indices) if self.switch.on else [self._dataset[index] for index in indices]
 
     def collate(self, items: list[Any]) -> Any:
         loaders.end_worker_with_its_trainer()
@@ -82,8 +82,7 @@ class Augment(Accelerator):
         return transforms.code_of_a_batch(datasets.innermost(self.trainer.train_loader.dataset))
 
     def unavailable(self) -> str | None:
-        ours, dataset = self._in_the_loader, datasets.innermost(self.trainer.train_loader.dataset)
-        is_ours = isinstance(ours, RecipeLoader) and ours.dataset is dataset
+        is_ours = datasets.gives_our_samples(self.trainer.train_loader)
         return None if is_ours else "the trainer builds its loader in its own way."
 
     def own_check(self) -> Check | None:

@@ -17,7 +17,7 @@ from yolotune.store.image_pack import Found
 from yolotune.training.accelerations import Unavailable
 from yolotune.training.accelerations.classification.byte_images import ByteImages
 from yolotune.training.accelerations.shortcuts import InTheLoader, Shortcuts
-from yolotune.training.compat import classification, decoding, whole_batches
+from yolotune.training.compat import classification, datasets, decoding, whole_batches
 from yolotune.training.compat.open_pack import OpenPack
 from yolotune.training.switch import Switch
 from yolotune.training.usercode.dependencies import Code, Dependencies
@@ -107,4 +107,7 @@ class Classification(InTheLoader):
 
     def after_callbacks(self, trainer: Any, event: str) -> None:
         super().after_callbacks(trainer, event)
-        self.fallback_reason = None if classification.steps_of(self.datasets()[0]) else _OWN_TRANSFORMS
+        if not datasets.gives_our_samples(trainer.train_loader):
+            self.fallback_reason = "the loader reads or collates its samples in your own way."
+        else:
+            self.fallback_reason = None if classification.steps_of(self.datasets()[0]) else _OWN_TRANSFORMS
